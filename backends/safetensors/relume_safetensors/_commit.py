@@ -1,0 +1,72 @@
+"""The commit protocol, as rank 0 runs it. A checkpoint exists exactly when its manifest does."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from relume import ExistsError
+from relume.plugin import Location
+from relume_safetensors._names import MANIFEST, token_of
+
+_log = logging.getLogger("relume")
+_SEAL_BYTES = 64
+
+
+class Commit:
+    """One save's claim on a folder, from before its first data file until its manifest is in."""
+
+    def __init__(self, folder: Location, token: str, overwrite: bool) -> None:
+        self._folder, self._token, self._overwrite = folder, token, overwrite
+        self._manifest = folder / MANIFEST
+        self._seal: bytes | None = None
+
+    def begin(self) -> None:
+        if self._folder.size() is not None:
+            raise ExistsError(
+                f"{self._folder} is a file, and a checkpoint is a folder; save elsewhere"
+            )
+        self._replacing = self._manifest.size() is not None
+        if self._replacing and not self._overwrite:
+            raise ExistsError(
+                f"{self._folder} already holds a checkpoint; pass overwrite=True to replace it"
+            )
+        self._folder.make_folder()
+
+    def commit(self, manifest: bytes) -> None:
+        self._seal = manifest[:_SEAL_BYTES]
+        leftovers = self._publish(manifest)
+        # The checkpoint is whole by now. What cannot be removed is only debris for the next save.
+        try:
+            for name in leftovers():
+                (self._folder / name).remove()
+        except OSError as error:
+            _log.warning("could not clear old files from %s: %s", self._folder, error)
+
+    def abandon(self) -> None:
+        """Remove this save's files, unless it turns out to have been committed."""
+        with suppress(OSError):
+            if self._withdraw() and not self._is_current():
+                for name in self._folder.listing():
+                    if token_of(name) == self._token:
+                        (self._folder / name).remove()
+
+    def close(self) -> None:
+        pass
+
+    def _publish(self, manifest: bytes) -> Callable[[], list[str]]:
+        """Put the manifest in place, and give a way to list the files that nothing can need."""
+        raise NotImplementedError
+
+    def _withdraw(self) -> bool:
+        """Say whether it is certain that this save will not be committed from now on."""
+        raise NotImplementedError
+
+    def _is_current(self) -> bool:
+        if self._seal is None or self._manifest.size() is None:
+            return False
+        return self._manifest.read(0, _SEAL_BYTES) == self._seal
+
+    def _others(self) -> list[str]:
+        return [
+            name for name in self._folder.listing() if token_of(name) not in (None, self._token)
+        ]

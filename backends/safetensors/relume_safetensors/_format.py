@@ -1,0 +1,84 @@
+"""The default format: a manifest, and one safetensors file for each rank that has data."""
+
+import secrets
+
+import msgspec
+
+from relume import CorruptError, GroupError, NotFoundError
+from relume.plugin import Leaf, Location, Reader, Record, Team, encode_manifest
+from relume_safetensors._disk_commit import DiskCommit
+from relume_safetensors._layout import Pieces
+from relume_safetensors._names import MANIFEST, data_name, pending_name
+from relume_safetensors._reader import DefaultReader
+from relume_safetensors._remote_commit import RemoteCommit
+from relume_safetensors._writer import Written, write_data
+
+
+class IncompleteError(NotFoundError, CorruptError):
+    """Data files with no manifest: a save that never finished, or a checkpoint that lost it."""
+
+
+class DefaultFormat:
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        if (location / MANIFEST).size() is None:
+            raise IncompleteError(
+                f"{location} has no {MANIFEST}: its save never finished, or the file was removed"
+            )
+        return DefaultReader(location)
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        token = secrets.token_hex(8)
+        kind = RemoteCommit if location.fs else DiskCommit
+        commit = kind(location, token, overwrite) if team.rank == 0 else None
+        try:
+            # By the time a failure has reached every rank, none of them is still writing.
+            with team.failing_together():
+                if commit:
+                    commit.begin()
+                token = team.exchange("begin", token, str)[0]
+                if not location.fs and (location / pending_name(token)).size() is None:
+                    raise _not_shared(location, team.rank)
+                stored = record.stored
+                mine = write_data(location / data_name(token, team.rank), stored)
+                reports = team.exchange("written", mine, msgspec.Raw)
+                if commit:
+                    written = [
+                        mine,
+                        *(msgspec.msgpack.decode(r, type=Written) for r in reports[1:]),
+                    ]
+                    _check_visible(location, written)
+                    commit.commit(
+                        encode_manifest(record, _storage(stored, written), checksums=False)
+                    )
+        except BaseException:
+            if commit:
+                commit.abandon()
+            raise
+        finally:
+            if commit:
+                commit.close()
+
+
+def _check_visible(location: Location, written: list[Written]) -> None:
+    for rank, report in enumerate(written):
+        if report.file and (location / report.file.name).size() != report.file.size:
+            raise _not_shared(location, rank)
+
+
+def _not_shared(location: Location, rank: int) -> GroupError:
+    return GroupError(
+        f"the files of rank {rank} and of rank 0 are not together in {location}: the ranks do not "
+        "share that file system, or something else removed files during the save"
+    )
+
+
+def _storage(stored: list[Leaf], written: list[Written]) -> dict[str, object]:
+    written = [report for report in written if report.file]
+    rows: list[list[int]] = [[] for _ in stored]
+    checksums: list[list[str]] = [[] for _ in stored]
+    for file, report in enumerate(written):
+        for leaf, row, text in zip(report.leaves, report.rows, report.checksums, strict=True):
+            rows[leaf] += (file, *row)
+            checksums[leaf].append(text)
+    pieces = [Pieces(row, "".join(texts)) for row, texts in zip(rows, checksums, strict=True)]
+    return {"files": [report.file for report in written], "pieces": pieces}

@@ -1,0 +1,42 @@
+"""Where the data is: what the manifest says of each file, and how blocks follow from offsets."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+
+WINDOW = 4 << 20
+"""Files are written and read in windows of this size. A block is a piece's part of one window."""
+ALIGNMENT = 4096
+CHECKSUM_DIGITS = 16
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**58)]
+
+
+class DataFile(msgspec.Struct, gc=False):
+    name: str
+    size: Count
+    header_size: Count
+    header_checksums: str
+
+
+class Pieces(msgspec.Struct, array_like=True, gc=False):
+    """The stored boxes of one leaf. A job of many ranks has millions, so they are kept flat."""
+
+    rows: list[Count]
+    """For each piece: its file's index, its start in that file, its offset, and its shape."""
+    checksums: str
+    """Those of all its blocks, piece after piece."""
+
+
+class Storage(msgspec.Struct):
+    files: list[DataFile]
+    pieces: list[msgspec.Raw]
+    """The `Pieces` of each stored leaf in the order of the tree, decoded only when needed."""
+
+
+def blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of a file at each multiple of the window."""
+    while start < stop:
+        end = min(stop, start - start % WINDOW + WINDOW)
+        yield start, end
+        start = end

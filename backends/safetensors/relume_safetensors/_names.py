@@ -1,0 +1,19 @@
+"""The names of the files in a checkpoint. Those of one save share a random token."""
+
+import re
+
+MANIFEST = "manifest.json"
+_OURS = re.compile(r"relume-([0-9a-f]{16})(-\d+\.safetensors|\.pending)")
+
+
+def data_name(token: str, rank: int) -> str:
+    return f"relume-{token}-{rank:05}.safetensors"
+
+
+def pending_name(token: str) -> str:
+    return f"relume-{token}.pending"
+
+
+def token_of(name: str) -> str | None:
+    found = _OURS.fullmatch(name)
+    return found[1] if found else None

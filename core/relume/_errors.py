@@ -1,0 +1,55 @@
+"""Every refusal that relume makes. A failure of the storage itself stays an OSError."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Base of relume's errors. `modified` says whether a restore had touched its target."""
+
+    modified: bool = False
+
+
+class NotFoundError(Error):
+    """There is no checkpoint at the path, or nothing under the prefix."""
+
+
+class ExistsError(Error):
+    """The save would replace something that it was not told to replace."""
+
+
+class VersionError(Error):
+    """The checkpoint or plugin was made for a version that this release does not know."""
+
+
+class ContractError(Error):
+    """The checkpoint, the state and the options do not fit together."""
+
+
+class CorruptError(Error):
+    """The checkpoint is damaged."""
+
+
+class UnsupportedError(Error):
+    """No installed backend can handle this object, file or request."""
+
+
+class UntrustedError(Error):
+    """Going on would run code that the file names."""
+
+
+class GroupError(Error):
+    """The ranks of a job did not meet, or did not agree."""
+
+
+def listing(names: Iterable[object], limit: int = 50) -> str:
+    """Join names for a message, and count those past the limit."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    """Suggest what a mistyped name may have meant, as the tail of a message."""
+    close = get_close_matches(name, known, n=1, cutoff=0.5) if len(known) <= 20_000 else []
+    return f" (nearest: {close[0]!r})" if close else ""

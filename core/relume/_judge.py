@@ -1,0 +1,177 @@
+"""Judges a round of matching as a whole, across ranks, and words every difference at once."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from relume._boxes import Box
+from relume._digests import fingerprint, partial_fingerprint
+from relume._errors import listing, nearest
+from relume._match_arrays import ArrayMatcher
+from relume._paths import join, loosen
+from relume._plan import Findings, Plan
+from relume._record import Leaf
+from relume._walk import Node
+
+_MISSING_NAMED_ALONE = 20
+Partials = dict[str, list[tuple[Box, int]]]
+
+
+class _Claims(msgspec.Struct, array_like=True):
+    """What one rank accounts for. Ranks mostly send the same `taken`, which is decoded once."""
+
+    taken: bytes
+    used: list[str]
+    unbuilt: list[tuple[str, str]]
+    partials: Partials
+
+
+def judge(plan: Plan, arrays: ArrayMatcher, root: Node) -> bool:
+    """Add this round's problems, on every rank, and say whether any rank has a Build to call."""
+    findings, plan.findings = plan.findings, Findings()
+    report, team = plan.report, plan.team
+    options = (plan.keep, plan.trainable, plan.on_resize, plan.sources.patterns)
+    unbuilt = [(node.path, plan.sources.find(node.path)[0]) for node in plan.builds]
+    taken = (
+        msgspec.msgpack.encode([sorted(plan.taken), sorted(plan.passed_over)])
+        if team.size > 1
+        else b""
+    )
+    used = [text for patterns in options for text in patterns.used()]
+    claims = team.exchange(
+        "claim", _Claims(taken, used, unbuilt, _partials(plan, findings)), _Claims
+    )
+
+    used = [text for claim in claims for text in claim.used]
+    unbuilt = [pair for claim in claims for pair in claim.unbuilt]
+    report.problems += _missing(plan, arrays, findings)
+    report.problems += _changes(findings)
+    report.problems += _other_bases(findings, [claim.partials for claim in claims])
+    for patterns in options:
+        report.problems += patterns.problems(used, [path for path, _ in unbuilt])
+    if not (unbuilt and plan.sources.opaque):
+        _judge_unexpected(plan, root, {claim.taken for claim in claims} - {taken}, unbuilt)
+    if report.ok:
+        wanted = [(load.source, load.array.boxes) for load in findings.loads]
+        plan.reader.probe(
+            [(leaf, box) for leaf, boxes in wanted if type(leaf) is Leaf for box in boxes]
+        )
+        report.nbytes += sum(leaf.nbytes for leaf, _ in wanted)
+
+    verdicts = team.exchange("judge", report.problems, list[str])
+    if report.ok and (failed := [rank for rank, problems in enumerate(verdicts) if problems]):
+        report.problems += [f"on rank {failed[0]}: {text}" for text in verdicts[failed[0]]]
+    report.redirected = plan.sources.redirected
+    return bool(unbuilt)
+
+
+def _missing(plan: Plan, arrays: ArrayMatcher, findings: Findings) -> Iterator[str]:
+    missing = [
+        (node, wanted)
+        for node, wanted in findings.missing
+        if not (plan.record.foreign and arrays.is_filled(node))
+    ]
+    saved = plan.saved
+    items = {loosen(path).partition("/")[0] for path in saved.entries} if missing else set()
+    named: dict[str, str] = {}
+    for node, wanted in missing:
+        if loosen(wanted).partition("/")[0] in items:
+            named[node.label] = wanted
+        else:
+            named[join("", node.keys[0]) if node.keys else node.label] = wanted.partition("/")[0]
+    remedy = "name it in keep=, or say where it is with sources="
+    for label, wanted in [*named.items()][:_MISSING_NAMED_ALONE]:
+        depth = wanted.count("/")
+        peers = [path for path in saved.entries if path and path.count("/") == depth]
+        hint = nearest(wanted, peers) or nearest(wanted, saved.terminals)
+        place = "" if wanted == label else f" at {wanted!r}"
+        yield f"{label}: missing from the checkpoint{place}{hint}; {remedy}"
+    if rest := [*named][_MISSING_NAMED_ALONE:]:
+        yield f"also missing: {listing(rest)}"
+
+
+def _changes(findings: Findings) -> Iterator[str]:
+    remedy = "freeze the same parameters as before, or pass check_trainable=False to fine-tune"
+    if findings.now_trainable:
+        yield f"trainable now, but frozen when saved: {listing(findings.now_trainable, 200)}; {remedy}"
+    if findings.now_frozen:
+        yield f"frozen now, but trainable when saved: {listing(findings.now_frozen, 200)}; {remedy}"
+    if findings.resized:
+        yield (
+            f"the number of ranks changed for the per-rank values {listing(findings.resized)}; "
+            "pass on_resize='keep' or 'first'"
+        )
+
+
+def _partials(plan: Plan, findings: Findings) -> Partials:
+    partials: Partials = {}
+    for node, entry in findings.omitted:
+        array, leaf = node.array, entry.value
+        assert array
+        if array.abstract or array.dtype != leaf.dtype:
+            found = "no values" if array.abstract else f"the dtype {array.dtype}"
+            plan.refuse(
+                node, f"it was omitted as {leaf.dtype}, and has {found}; load the same base first"
+            )
+        else:
+            boxes = [box for box in array.boxes if box.size]
+            partials[node.path] = [(box, partial_fingerprint(array, box)) for box in boxes]
+    return partials
+
+
+def _other_bases(findings: Findings, by_rank: list[Partials]) -> Iterator[str]:
+    differing = []
+    for node, entry in findings.omitted:
+        held = [partials[node.path] for partials in by_rank if node.path in partials]
+        parts = {part for parts in held for part in parts}
+        if held and fingerprint(partial for _, partial in parts) != entry.value.fingerprint:
+            differing.append(node.label)
+    if differing:
+        yield (
+            f"omitted from the checkpoint, and the target's values are not the ones it was saved "
+            f"with: {listing(differing)}; load the same base weights first"
+        )
+
+
+def _judge_unexpected(
+    plan: Plan, root: Node, others: set[bytes], unbuilt: list[tuple[str, str]]
+) -> None:
+    taken, subtrees = plan.taken, set(plan.passed_over)
+    for data in others:
+        paths, passed_over = msgspec.msgpack.decode(data)
+        taken, subtrees = taken | set(paths), subtrees | set(passed_over)
+    in_use = set(plan.sources.in_use)
+    if isinstance(root.value, dict) and root.children is not None:
+        in_use |= {
+            node.path
+            for node in root.children.values()
+            if not plan.sources.wanted(node.path, ask=False)
+        }
+    elif not plan.sources.wanted("", ask=False):
+        in_use.add("")
+    awaited = {loosen(path) for pair in unbuilt for path in pair}
+    awaited |= {loosen(path) for target, _ in unbuilt for path in plan.sources.below(target)}
+    subtrees = {loosen(path) if plan.record.foreign else path for path in subtrees}
+    in_use, known = {loosen(path) for path in in_use}, set(plan.report.skipped)
+    left = [
+        path
+        for path, entry in plan.saved.terminals.items()
+        if path not in taken and path not in known and entry.value is not None
+        and not _has_ancestor(loosen(path) if plan.record.foreign else path, subtrees)
+        and _has_ancestor(loosen(path), in_use) and not _has_ancestor(loosen(path), awaited)
+    ]  # fmt: skip
+    if not left:
+        return
+    text = f"in the checkpoint, but unexpected in the target: {listing(left)}"
+    if plan.options.unexpected == "error":
+        plan.report.problems.append(f"{text}; add them, or pass unexpected='ignore'")
+        return
+    plan.report.skipped += left
+    if plan.options.unexpected == "warn":
+        plan.report.warnings.append(text)
+
+
+def _has_ancestor(path: str, ancestors: set[str]) -> bool:
+    while path not in ancestors and path:
+        path = path[: max(path.rfind("/"), 0)]
+    return path in ancestors

@@ -1,0 +1,54 @@
+"""NumPy arrays as leaves."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume._boxes import Box
+from relume._protocols import Array
+from relume._record import Leaf
+
+
+class NewArray(Array):
+    """A NumPy array that the restore makes."""
+
+    _made: NDArray[Any] | None = None
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        return self.finish()[box.slices()]
+
+    def finish(self) -> NDArray[Any]:
+        if self._made is None:
+            self._made = np.empty(self.shape, self.dtype)
+        return self._made
+
+    def like(self, leaf: Leaf) -> Array:
+        return NewArray(leaf.shape, leaf.dtype)
+
+
+class NumpyArray(NewArray):
+    """An existing array. It is filled in place unless it is read-only or overlaps itself."""
+
+    def __init__(self, value: NDArray[Any]) -> None:
+        super().__init__(value.shape, value.dtype, value)
+        self._values = np.asarray(value)
+        axes = zip(value.shape, value.strides, strict=True)
+        if not value.flags.writeable or (
+            0 in value.strides and value.size and any(n > 1 and not step for n, step in axes)
+        ):
+            self.replaces = value
+            return
+        self._made = self._values
+        if value.size:
+            self.storage = (value.ctypes.data, value.shape, value.strides, value.dtype)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        return self._values if box.shape == self.shape else self._values[box.slices()]
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        made = super().finish()
+        return made if box.shape == self.shape else made[box.slices()]
+
+    def finish(self) -> NDArray[Any]:
+        return self.value if self.replaces is None else super().finish()

@@ -1,0 +1,106 @@
+"""Objects that belong to no framework: data classes, and anything with a `state_dict`."""
+
+import dataclasses
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from copy import copy
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any
+
+from relume._items import RNG, Build, PerRank
+from relume._protocols import Branch, Stage
+from relume._random import describe_generator, describe_global
+from relume._record import Fields
+
+
+def describe_object(value: Any) -> Branch | None:
+    if isinstance(value, type):
+        return None
+    if isinstance(value, RNG):
+        return describe_global(value)
+    if isinstance(value, PerRank):
+        return Branch(
+            lambda scope: value.value, lambda got: _assign(value, {"value": got}), per_rank="ask"
+        )
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return _stateful(value)
+    if isinstance(value, Enum):
+        return Branch(lambda scope: Fields(value=value.value), constructor(type(value)) or dict)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return _named_tuple(value)
+    if isinstance(value, Namespace | SimpleNamespace):
+        return Branch(lambda scope: Fields(vars(value)), lambda got: _assign(value, got))
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        fields = {name: getattr(value, name) for name in names}
+        return Branch(lambda scope: Fields(fields), lambda got: _assign(value, got))
+    return describe_generator(value)
+
+
+def _stateful(value: Any) -> Branch:
+    def rebuild(state: object) -> object:
+        value.load_state_dict(state)
+        return value
+
+    return Branch(lambda scope: value.state_dict(), rebuild, Stage.STATE, replaced=True)
+
+
+def _named_tuple(value: Any) -> Branch:
+    def content(scope: Any) -> object:
+        # Other tools often store one by position.
+        by_position = isinstance(scope.saved, list | tuple)
+        return Fields(enumerate(value) if by_position else zip(value._fields, value, strict=True))
+
+    return Branch(content, lambda got: tuple.__new__(type(value), got.values()))
+
+
+def _assign(value: Any, fields: dict[str, object]) -> object:
+    changed = {name: new for name, new in fields.items() if new is not getattr(value, name)}
+    if changed and dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        value = copy(value)
+    return _set_fields(value, changed)
+
+
+def _set_fields(value: object, fields: dict[str, object]) -> object:
+    for name, field in fields.items():
+        object.__setattr__(value, name, field)
+    return value
+
+
+def kind_of(value: object) -> str:
+    return f"{type(value).__module__}:{type(value).__qualname__}"
+
+
+def constructor(kind: Any, names: Any = ("value",)) -> Callable[[Any], object] | None:
+    """Give a way to make a class of pure data from these fields without running its code."""
+    if kind in (Namespace, SimpleNamespace) and all(type(name) is str for name in names):
+        return lambda fields: kind(**fields)
+    if not isinstance(kind, type) or hasattr(kind, "__del__") or hasattr(kind, "state_dict"):
+        return None
+    if issubclass(kind, Enum) and [*names] == ["value"]:
+        return lambda fields: kind(fields["value"])
+    if issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(names):
+        return lambda fields: tuple.__new__(kind, fields.values())
+    if dataclasses.is_dataclass(kind) and {f.name for f in dataclasses.fields(kind)} == {*names}:
+        return lambda fields: _set_fields(object.__new__(kind), fields)
+    return None
+
+
+def imported_class(kind: str) -> object:
+    """Find a class by its `module:name` among what is imported already."""
+    module, _, name = kind.partition(":")
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def is_data_object(value: object) -> bool:
+    """Say whether an object is no more than its fields."""
+    if isinstance(value, PerRank | Branch | Build | type) or hasattr(value, "state_dict"):
+        return False
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+    is_bag = isinstance(value, Enum | Namespace | SimpleNamespace)
+    return is_named_tuple or is_bag or dataclasses.is_dataclass(value)

@@ -1,0 +1,186 @@
+"""Restoring: check everything first, then change the target in a fixed order."""
+
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from relume import _checkpoint, _registry
+from relume._checkpoint import Checkpoint
+from relume._errors import ContractError
+from relume._items import Build
+from relume._judge import judge
+from relume._location import Location, PathLike
+from relume._match import Matcher
+from relume._plan import Options, Plan, Policy, Unexpected
+from relume._protocols import Stage
+from relume._reader import Reader
+from relume._record import Fields, Record
+from relume._report import Report
+from relume._saved import ABSENT
+from relume._sources import SourcesOption
+from relume._team import Team
+from relume._transfer import transfer
+from relume._walk import CONTENT, Node
+
+
+def restore(
+    path: PathLike,
+    target: Any,
+    *,
+    sources: SourcesOption = None,
+    keep: Iterable[str] = (),
+    unexpected: Unexpected = "error",
+    cast: bool | Literal["saved"] = False,
+    trainable: Iterable[str] | None = None,
+    check_trainable: bool = True,
+    on_resize: Policy | Mapping[str, Policy] = "error",
+    donate: bool = False,
+    trust: bool = False,
+    group: object = None,
+    timeout: float = 600,
+) -> Any:
+    """Fill the target in place, and return it with new values for what is immutable.
+
+    Args:
+        path: A checkpoint in any format.
+        target: A tree like the one saved. Any part of it may be a `Build`.
+        sources: `{target prefix: saved prefix}`, or `f(target_path, saved_paths)` that gives a
+            saved path, or None for the default.
+        keep: Patterns of target leaves that keep their values and are not read.
+        unexpected: What to do about saved leaves, under the items in use, that nothing takes.
+        cast: True converts to the target's dtype. "saved" gives immutable targets the saved one.
+        trainable: Patterns that say which leaves train, for trees that do not know.
+        check_trainable: Refuse a change in which leaves train. Turn it off to fine-tune.
+        on_resize: What per-rank values become when the number of ranks has changed.
+        donate: Free each immutable array of the target as its replacement arrives.
+        trust: Allow code that the file names to run.
+        group: None for the job's own processes, False to act alone, or a process group.
+        timeout: Seconds to wait for the other ranks at each step.
+    """
+    options = Options(
+        sources=sources, keep=keep, unexpected=unexpected, cast=cast, trainable=trainable,
+        check_trainable=check_trainable, on_resize=on_resize, donate=donate, trust=trust,
+        group=group, timeout=timeout,
+    )  # fmt: skip
+    where, began = str(Location(path)), time.perf_counter()
+    team, job = Team(group, timeout, "restore"), None
+    _registry.emit("restore_starting", path=where, rank=team.rank)
+    try:
+        with team.failing_together(), _checkpoint.open(path, trust=trust) as checkpoint:
+            job = _Restore(Plan(checkpoint, options, team), target)
+            state = job.run()
+    except BaseException as error:
+        with suppress(AttributeError):
+            error.modified = job is not None and job.modified  # type: ignore[attr-defined]
+        raise
+    report, seconds = job.plan.report, time.perf_counter() - began
+    remarks = "".join(f"; {remark}" for remark in report._remarks())
+    _registry.log.info(
+        "restored %s: %.1f MB in %.2f s%s", where, report.nbytes / 1e6, seconds, remarks
+    )
+    _registry.emit("restore_finished", path=where, rank=team.rank, report=report)
+    return state
+
+
+def check(path: PathLike, target: Any, **options: Any) -> Report:
+    """Say what `restore` would find with the same options. It changes nothing, and calls no Build."""
+    parsed = Options(**options)
+    team = Team(parsed.group, parsed.timeout, "restore")
+    with team.failing_together(), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
+        job = _Restore(Plan(checkpoint, parsed, team), target)
+        job.examine(job.root)
+    job.plan.report.unchecked = [node.path for node in job.plan.builds]
+    return job.plan.report
+
+
+def build_fresh(target: Any) -> Any:
+    """Call each `Build` of a target in order, with `saved=None`, and change nothing else."""
+    nothing = Checkpoint("nothing", "", Reader(Record(Fields(), {})), Fields())
+    return _Restore(Plan(nothing, Options(keep=[""]), Team(False, 0, "")), target).run()
+
+
+class _Restore:
+    def __init__(self, plan: Plan, target: object) -> None:
+        self.plan = plan
+        self.root = plan.walk.root(target)
+        self.modified = False
+        self._matcher = Matcher(plan)
+        self._warned = 0
+
+    def examine(self, node: Node | None) -> bool:
+        """Check a new part of the target, and say whether any rank has a Build left to call."""
+        if node:
+            known, self.plan.builds = self.plan.builds, []
+            self._matcher.run(node)
+            for build in self.plan.builds:
+                self._saved_for(build)
+            self.plan.builds += known
+        return judge(self.plan, self._matcher.arrays, self.root)
+
+    def run(self) -> Any:
+        plan = self.plan
+        node: Node | None = self.root
+        while True:
+            builds_left = self.examine(node)
+            if not plan.report.ok:
+                raise ContractError(str(plan.report))
+            for text in plan.report.warnings[self._warned :]:
+                warnings.warn(f"{plan.report.path}: {text}", stacklevel=3)
+            self._warned = len(plan.report.warnings)
+            self._load(Stage.MODEL)
+            if not builds_left:
+                break
+            # A Build may run collectives, so no rank enters one after another has failed.
+            plan.team.exchange("loaded")
+            node = self._build(plan.builds.pop(0)) if plan.builds else None
+        # A scheduler's constructor sets its optimizer's rate, so both load after every Build.
+        for stage in [*Stage][1:]:
+            self._load(stage)
+        plan.team.exchange("restored")
+        return self.root.value
+
+    def _saved_for(self, node: Node) -> Checkpoint | None:
+        plan = self.plan
+        wanted, entry = plan.sources.find(node.path)
+        tree = entry.value if entry else plan.saved.subtree(wanted)
+        if tree is not ABSENT:
+            return Checkpoint(plan.checkpoint.path, plan.checkpoint.format, plan.reader, tree)
+        if not (plan.keeps(node, None) or plan.sources.opaque or plan.sources.below(node.path)):
+            plan.findings.missing.append((node, wanted))
+        return None
+
+    def _build(self, node: Node) -> Node:
+        built = node.value.f(self.root.value, self._saved_for(node))
+        content = self.plan.walk.root(built, node.keys, node.path, node.stage)
+        content.fresh = True
+        node.children, node.rebuild = {CONTENT: content}, lambda children: children[CONTENT]
+        return content
+
+    def _load(self, stage: Stage) -> None:
+        plan = self.plan
+        loads, plan.loads[stage] = plan.loads[stage], []
+        donate = plan.options.donate
+        self.modified |= any(donate or load.array.storage is not None for load in loads)
+        transfer(plan.reader, loads, plan.spared if donate else None)
+        self._settle(self.root, stage)
+
+    def _settle(self, node: Node, stage: Stage) -> bool:
+        """Rebuild, from the leaves up, what has new parts. Say whether the node is complete."""
+        if node.stage > stage:
+            return False
+        if node.children is None or node.rebuild is None:
+            return type(node.value) is not Build
+        children = node.children
+        complete = all([self._settle(child, stage) for child in children.values()])
+        ready = [child for child in children.values() if child.fresh and child.stage <= stage]
+        if ready or node.fresh:
+            self.modified |= node.branch is not None or not isinstance(node.value, tuple)
+            value = node.rebuild({key: child.value for key, child in children.items()})
+            node.fresh, node.value = node.fresh or value is not node.value, value
+            for child in ready:
+                child.fresh = False
+        if complete:
+            node.rebuild = None
+        return complete

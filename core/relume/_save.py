@@ -1,0 +1,101 @@
+"""Saving: describe the state, agree on it across ranks, and hand it to a format."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from relume import _registry
+from relume._capture import Snapshot, capture
+from relume._detect import format_to_write, recognise, require
+from relume._errors import ExistsError, UnsupportedError
+from relume._location import Location, PathLike
+from relume._merge import merge
+from relume._record import Record
+from relume._specs import FormatSpec
+from relume._team import Team
+from relume._values import is_plain
+from relume._walk import Walk
+
+
+def save(
+    path: PathLike,
+    state: object,
+    *,
+    format: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    trainable: Iterable[str] | None = None,
+    omit: Iterable[str] = (),
+    group: object = None,
+    timeout: float = 600,
+) -> None:
+    """Write a checkpoint, durably and atomically. Nothing in the run changes.
+
+    Args:
+        path: A local path or an fsspec URL.
+        state: Any tree, usually a dict of items.
+        format: The default is `relume`, unless the path has another format's suffix.
+        metadata: Plain values to keep beside the state.
+        overwrite: Replace the checkpoint that is there, in one atomic step.
+        trainable: Patterns that say which leaves train, for trees that do not know.
+        omit: Patterns under which frozen parameters are stored as a fingerprint only.
+        group: None for the job's own processes, False to act alone, or a process group.
+        timeout: Seconds to wait for the other ranks at each step.
+    """
+    location, began = Location(path), time.perf_counter()
+    team = Team(group, timeout, "save")
+    _registry.emit("save_started", path=str(location), rank=team.rank)
+    try:
+        with team.failing_together():
+            if not isinstance(state, Snapshot):
+                state = capture(state, trainable=trainable, omit=omit)
+            record = _write(location, state, format, metadata, overwrite, team)
+    except BaseException as error:
+        _registry.emit("save_failed", path=str(location), rank=team.rank, error=error)
+        raise
+    nbytes, seconds = sum(leaf.nbytes for leaf in record.stored), time.perf_counter() - began
+    _registry.log.info("saved %s: %.1f MB in %.2f s", location, nbytes / 1e6, seconds)
+    _registry.emit(
+        "save_committed", path=str(location), rank=team.rank, nbytes=nbytes, seconds=seconds
+    )
+
+
+def _write(
+    location: Location,
+    snapshot: Snapshot,
+    format: str | None,
+    metadata: Mapping[str, Any] | None,
+    overwrite: bool,
+    team: Team,
+) -> Record:
+    spec = format_to_write(location, format)
+    if team.size > 1:
+        remedy = "save in the default format and convert, or pass group=False on one rank"
+        require(spec, "sharded", "be written by several ranks", remedy)
+    if any(leaf.omitted for leaf in snapshot.record.leaves.values()):
+        require(spec, "contract", "omit leaves", "use the default format")
+    if not is_plain(Walk().root(metadata := dict(metadata or {})).value):
+        raise UnsupportedError("metadata may hold only plain values; put arrays in the state")
+    if team.rank == 0:
+        _check_vacant(location, spec, overwrite)
+    where = str(location) if location.fs else os.path.realpath(location.path)
+    record = merge(snapshot, team, f"saving to {where!a}")
+    record.metadata = deepcopy(metadata)
+    _registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
+    team.exchange("committed")
+    return record
+
+
+def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
+    """Refuse early. The format's atomic commit has the last word, and judges its own debris."""
+    if location.size() is not None:
+        if not overwrite:
+            raise ExistsError(f"{location} already exists; pass overwrite=True to replace it")
+    elif (found := recognise(location)) and found is not spec:
+        raise ExistsError(
+            f"{location} holds a checkpoint in the format {found.name!r}; save elsewhere"
+        )
+    if overwrite and "overwrite" not in spec.capabilities and location.exists():
+        require(spec, "overwrite", f"overwrite {location} atomically", "save to a new path")

@@ -1,0 +1,80 @@
+"""Which Python values and containers a saved tree is made of, and the limits on its size."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from copy import copy
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+MAX_DEPTH = 100
+MAX_LEAVES = 1_000_000
+MAX_VALUES = 50_000_000
+
+_SCALAR_TYPES = {*np.sctypeDict.values()} | {
+    kind
+    for kind in vars(ml_dtypes).values()
+    if isinstance(kind, type) and issubclass(kind, np.generic)
+}
+DTYPE_NAMES: dict[np.dtype[Any], str] = {
+    dtype: dtype.name
+    for dtype in map(np.dtype, _SCALAR_TYPES)
+    if dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+}
+DTYPE_NAMES |= {
+    swapped: swapped.str
+    for dtype in DTYPE_NAMES
+    if dtype.type.__module__ == "numpy" and (swapped := dtype.newbyteorder()) != dtype
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+IMMUTABLE = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(Path()), PurePosixPath}
+    | _SCALAR_TYPES - {np.void, np.object_}
+)
+MAPPINGS = frozenset({dict, OrderedDict, Counter, defaultdict})
+SEQUENCES = frozenset({list, tuple, deque})
+SETS = frozenset({set, frozenset})
+CONTAINERS = MAPPINGS | SEQUENCES | SETS
+
+
+def is_atom(value: object) -> bool:
+    """Say whether this is a plain value with no parts. Arrays of text and dates count."""
+    if type(value) is np.ndarray:
+        return value.dtype not in DTYPE_NAMES and not value.dtype.hasobject
+    return type(value) in IMMUTABLE or type(value) is bytearray
+
+
+def is_plain(value: Any) -> bool:
+    """Say whether this is made of plain values and built-in containers alone."""
+    if type(value) not in CONTAINERS:
+        return is_atom(value)
+    return all(map(is_plain, value)) and (
+        type(value) not in MAPPINGS or all(map(is_plain, value.values()))
+    )
+
+
+def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def refill(container: Any, children: dict[Any, Any]) -> Any:
+    """Give the container exactly these children: in place, or as a new one if it is immutable."""
+    if isinstance(container, tuple | frozenset):
+        return type(container)(children.values())
+    container.clear()
+    if isinstance(container, dict):
+        for key, child in children.items():
+            container[key] = child
+    elif isinstance(container, set):
+        container.update(children.values())
+    else:
+        container.extend(children.values())
+    return container
+
+
+def remake(container: Any, children: dict[Any, Any]) -> Any:
+    """Give a new container like this one, with these children."""
+    return children if type(container) is dict else refill(copy(container), children)
