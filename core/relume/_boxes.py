@@ -72,7 +72,7 @@ def scramble(numbers: NDArray[Any], axis: int) -> NDArray[np.uint64]:
     )
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ mixed >> np.uint64(31)
+    return np.asarray(mixed ^ mixed >> np.uint64(31))
 
 
 def tiles(shape: Shape, offsets: NDArray[np.int64], shapes: NDArray[np.int64]) -> bool:

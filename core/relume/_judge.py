@@ -111,7 +111,7 @@ def _partials(plan: Plan, findings: Findings) -> Partials:
         if array.abstract or array.dtype != leaf.dtype:
             found = "no values" if array.abstract else f"the dtype {array.dtype}"
             plan.refuse(
-                node, f"it was omitted as {leaf.dtype}, and has {found}; load the same base first"
+                node, f"it was omitted as {leaf.dtype}, and has {found}; load the base first"
             )
         else:
             boxes = [box for box in array.boxes if box.size]

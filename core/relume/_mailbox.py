@@ -52,7 +52,7 @@ class _MailboxGroup:
             mailbox.discard(keys[self.rank])
             raise GroupError(
                 f"{listing(absent)} did not join {tag!r} within {self.timeout:g} s: it died, hung "
-                "or never made the call. Call relume on every rank, or pass group=False to act alone"
+                "or never made the call. Call it on every rank, or pass group=False to act alone"
             )
         mailbox._rounds[tag] += 1
         with suppress(GroupError):

@@ -16,12 +16,12 @@ class NewArray(Array):
     _made: NDArray[Any] | None = None
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        return self.finish()[box.slices()]
-
-    def finish(self) -> NDArray[Any]:
         if self._made is None:
             self._made = np.empty(self.shape, self.dtype)
-        return self._made
+        return self._made if box.shape == self.shape else self._made[box.slices()]
+
+    def finish(self) -> object:
+        return self.buffer(self.boxes[0])
 
     def like(self, leaf: Leaf) -> Array:
         return NewArray(leaf.shape, leaf.dtype)
@@ -33,10 +33,7 @@ class NumpyArray(NewArray):
     def __init__(self, value: NDArray[Any]) -> None:
         super().__init__(value.shape, value.dtype, value)
         self._values = np.asarray(value)
-        axes = zip(value.shape, value.strides, strict=True)
-        if not value.flags.writeable or (
-            0 in value.strides and value.size and any(n > 1 and not step for n, step in axes)
-        ):
+        if not value.flags.writeable or (0 in value.strides and _overlaps_itself(value)):
             self.replaces = value
             return
         self._made = self._values
@@ -46,9 +43,10 @@ class NumpyArray(NewArray):
     def get(self, box: Box) -> NDArray[Any]:
         return self._values if box.shape == self.shape else self._values[box.slices()]
 
-    def buffer(self, box: Box) -> NDArray[Any]:
-        made = super().finish()
-        return made if box.shape == self.shape else made[box.slices()]
-
-    def finish(self) -> NDArray[Any]:
+    def finish(self) -> object:
         return self.value if self.replaces is None else super().finish()
+
+
+def _overlaps_itself(value: NDArray[Any]) -> bool:
+    axes = zip(value.shape, value.strides, strict=True)
+    return value.size > 0 and any(size > 1 and not stride for size, stride in axes)

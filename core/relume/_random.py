@@ -18,7 +18,7 @@ def describe_generator(value: Any) -> Branch | None:
     if isinstance(value, np.random.RandomState):
         return _numpy_generator(value, value.get_state(legacy=False), value.set_state)
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(value, "bit_generator", value)
+        bits: Any = getattr(value, "bit_generator", value)
         return _numpy_generator(value, bits.state, lambda state: setattr(bits, "state", state))
     return None
 

@@ -49,7 +49,7 @@ class Replacer:
             content = dict(enumerate(deepcopy(saved)))
             node.value, node.children, node.rebuild = old, {}, lambda _: refill(old, content)
         elif type(saved) is tuple and _can_hold(old, saved):
-            node.value = type(old)(deepcopy(saved))
+            node.value = refill(old, dict(enumerate(deepcopy(saved))))
         else:
             node.value = (
                 saved if type(saved) in IMMUTABLE or not is_plain(saved) else deepcopy(saved)

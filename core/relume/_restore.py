@@ -85,7 +85,7 @@ def restore(
 
 
 def check(path: PathLike, target: Any, **options: Any) -> Report:
-    """Say what `restore` would find with the same options. It changes nothing, and calls no Build."""
+    """Say what `restore` would find, given its options. It changes nothing and calls no Build."""
     parsed = Options(**options)
     team = Team(parsed.group, parsed.timeout, "restore")
     with team.failing_together(), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
@@ -173,7 +173,9 @@ class _Restore:
         if node.children is None or node.rebuild is None:
             return type(node.value) is not Build
         children = node.children
-        complete = all([self._settle(child, stage) for child in children.values()])
+        complete = True
+        for child in children.values():
+            complete &= self._settle(child, stage)
         ready = [child for child in children.values() if child.fresh and child.stage <= stage]
         if ready or node.fresh:
             self.modified |= node.branch is not None or not isinstance(node.value, tuple)

@@ -1,6 +1,5 @@
 """A saved tree as one rank sees it, with a look-up by path."""
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from relume._errors import ContractError, listing
@@ -24,6 +23,7 @@ class SavedTree:
         self.entries: dict[str, Entry] = {}
         self.terminals: dict[str, Entry] = {}
         """The leaves and plain values. A list of plain values counts as one."""
+        self._by_loose_path: dict[str, list[Entry]] = {}
         self.root = self._index(tree, "", None)
 
     def _index(self, node: Any, path: str, resized: Ranked | None) -> Any:
@@ -52,17 +52,13 @@ class SavedTree:
         if type(entry.value) in SEQUENCES and self.terminals.pop(entry.path, None):
             for index, item in enumerate(entry.value):
                 self._index(item, join(entry.path, index), entry.resized)
-            self.__dict__.pop("_by_loose_path", None)
-
-    @cached_property
-    def _by_loose_path(self) -> dict[str, list[Entry]]:
-        found: dict[str, list[Entry]] = {}
-        for path, entry in self.entries.items():
-            found.setdefault(loosen(path), []).append(entry)
-        return found
+            self._by_loose_path = {}
 
     def find_loosely(self, path: str, tail: str = "") -> Entry | None:
         """Find a path whichever way its boundaries are spelt. `tail` settles a tie."""
+        if not self._by_loose_path:
+            for entry in self.entries.values():
+                self._by_loose_path.setdefault(loosen(entry.path), []).append(entry)
         found = self._by_loose_path.get(loosen(path), [])
         exact = [entry for entry in found if entry.path.endswith(tail)]
         if len(found) > 1 and len(exact) != 1:

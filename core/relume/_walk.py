@@ -182,5 +182,5 @@ class Walk:
 
 def _too_deep(path: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{path[:80] or 'the tree'} holds itself (a cycle), or is nested over {MAX_DEPTH} levels deep"
+        f"{path[:80] or 'the tree'} holds itself (a cycle), or is nested over {MAX_DEPTH} deep"
     )

@@ -46,6 +46,6 @@ def encode_header(entries: dict[str, Any]) -> bytes:
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > MAX_HEADER:
         raise UnsupportedError(
-            f"the names of {len(entries):,} arrays overflow a safetensors header; stack small arrays"
+            f"the names of {len(entries):,} arrays overflow a safetensors header; stack them"
         )
     return struct.pack("<Q", len(text)) + text

@@ -184,7 +184,7 @@ def _destination(block: _Block) -> memoryview | None:
 def _deliver(block: _Block, data: memoryview) -> None:
     if not block.piece or not block.request or block.request[2] is None:
         return
-    leaf, box, out = block.request
+    leaf, box, out = *block.request[:2], block.request[2]
     if block.piece.box == box and len(data) == out.nbytes:
         out[...] = np.ndarray(box.shape, leaf.dtype, data)
         return

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
+
+.PHONY: demo test lint wheel bench faults
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo/demo.py
+
+test: .venv/ready
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/ready
+	rm -rf dist
+	$(BIN)/python -m build --wheel
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/speed $(ARGS)
+
+faults: .venv/ready
+	$(BIN)/python benchmarks/faults $(ARGS)
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python $(INSTALL) --editable '.[torch]'
+	touch $@
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable '.[dev]' --editable examples/relume-hdf5
+	touch $@

@@ -1,0 +1,22 @@
+"""Draws the large state's timings."""
+
+from pathlib import Path
+from statistics import median
+
+import matplotlib.pyplot as plt
+from timing import Timings
+
+
+def draw(timings: Timings, path: Path) -> None:
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, panels = plt.subplots(1, len(timings.seconds), figsize=(10, 3), sharey=True)
+    for panel, (work, by_name) in zip(panels, timings.seconds.items(), strict=True):
+        colours = ["#d9622b" if name.startswith("relume") else "#9aa5b1" for name in by_name]
+        bars = panel.barh(list(by_name), [*map(median, by_name.values())], color=colours)
+        panel.bar_label(bars, fmt="%.2f", padding=3)
+        panel.set(title=work, xlabel="seconds")
+        panel.margins(x=0.15)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.tight_layout()
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
