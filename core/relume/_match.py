@@ -15,7 +15,7 @@ from relume._codec import encode
 from relume._errors import ContractError, UnsupportedError, UntrustedError
 from relume._items import Build
 from relume._match_arrays import ArrayMatcher
-from relume._objects import is_data_object
+from relume._objects import is_data, is_data_object
 from relume._paths import Keys
 from relume._plan import Plan
 from relume._record import Fields, Leaf
@@ -167,23 +167,13 @@ class Matcher:
 
     def _is_replaced(self, node: Node, anchor: Anchor) -> bool:
         """Say whether a container holds no arrays, so that it takes the saved structure."""
-        if type(node.value) is Fields or isinstance(node.value, tuple) or not self._is_data(node):
+        if type(node.value) is Fields or isinstance(node.value, tuple) or not is_data(node.value):
             return False
         if anchor is None and self.plan.sources.reach_into(node):
             return False
         entry = self._find(node, anchor, ask=False)[1]
         # With no entry, a flat file may still hold the parts.
         return entry is not None or not node.children
-
-    def _is_data(self, node: Node) -> bool:
-        if node.array or type(node.value) is Build:
-            return False
-        if node.branch:
-            if not is_data_object(node.value):
-                return False
-            scope = _RestoreScope(node.path, False, self, node.path, Entry("", None, None))
-            self.plan.walk.open(node, scope)
-        return all(map(self._is_data, (node.children or {}).values()))
 
     def _unshare(self, node: Node, saved: Any) -> None:
         """Copy a container that stands twice in the target, if it must hold two things."""

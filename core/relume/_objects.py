@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable
 from copy import copy
 from enum import Enum
@@ -13,6 +14,7 @@ from relume._items import RNG, Build, PerRank
 from relume._protocols import Branch, Stage
 from relume._random import describe_generator, describe_global
 from relume._record import Fields
+from relume._values import MAX_DEPTH, is_atom
 
 
 def describe_object(value: Any) -> Branch | None:
@@ -30,13 +32,16 @@ def describe_object(value: Any) -> Branch | None:
         return Branch(lambda scope: Fields(value=value.value), constructor(type(value)) or dict)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _named_tuple(value)
-    if isinstance(value, Namespace | SimpleNamespace):
-        return Branch(lambda scope: Fields(vars(value)), lambda got: _assign(value, got))
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        fields = {name: getattr(value, name) for name in names}
-        return Branch(lambda scope: Fields(fields), lambda got: _assign(value, got))
+    if is_data_object(value):
+        return Branch(lambda scope: _fields(value), lambda got: _assign(value, got))
     return describe_generator(value)
+
+
+def _fields(value: Any) -> Fields:
+    if not dataclasses.is_dataclass(value):
+        return Fields(vars(value))
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return Fields({name: getattr(value, name) for name in names})
 
 
 def _stateful(value: Any) -> Branch:
@@ -104,3 +109,15 @@ def is_data_object(value: object) -> bool:
     is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
     is_bag = isinstance(value, Enum | Namespace | SimpleNamespace)
     return is_named_tuple or is_bag or dataclasses.is_dataclass(value)
+
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Say whether a tree holds only plain values, in containers and objects of pure data."""
+    if isinstance(value, Enum) or is_atom(value):
+        return True
+    if is_data_object(value) and not isinstance(value, tuple):
+        value = _fields(value)
+    if depth > MAX_DEPTH or not isinstance(value, dict | list | tuple | deque | set | frozenset):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return all(is_data(part, depth + 1) for part in parts)

@@ -107,5 +107,7 @@ class Plan:
         return policy != "first" or entry.resized.resize == "never"
 
     def add(self, load: Load) -> None:
+        if self.options.donate and load.array.replaces is not None:
+            self.walk.require(load.nodes[0], "donate")
         self.loads[load.nodes[0].stage].append(load)
         self.findings.loads.append(load)

@@ -22,6 +22,8 @@ class Spec:
     """The top-level modules that the role needs."""
     extra: str = ""
     """What to install to get them, such as `relume[torch]`."""
+    kit: str | Callable[[], Any] | None = None
+    """What the conformance suite tests the role with, named as `factory` is."""
 
     @property
     def available(self) -> bool:
@@ -42,12 +44,13 @@ class Spec:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FrameworkSpec(Spec):
-    """Declares a `Framework`. It is consulted only once all that it `requires` is imported."""
+    """Declares a `Framework`. It is consulted only once all that it `requires` is imported.
+
+    Its capabilities are among `trainable`, `ties`, `sharding`, `abstract`, `donate` and `random`.
+    """
 
     modules: tuple[str, ...]
     """The top-level modules whose types it claims. `builtins` has it asked last, about anything."""
-    kit: str | Callable[[], Any] | None = None
-    """What the conformance suite tests it with, named as `factory` is."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,9 +70,6 @@ class FormatSpec(Spec):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GroupSpec(Spec):
     """Declares an `Engine`. It is consulted only once all that it `requires` is imported."""
-
-    kit: str | Callable[[], Any] | None = None
-    """What the conformance suite starts its processes with, named as `factory` is."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,6 +75,7 @@ class Walk:
     def __init__(self, *, lenient: bool = False) -> None:
         self._lenient = lenient
         self._claims: dict[type, list[Framework]] = {}
+        self._capabilities = {spec.name: spec.capabilities for spec in _registry.frameworks()}
         self._sizes: dict[int, tuple[int, object]] = {}
 
     def root(
@@ -93,6 +94,12 @@ class Walk:
             content = self.root(node.branch.content(scope), node.keys, node.path, node.stage)
             node.children = {CONTENT: content}
         return node.children[CONTENT]
+
+    def require(self, node: Node, capability: str) -> None:
+        """Refuse an array that needs what its framework does not declare."""
+        name = node.array.framework if node.array else ""
+        if capability not in self._capabilities.get(name, (capability,)):
+            raise UnsupportedError(f"{node.label}: {name!r} lacks the capability {capability!r}")
 
     def _measure(self, value: Any, depth: int, path: str) -> int:
         """Count values without visiting a shared container twice, so that refusing is quick."""
@@ -124,6 +131,10 @@ class Walk:
                 return node
         elif isinstance(described := self._describe(value, node), Array):
             node.array, node.value = described, described.value
+            if described.abstract:
+                self.require(node, "abstract")
+            if len(described.boxes) != 1 or described.boxes[0].shape != described.shape:
+                self.require(node, "sharding")
             return node
         elif described:
             node.branch = described
