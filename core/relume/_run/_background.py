@@ -1,0 +1,92 @@
+"""A save on its own thread. It finishes before the process does, and its failure is never lost."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+_unclaimed: set["Pending"] = set()
+"""The saves that are in flight, or that failed and have not told anyone yet."""
+
+
+class Pending:
+    def __init__(self, work: Callable[[], None], path: str) -> None:
+        self._work: Callable[[], None] | None = work
+        self._path, self._process = path, os.getpid()
+        self._error: BaseException | None = None
+        # An interrupted Thread.join can mark a running thread as ended. An event cannot be fooled.
+        self._done = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        _finish_before_thread_pools_close()
+        _unclaimed.add(self)
+        thread = threading.Thread(target=self._run, name="relume-save", daemon=False)
+        # Python joins no thread that starts while it exits, and newer releases start none.
+        if threading.main_thread().is_alive():
+            with suppress(RuntimeError):
+                thread.start()
+                self._thread = thread
+                return
+        self._run()
+
+    def _run(self) -> None:
+        try:
+            assert self._work
+            self._work()
+            _unclaimed.discard(self)
+        except BaseException as error:
+            error.add_note(f"This is the failure of the background save of {self._path}.")
+            self._error = error
+        finally:
+            self._work = None
+            self._done.set()
+
+    def join(self) -> None:
+        # A forked child has neither the thread nor any claim on its outcome.
+        if self._process == os.getpid():
+            self._done.wait()
+            if self._thread:
+                self._thread.join()
+
+    def claim(self) -> BaseException | None:
+        """Wait for the save, and take over the duty to report its failure."""
+        self.join()
+        _unclaimed.discard(self)
+        error, self._error = self._error, None
+        return error if self._process == os.getpid() else None
+
+
+def _join_all() -> None:
+    for pending in list(_unclaimed):
+        pending.join()
+
+
+@cache
+def _finish_before_thread_pools_close() -> None:
+    """Clients of object stores need a thread pool, and those close before `atexit` runs."""
+    import concurrent.futures.thread  # noqa: F401  It registers its own hook, and the later runs first.
+
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_join_all)  # type: ignore[attr-defined]
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    errors = [error for pending in list(_unclaimed) if (error := pending.claim())]
+    if not errors:
+        return
+    try:
+        for error in errors:
+            traceback.print_exception(error)
+        logging.shutdown()
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:
+        # Nothing else that runs this late can change the exit status.
+        os._exit(1)

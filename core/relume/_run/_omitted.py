@@ -1,0 +1,45 @@
+"""Omitted leaves must stay as they are, or no base on disk would fit the new checkpoint."""
+
+from contextlib import suppress
+
+import relume
+from relume.plugin import Box, Snapshot
+
+Parts = list[tuple[str, bool, list[tuple[Box, int]]]]
+"""For each omitted leaf: its path, whether it spans ranks, and the fingerprint of each box."""
+_NAMED = 20
+
+
+def parts_of(snapshot: Snapshot) -> Parts:
+    leaves = [(snapshot.record.leaves[name], sums) for name, sums in snapshot.partials.items()]
+    return [
+        (leaf.path, leaf.array.distributed, list(zip(leaf.array.boxes, sums, strict=True)))
+        for leaf, sums in leaves
+        if leaf.array
+    ]
+
+
+def refuse_changes(by_rank: list[Parts], earlier: str) -> None:
+    """Compare with an earlier checkpoint, whatever its sharding was."""
+    before: dict[str, set[int]] = {}
+    with suppress(relume.CorruptError), relume.open(earlier) as checkpoint:
+        for leaf in checkpoint.record.leaves.values():
+            if leaf.fingerprint:
+                before.setdefault(leaf.path, set()).add(int(leaf.fingerprint, 16))
+    arrays: dict[tuple[str, int | None], set[tuple[Box, int]]] = {}
+    for rank, parts in enumerate(by_rank):
+        for path, distributed, boxes in parts:
+            arrays.setdefault((path, None if distributed else rank), set()).update(boxes)
+    changed = sorted(
+        {
+            path
+            for (path, _), boxes in arrays.items()
+            if path in before and sum(part for _, part in boxes) % 2**64 not in before[path]
+        }
+    )
+    if changed:
+        rest = f" and {len(changed) - _NAMED} more" * (len(changed) > _NAMED)
+        raise relume.ContractError(
+            f"omitted, but changed since {earlier} was saved: {', '.join(changed[:_NAMED])}{rest}. "
+            "The new values would be stored nowhere; save without omit="
+        )

@@ -1,0 +1,55 @@
+"""Hears the signals with which schedulers announce a preemption."""
+
+import os
+import signal
+from contextlib import suppress
+from typing import Any
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_listening: list["Listener"] = []
+
+
+def _hear(number: int, frame: object) -> None:
+    for listener in list(_listening):
+        listener.heard = True
+
+
+class Listener:
+    """All the listeners of a process hear a signal, in whatever order they start and stop."""
+
+    def __init__(self) -> None:
+        self.heard = False
+        self._earlier: dict[int, Any] = {}
+
+    def start(self) -> None:
+        if self in _listening:
+            return
+        _listening.append(self)
+        # Only the main thread may set a handler.
+        with suppress(ValueError):
+            for number in _SIGNALS:
+                if (earlier := signal.signal(number, _hear)) is not _hear:
+                    self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
+
+    def stop(self) -> None:
+        if self not in _listening:
+            return
+        if later := _listening[_listening.index(self) + 1 :]:
+            later[0]._earlier = self._earlier | later[0]._earlier
+        else:
+            with suppress(ValueError):
+                for number, earlier in self._earlier.items():
+                    if signal.getsignal(number) is _hear:
+                        signal.signal(number, earlier)
+        self._earlier = {}
+        _listening.remove(self)
+
+
+def _stop_all() -> None:
+    for listener in _listening[::-1]:
+        listener.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked worker never asks whether to stop, so it must still die when it is told to.
+    os.register_at_fork(after_in_child=_stop_all)
