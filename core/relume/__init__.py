@@ -18,6 +18,7 @@ from relume._record import Leaf
 from relume._registry import backends
 from relume._report import Report
 from relume._restore import check, restore
+from relume._run import Run
 from relume._save import save
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "NotFoundError",
     "PerRank",
     "Report",
+    "Run",
     "UnsupportedError",
     "UntrustedError",
     "VersionError",

@@ -92,10 +92,12 @@ def _missing(plan: Plan, arrays: ArrayMatcher, findings: Findings) -> Iterator[s
 
 def _changes(findings: Findings) -> Iterator[str]:
     remedy = "freeze the same parameters as before, or pass check_trainable=False to fine-tune"
-    if findings.now_trainable:
-        yield f"trainable now, but frozen when saved: {listing(findings.now_trainable, 200)}; {remedy}"
-    if findings.now_frozen:
-        yield f"frozen now, but trainable when saved: {listing(findings.now_frozen, 200)}; {remedy}"
+    for change, ids in (
+        ("trainable now, but frozen when saved", findings.now_trainable),
+        ("frozen now, but trainable when saved", findings.now_frozen),
+    ):
+        if ids:
+            yield f"{change}: {listing(ids, 200)}; {remedy}"
     if findings.resized:
         yield (
             f"the number of ranks changed for the per-rank values {listing(findings.resized)}; "
