@@ -14,7 +14,7 @@ from relume._errors import ContractError, UnsupportedError, listing
 from relume._items import Build
 from relume._objects import kind_of
 from relume._paths import Keys, Patterns
-from relume._protocols import Array, Stage
+from relume._protocols import Array, Branch, Stage
 from relume._record import Fields, Leaf, Ranked, Record, variant_name
 from relume._values import DTYPE_NAMES, IMMUTABLE, MAX_DEPTH, MAX_LEAVES, is_plain
 from relume._walk import CONTENT, Node, Walk
@@ -32,6 +32,7 @@ class Snapshot:
     partials: dict[str, list[int]] = field(default_factory=dict)
     """For each omitted leaf, the fingerprint of each of this rank's boxes."""
     _indivisible: set[int] = field(default_factory=set)
+    _sampled: set[Leaf] = field(default_factory=set)
     _patterns: list[Patterns] = field(default_factory=list)
     _per_rank: list[Ranked] = field(default_factory=list)
 
@@ -129,7 +130,7 @@ class _Capture:
         tree = self._convert(self._open(node), rank, replaced or node.branch.replaced)
         self._inside.remove(id(node.value))
         content = node.children[CONTENT] if node.children else node
-        if type(content.value) is Fields and not tree.kind and node.value is not node.branch:
+        if type(content.value) is Fields and not tree.kind and not isinstance(node.value, Branch):
             tree.kind = kind_of(node.value)
         if node.branch.replaced and isinstance(tree, dict | list | tuple):
             self._snapshot._indivisible.add(id(tree))
@@ -155,6 +156,8 @@ class _Capture:
             *(array.role, trainable, array.framework, array.variant),
         )
         leaf.array = array
+        if array.sampled and array.role in ("parameter", "slot"):
+            self._snapshot._sampled.add(leaf)
         return self._add(leaf, array.storage)
 
     def _saved_leaf(self, node: Node, saved: Leaf, rank: int | None) -> Leaf:

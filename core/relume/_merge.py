@@ -57,7 +57,7 @@ def _offer(snapshot: Snapshot, team: Team, used: list[str]) -> _Offer:
         for leaf in local.leaves.values()
         if leaf.array and leaf.tied_to is None
     }
-    digests = {name: _digest(local.leaves[name]) for name in owners}
+    digests = {name: _digest(local.leaves[name], snapshot) for name in owners}
 
     def amend(node: Any, form: Json) -> Json:
         if type(node) is Leaf:
@@ -73,7 +73,7 @@ def _offer(snapshot: Snapshot, team: Team, used: list[str]) -> _Offer:
     )
 
 
-def _digest(leaf: Leaf) -> str:
+def _digest(leaf: Leaf, snapshot: Snapshot) -> str:
     """Give what must be equal on two ranks for their leaves to be one."""
     assert leaf.array
     if leaf.array.distributed:
@@ -81,7 +81,7 @@ def _digest(leaf: Leaf) -> str:
     if leaf.fingerprint:
         return leaf.fingerprint
     boxes = leaf.array.boxes
-    if leaf.role in ("parameter", "slot"):
+    if leaf in snapshot._sampled:
         # These are taken to be replicas. A sample is cheap, and catches those that are not.
         boxes = [part for box in boxes for part in box.span(0, min(box.size, _SAMPLED_ELEMENTS))]
     return checksum_of(leaf.array, boxes)

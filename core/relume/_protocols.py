@@ -42,6 +42,8 @@ class Array:
     """What else the framework needs to make the array again, such as a key's algorithm."""
     role: Role = "value"
     """Parameters and slots are replicas across ranks. Buffers resize to the first rank's."""
+    sampled: bool = True
+    """Whether equal first elements are enough to take a parameter or a slot for a replica."""
     trainable: bool | None = None
     distributed: bool = False
     """True if the framework knows this as one array across ranks, sharded or replicated."""
@@ -143,6 +145,8 @@ class Branch:
     """Rebuild from what was saved, whatever its structure. The content only guides placement."""
     per_rank: Resize | None = None
     """Keep it per rank. With another number of ranks: take the first's, ask, or always refuse."""
+    role: Role | None = None
+    """The role of the arrays inside that have none of their own."""
 
 
 class Framework(Protocol):

@@ -1,7 +1,7 @@
 """Moves data from a reader to each array's own device, with a bounded amount on its way."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ class _Batch:
     staged: int = 0
 
 
-def transfer(reader: Reader, loads: Sequence[Load], spared: Collection[int] | None) -> None:
+def transfer(reader: Reader, loads: Sequence[Load], spared: set[int] | None) -> None:
     """Carry out the loads. Unless `spared` is None, free what they replace, but for those ids."""
     waiting: deque[tuple[_Batch, Future[None]]] = deque()
     with ThreadPoolExecutor(2 if reader.concurrent else 1) as pool:
@@ -79,7 +79,7 @@ def _batches(loads: Sequence[Load]) -> Iterator[tuple[_Batch, bool]]:
     yield batch, True
 
 
-def _deliver(batch: _Batch, spared: Collection[int] | None) -> None:
+def _deliver(batch: _Batch, spared: set[int] | None) -> None:
     for load, box, buffer, values in batch.buffers:
         if values is not buffer:
             _cast(load, values, buffer)
@@ -88,6 +88,9 @@ def _deliver(batch: _Batch, spared: Collection[int] | None) -> None:
         if spared is not None and array.replaces is not None and id(array.replaces) not in spared:
             array.release()
         value = array.finish()
+        if spared is not None:
+            # A Build may put this very array in another place of the target.
+            spared.update((id(value), id(array.replaces)))
         for node in nodes:
             node.fresh = node.fresh or value is not node.value
             node.value = value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -93,6 +94,11 @@ class Walk:
             assert node.branch
             content = self.root(node.branch.content(scope), node.keys, node.path, node.stage)
             node.children = {CONTENT: content}
+            for part in content.walk() if (role := node.branch.role) else ():
+                if part.array and part.array.role == "value":
+                    part.array.role = role or "value"
+                elif part.branch and not part.branch.role:
+                    part.branch = replace(part.branch, role=role)
         return node.children[CONTENT]
 
     def require(self, node: Node, capability: str) -> None:
