@@ -1,1 +1,1 @@
-"""A relume backend."""
+"""relume's backend for JAX, Flax, optax and Orbax. It has no names to import: it just works."""

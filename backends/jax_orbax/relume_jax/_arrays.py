@@ -1,0 +1,246 @@
+"""JAX arrays as leaves: concrete or abstract, on any sharding, typed keys included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format, Layout
+from numpy.typing import NDArray
+
+from relume import UnsupportedError
+from relume.plugin import Array, Box, Branch, Leaf, Scope
+from relume_jax import _private
+
+WEAK = "weak"
+KEY = "key:"
+"""The variant of a typed key is this, and then the name of its algorithm."""
+
+_ALIGNMENT = 64
+
+
+class _Shards(NamedTuple):
+    """Where this process's parts of an array are."""
+
+    devices: tuple[Any, ...]
+    by_device: tuple[Box, ...]
+    distinct: tuple[Box, ...]
+
+
+@lru_cache(maxsize=4096)
+def _shards(sharding: Any, shape: tuple[int, ...]) -> _Shards:
+    indices = sharding.addressable_devices_indices_map(shape)
+    boxes = []
+    for index in indices.values():
+        spans = [range(size)[part] for part, size in zip(index, shape, strict=True)]
+        boxes.append(Box(tuple(span.start for span in spans), tuple(map(len, spans))))
+    return _Shards(tuple(indices), tuple(boxes), tuple(dict.fromkeys(boxes)))
+
+
+class JaxArray(Array):
+    """An array that a restore makes anew, with the placement of the one it replaces."""
+
+    framework = "jax"
+    staging = "whole"
+    sampled = False
+
+    _data: Any = None
+    """The present values, which for a typed key are its raw words."""
+    _key: Any = None
+    """The dtype of a typed key."""
+    _layout: Any = None
+    _problem: str | None = None
+
+    def __init__(self, value: Any) -> None:
+        """Describe a `jax.Array` or a `ShapeDtypeStruct`."""
+        self.value = self.replaces = value
+        self.abstract = isinstance(value, jax.ShapeDtypeStruct) or value.is_deleted()
+        shape, dtype, sharding = value.shape, value.dtype, value.sharding
+        if isinstance(dtype, np.dtype):
+            self.variant = WEAK if value.weak_type else ""
+        elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+            name, words = _private.key_algorithm(dtype)
+            self._key, self.variant = dtype, KEY + name
+            shape, dtype = shape + words, np.dtype(np.uint32)
+        else:
+            raise UnsupportedError(f"arrays of the dtype {dtype} have no bytes to store")
+        if isinstance(value, jax.ShapeDtypeStruct):
+            sharding, self._layout = _concrete(sharding), value.format.layout
+            self._committed = sharding is not None
+        else:
+            self._committed = value.committed
+        if not self.abstract:
+            self._data = value if self._key is None else jax.random.key_data(value)
+            sharding = self._data.sharding
+            self._layout = self._data.format.layout if self._committed else None
+        if getattr(getattr(sharding, "spec", None), "unreduced", None):
+            raise UnsupportedError("its devices hold unreduced partial sums; reduce it first")
+        self._sharding = sharding or _private.default_sharding()
+        self._place(shape, dtype)
+
+    def _place(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self.boxes = shape, dtype, ()
+        self.distributed = not self._sharding.is_fully_addressable
+        self._filled: dict[Box, NDArray[Any]] = {}
+        try:
+            self._shards = _shards(self._sharding, shape)
+            self.boxes = self._shards.distinct
+        except (ValueError, IndexError) as error:
+            self._problem = f"its sharding does not fit the shape {shape}: {error}"
+
+    def get(self, box: Box) -> NDArray[Any]:
+        if self._data.is_deleted():
+            raise UnsupportedError("an array was deleted or donated while it was being saved")
+        if self.boxes[0].shape == self.shape and not self.distributed:
+            held, values = self.boxes[0], np.asarray(self._data)
+        else:
+            held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
+            device = self._shards.devices[self._shards.by_device.index(held)]
+            shards = self._data.addressable_shards
+            values = np.asarray(next(shard for shard in shards if shard.device is device).data)
+        return values if box == held else values[box.slices(held)]
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        # The CPU backend adopts aligned memory without a copy, so a buffer is never used twice.
+        raw = np.empty(prod(box.shape) * self.dtype.itemsize + _ALIGNMENT, np.uint8)
+        return np.ndarray(box.shape, self.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+
+    def put(self, box: Box, buffer: NDArray[Any]) -> None:
+        self._filled[box] = buffer
+
+    def release(self) -> None:
+        # One array may stand at several paths.
+        if self._data is not None and not self._data.is_deleted():
+            self._data.delete()
+
+    def finish(self) -> object:
+        filled, self._filled, self._data = self._filled, {}, None
+        # Empty boxes are never filled.
+        shards = [filled[box] if box.size else self.buffer(box) for box in self._shards.by_device]
+        made = _private.assemble(
+            *(self.shape, self.dtype, self._sharding, shards, self._shards.devices),
+            weak=self.variant == WEAK,
+            committed=self._committed,
+        )
+        if isinstance(self._layout, Layout) and shards and made.format.layout != self._layout:
+            made = jax.device_put(made, Format(self._layout, self._sharding))
+        return made if self._key is None else jax.random.wrap_key_data(made, dtype=self._key)
+
+    def like(self, leaf: Leaf) -> JaxArray:
+        other = copy(self)
+        other._layout = other._problem = None
+        other._place(leaf.shape, leaf.dtype.newbyteorder("="))
+        variant = leaf.variant if leaf.framework == "jax" else ""
+        if variant == self.variant or (self._key is not None and not variant):
+            return other
+        other._key, other.variant = None, variant
+        if variant.startswith(KEY):
+            try:
+                other._key = jax.random.key_dtype(variant.removeprefix(KEY))
+            except ValueError:
+                other._problem = f"JAX knows no {variant!a}; put such a key in the target"
+        return other
+
+    def objection(self, leaf: Leaf) -> str | None:
+        if self._problem:
+            return self._problem
+        if self._key is not None and leaf.dtype != np.uint32:
+            return f"the target is a random key, and the checkpoint has {leaf.dtype} values there"
+        if self._key is not None and leaf.variant.startswith(KEY) and leaf.variant != self.variant:
+            saved, own = (variant.removeprefix(KEY) for variant in (leaf.variant, self.variant))
+            return f"the saved key uses {saved!a}, and the target's uses {own!r}; use the same"
+        if self.dtype.type in (np.longdouble, np.clongdouble):
+            return f"JAX has no {self.dtype}; restore it into a NumPy array"
+        if self.dtype.itemsize >= 8 and jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
+            return (
+                f"JAX would truncate {self.dtype} to 32 bits; turn on jax_enable_x64, restore it "
+                "into a NumPy array, or give a 32-bit target and pass cast=True"
+            )
+        return None
+
+
+class HeldArray(JaxArray):
+    """The array in a mutable holder, such as an NNX variable. The holder is what can be tied."""
+
+    def __init__(self, holder: object, array: Any, assign: Callable[[Any], object]) -> None:
+        super().__init__(array)
+        self.value, self.storage, self._assign = holder, id(holder), assign
+
+    def finish(self) -> object:
+        # Letting go of each old array as its successor arrives keeps the peak at one model.
+        self.replaces = super().finish()
+        self._assign(self.replaces)
+        return self.value
+
+
+class RefArray(JaxArray):
+    """The array in a `jax.Ref`, which is written in place."""
+
+    def __init__(self, ref: Any) -> None:
+        super().__init__(_private.array_in(ref))
+        self.value, self.storage, self.replaces = ref, id(ref), None
+
+    def finish(self) -> object:
+        self.value[...] = super().finish()
+        return self.value
+
+    def objection(self, leaf: Leaf) -> str | None:
+        if (self.shape, self.dtype) != (self.value.shape, self.value.dtype) and self._key is None:
+            return (
+                f"a jax.Ref cannot become {leaf.dtype}{list(leaf.shape)}; build it as it was saved"
+            )
+        return super().objection(leaf)
+
+
+def describe_array(value: Any) -> Array | Branch:
+    if isinstance(value, jax.ShapeDtypeStruct) or not (_is_traced(value) or value.is_deleted()):
+        return JaxArray(value)
+
+    def content(scope: Scope) -> Array:
+        require_values(value, scope)
+        return JaxArray(value)
+
+    return Branch(content, lambda restored: restored)
+
+
+def require_values(value: Any, scope: Scope) -> None:
+    """Refuse an array that has lost its values. A deleted one still serves as a target."""
+    if _is_traced(value):
+        raise UnsupportedError(
+            f"{scope.path or 'the root'} is a tracer; call relume outside jit, grad and vmap"
+        )
+    if not (scope.restoring or isinstance(value, jax.ShapeDtypeStruct)) and value.is_deleted():
+        raise UnsupportedError(
+            f"{scope.path or 'the root'} has been deleted, or donated to a jitted function; "
+            "save the array that the function returned"
+        )
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def create(leaf: Leaf) -> Array:
+    """Give an uncommitted array on the default device, which any `jit` accepts."""
+    return JaxArray(jax.ShapeDtypeStruct((), np.float32)).like(leaf)
+
+
+def _concrete(sharding: Any) -> Any:
+    """Put a sharding from `eval_shape`, whose mesh may have no devices, on the current mesh."""
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    if mesh.empty:
+        return None
+    current = jax.sharding.get_mesh()
+    if current.shape_tuple != mesh.shape_tuple:
+        raise UnsupportedError(
+            f"its sharding is on the abstract mesh {dict(mesh.shape)}, which names no devices; "
+            "restore inside `with jax.set_mesh(mesh)`, or give it a sharding on a real mesh"
+        )
+    return sharding.update(mesh=current)

@@ -1,0 +1,3 @@
+"""The formats of Orbax and Flax, and how to tell them without importing either."""
+
+FORMATS = ()

@@ -1,0 +1,70 @@
+"""The processes of a `jax.distributed` job, met through its coordination service.
+
+Collectives are not used: from a background thread they can swap payloads with the training step's.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from relume import GroupError
+from relume.plugin import Group, Mailbox
+from relume_jax import _private
+
+_PREFIX = "relume/"
+
+
+class JaxEngine:
+    def __init__(self) -> None:
+        self._mailbox: _Mailbox | None = None
+
+    def connect(self, native: object | None, timeout: float) -> Group | None:
+        client, rank, size = _private.coordination()
+        if native is not None or client is None:
+            return None
+        if self._mailbox is None or self._mailbox.client is not client:
+            self._mailbox = _Mailbox(client, rank, size)
+        return self._mailbox.group(timeout)
+
+
+class _Mailbox(Mailbox):
+    def __init__(self, client: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self.client = client
+
+    def post(self, key: str, data: bytes) -> None:
+        with _service():
+            self.client.key_value_set_bytes(_PREFIX + key, data, allow_overwrite=True)
+
+    def collect(self, keys: Sequence[str], timeout: float) -> list[bytes | None]:
+        deadline = time.monotonic() + timeout
+        with _service():
+            return [self._wait(_PREFIX + key, deadline - time.monotonic()) for key in keys]
+
+    def _wait(self, key: str, seconds: float) -> bytes | None:
+        try:
+            if seconds < 0.001:
+                return bytes(self.client.key_value_try_get_bytes(key))
+            milliseconds = int(min(seconds * 1000, 2**40))
+            return bytes(self.client.blocking_key_value_get_bytes(key, milliseconds))
+        except jax.errors.JaxRuntimeError as error:
+            if str(error).startswith(("DEADLINE_EXCEEDED", "NOT_FOUND")):
+                return None
+            raise
+
+    def discard(self, key: str) -> None:
+        with _service():
+            self.client.key_value_delete(_PREFIX + key)
+
+
+@contextmanager
+def _service() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        raise GroupError(
+            f"the job's coordination service, which rank 0 runs, does not answer: {error}"
+        ) from error

@@ -1,0 +1,171 @@
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax_support import assert_same, round_trip, sharding
+
+import relume
+
+
+class Net(nnx.Module):
+    def __init__(self, seed, width=4, **options):
+        rngs = nnx.Rngs(seed)
+        self.body = nnx.Sequential(nnx.Linear(4, width, rngs=rngs, **options), nnx.relu)
+        self.norm = nnx.BatchNorm(width, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, inputs):
+        return self.dropout(self.norm(self.body(inputs)))
+
+
+class Holder(nnx.Module):
+    def __init__(self, **parts):
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+
+def full(value):
+    return jax.device_put(np.full(4, value, np.float32))
+
+
+@nnx.jit
+def step(model, optimizer):
+    optimizer.update(model, nnx.grad(lambda model: (model(jnp.eye(4)) ** 3).sum())(model))
+
+
+def test_a_run_goes_on_exactly_from_live_and_abstract_targets(path):
+    tx = optax.MultiSteps(optax.adam(0.1), 2)
+
+    def make(seed):
+        model = Net(seed)
+        return {"model": model, "opt": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+
+    state = make(0)
+    for _ in range(3):
+        step(*state.values())
+    relume.save(path, state)
+    step(*state.values())
+    for target in (make(1), nnx.eval_shape(lambda: make(1))):
+        model, kernel = target["model"], target["model"].body.layers[0].kernel
+        relume.restore(path, target)
+        assert target["model"] is model and model.body.layers[0].kernel is kernel
+        step(*target.values())
+        assert_same(target, state)
+
+
+def test_paths_roles_and_the_trainable_set(path):
+    relume.save(path, Net(0))
+    leaves = relume.open(path).leaves
+    assert {name: (leaf.role, leaf.trainable) for name, leaf in leaves.items()} == {
+        **dict.fromkeys(["body/layers/0/kernel", "body/layers/0/bias"], ("parameter", True)),
+        **dict.fromkeys(["norm/scale", "norm/bias"], ("parameter", True)),
+        **dict.fromkeys(["norm/mean", "norm/var"], ("buffer", False)),
+        **dict.fromkeys(["dropout/rngs/key", "dropout/rngs/count"], ("buffer", False)),
+    }
+    target = Net(1)
+    target.norm.scale = nnx.Variable(full(0))
+    with pytest.raises(relume.ContractError, match=r"frozen now.*norm/scale"):
+        relume.restore(path, target)
+
+
+def test_modules_states_and_pure_dicts_are_interchangeable(path):
+    forms = [lambda net: net, nnx.state, lambda net: nnx.to_pure_dict(nnx.state(net))]
+    for saved in forms:
+        for target in forms:
+            assert_same(round_trip(path, saved(Net(0)), target(Net(1))), target(Net(0)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"width": 8}, r"kernel: .*\(4, 4\).*\(4, 8\)"), ({"use_bias": False}, "unexpected.*bias")],
+)
+def test_a_different_model_is_refused_untouched(path, options, message):
+    target = Net(1, **options)
+    with pytest.raises(relume.ContractError, match=message) as caught:
+        round_trip(path, Net(0), target)
+    assert not caught.value.modified
+    assert_same(target, Net(1, **options))
+
+
+def test_rngs_go_on_with_the_same_stream(path):
+    rngs, target = nnx.Rngs(0, noise=1), nnx.Rngs(5, noise=6)
+    rngs.noise()
+    round_trip(path, {"rngs": rngs}, {"rngs": target})
+    assert_same([target.noise(), target()], [rngs.noise(), rngs()])
+
+
+def test_a_shared_variable_is_tied_and_a_shared_array_is_not(path):
+    def tied(value):
+        shared = nnx.Param(full(value))
+        return Holder(embed=shared, head=shared, twin=nnx.Param(shared[...]))
+
+    found = round_trip(path, tied(1), tied(0), donate=True)
+    assert found.embed is found.head
+    assert_same(found, tied(1))
+    assert [leaf.tied_to for leaf in relume.open(path).leaves.values()] == [None, "embed", None]
+    untied = Holder(**{name: nnx.Param(full(len(name))) for name in ("embed", "head", "twin")})
+    with pytest.raises(relume.ContractError, match="tied"):
+        round_trip(path, untied, tied(0))
+
+
+def test_a_parameter_marked_frozen_can_be_omitted(path):
+    def make(value):
+        base = nnx.Param(full(7), trainable=False)
+        return Holder(base=base, lora=nnx.LoRAParam(full(value)), seen=nnx.BatchStat(full(value)))
+
+    relume.save(path, {"model": make(1)}, omit=["model"])
+    assert [leaf.omitted for leaf in relume.open(path).leaves.values()] == [True, False, False]
+    assert_same(relume.restore(path, {"model": make(0)})["model"], make(1))
+
+
+def test_all_that_a_module_may_hold(path):
+    class Doubling(nnx.Variable):
+        def set_value(self, value, **options):
+            super().set_value(2 * value, **options)
+
+    class Graph(nnx.Module, pytree=False):
+        def __init__(self, value):
+            self.parts, self.name = [nnx.Param(full(value)), nnx.relu], "graph"
+
+    def make(value):
+        return Holder(
+            raw=full(value),
+            count=nnx.Variable(value),
+            pair=nnx.Param({"value": full(value)}),
+            hooked=Doubling(full(value)),
+            named=nnx.Dict(a=nnx.Param(full(value))),
+            mixed=nnx.data([nnx.relu, full(value), (nnx.Param(full(value)), nnx.gelu)]),
+            ref=nnx.Param(full(value), ref=True),
+            graph=nnx.data(Graph(value)),
+        )
+
+    target = make(0)
+    target.named.owner = target
+    round_trip(path, make(1), target)
+    arrays = [target.raw, target.pair["value"], target.hooked[...], target.named["a"][...]]
+    arrays += [
+        target.mixed[1],
+        target.mixed[2][0][...],
+        target.ref[...],
+        target.graph.parts[0][...],
+    ]
+    assert_same(arrays, [full(1)] * 8)
+    assert (target.count.get_value(), target.mixed[0]) == (1, nnx.relu)
+    assert target.named.owner is target
+
+    kept = make(0)
+    relume.restore(path, kept, keep=["mixed", "named", "ref"])
+    assert_same([kept.raw, kept.mixed[1], kept.named["a"][...]], [full(1), full(0), full(0)])
+    assert isinstance(kept.ref.get_raw_value(), jax.Ref)
+
+
+def test_a_variable_keeps_its_sharding_and_lets_go_of_its_old_array(path):
+    target = Holder(w=nnx.Param(jax.device_put(full(0), sharding((4,), "x"))))
+    old = weakref.ref(target.w[...])
+    round_trip(path, Holder(w=nnx.Param(full(1).astype(jnp.bfloat16))), target, cast="saved")
+    assert (target.w.sharding, target.w.dtype) == (sharding((4,), "x"), jnp.bfloat16)
+    assert old() is None
