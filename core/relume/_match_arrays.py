@@ -57,7 +57,7 @@ class ArrayMatcher:
         return first is not None and first[1] is not None
 
     def _stay(self, node: Node, array: Array) -> None:
-        self._plan.spared.add(id(array.replaces))
+        self._plan.spare(node)
         self._is_first_name(node, array, None)
 
     def _fit(self, node: Node, array: Array, leaf: Leaf) -> Any:

@@ -1,6 +1,6 @@
 """The options of a restore, and all that matching finds out before anything changes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -76,8 +76,8 @@ class Plan:
         """The saved paths that are accounted for."""
         self.passed_over: set[str] = set()
         """The saved subtrees that are accounted for as a whole."""
-        self.spared: set[int] = set()
-        """The ids of the immutable arrays that stay in the target."""
+        self.spared: set[Hashable] | None = set() if options.donate else None
+        """When donating: the memory of the arrays that stay in the target."""
 
     def refuse(self, node: Node, problem: object) -> None:
         self.report.problems.append(f"{node.label}: {problem}")
@@ -105,6 +105,11 @@ class Plan:
         elif policy == "error":
             self.findings.resized.append(f"{node.label} ({change})")
         return policy != "first" or entry.resized.resize == "never"
+
+    def spare(self, node: Node) -> None:
+        if self.spared is not None:
+            for part in node.walk():
+                self.spared.update(part.array.memory() if part.array else ())
 
     def add(self, load: Load) -> None:
         if self.options.donate and load.array.replaces is not None:

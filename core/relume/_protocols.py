@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -74,6 +74,10 @@ class Array:
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         """Move a filled buffer to this array's own device."""
+
+    def memory(self) -> Collection[Hashable]:
+        """Identify what `release` would free or, after `finish`, what the new array occupies."""
+        return (id(self.replaces),)
 
     def release(self) -> None:
         """Free what this array replaces. `donate=True` calls it just before `finish`."""

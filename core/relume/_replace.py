@@ -75,7 +75,7 @@ class Replacer:
 
     def _kept(self, node: Node) -> Node:
         self._plan.report.kept.append(node.path)
-        self._plan.spared |= {id(part.array.replaces) for part in node.walk() if part.array}
+        self._plan.spare(node)
         return Node(node.value, node.keys, node.path, node.stage)
 
     def _builder(self, node: Node, saved: Any, old: Any, in_place: bool) -> Callable[[Any], object]:

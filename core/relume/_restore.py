@@ -163,7 +163,7 @@ class _Restore:
         loads, plan.loads[stage] = plan.loads[stage], []
         donate = plan.options.donate
         self.modified |= any(donate or load.array.storage is not None for load in loads)
-        transfer(plan.reader, loads, plan.spared if donate else None)
+        transfer(plan.reader, loads, plan.spared)
         self._settle(self.root, stage)
 
     def _settle(self, node: Node, stage: Stage) -> bool:

@@ -1,7 +1,7 @@
 """Moves data from a reader to each array's own device, with a bounded amount on its way."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,8 +35,8 @@ class _Batch:
     staged: int = 0
 
 
-def transfer(reader: Reader, loads: Sequence[Load], spared: set[int] | None) -> None:
-    """Carry out the loads. Unless `spared` is None, free what they replace, but for those ids."""
+def transfer(reader: Reader, loads: Sequence[Load], spared: set[Hashable] | None) -> None:
+    """Carry out the loads. Unless `spared` is None, free what they replace, but for that memory."""
     waiting: deque[tuple[_Batch, Future[None]]] = deque()
     with ThreadPoolExecutor(2 if reader.concurrent else 1) as pool:
         # One batch is read while the one before it goes to its devices. Frameworks keep their
@@ -79,18 +79,18 @@ def _batches(loads: Sequence[Load]) -> Iterator[tuple[_Batch, bool]]:
     yield batch, True
 
 
-def _deliver(batch: _Batch, spared: set[int] | None) -> None:
+def _deliver(batch: _Batch, spared: set[Hashable] | None) -> None:
     for load, box, buffer, values in batch.buffers:
         if values is not buffer:
             _cast(load, values, buffer)
         load.array.put(box, buffer)
     for nodes, array, _ in batch.complete:
-        if spared is not None and array.replaces is not None and id(array.replaces) not in spared:
+        if spared is not None and array.replaces is not None and spared.isdisjoint(array.memory()):
             array.release()
         value = array.finish()
         if spared is not None:
             # A Build may put this very array in another place of the target.
-            spared.update((id(value), id(array.replaces)))
+            spared.update((id(value), *array.memory()))
         for node in nodes:
             node.fresh = node.fresh or value is not node.value
             node.value = value
