@@ -53,13 +53,20 @@ def foreign_record(tree: object, metadata: object = None) -> Record:
 @dataclass
 class _SaveScope:
     path: str
-    ids: dict[int, Keys]
+    _capture: _Capture
     restoring: bool = False
     trust: bool = False
     saved: Any = None
 
     def id_of(self, parameter: object, among: object = None) -> Keys | None:
-        return self.ids.get(id(parameter))
+        node = self._capture.identified.get(id(parameter))
+        return node and node.keys
+
+    def arrays(self) -> list[Array]:
+        return [node.array for node in self._capture.identified.values() if node.array]
+
+    def expect(self, value: object, message: str) -> None:
+        self._capture.expected.append((value, f"{self.path}: {message}"))
 
     def warn(self, message: str) -> None:
         warnings.warn(f"{self.path}: {message}", stacklevel=2)
@@ -70,7 +77,8 @@ class _Capture:
         self._walk = walk
         self._trainable = None if trainable is None else Patterns("trainable", trainable)
         self._snapshot = Snapshot(Record(None, {}))
-        self._ids: dict[int, Keys] = {}
+        self.identified: dict[int, Node] = {}
+        self.expected: list[tuple[object, str]] = []
         self._owners: dict[Hashable, Leaf] = {}
         self._inside: set[int] = set()
 
@@ -82,6 +90,10 @@ class _Capture:
         self._snapshot._patterns = [p for p in (omit, self._trainable) if p]
         if omit:
             self._omit(omit)
+        met = {id(node.value) for node in root.walk()} if self.expected else set()
+        for value, message in self.expected:
+            if id(value) not in met:
+                warnings.warn(message, stacklevel=4)
         return self._snapshot
 
     def _open(self, node: Node) -> Node:
@@ -89,13 +101,13 @@ class _Capture:
             raise UnsupportedError(f"{node.label} holds itself (a cycle), or is nested too deeply")
         self._inside.add(id(node.value))
         try:
-            return self._walk.open(node, _SaveScope(node.path, self._ids))
+            return self._walk.open(node, _SaveScope(node.path, self))
         except ContractError as error:
             raise ContractError(f"{node.label}: {error}") from error
 
     def _open_models(self, node: Node) -> None:
         if node.array:
-            self._ids.setdefault(id(node.value), node.keys)
+            self.identified.setdefault(id(node.value), node)
         elif not node.branch:
             for child in (node.children or {}).values():
                 self._open_models(child)

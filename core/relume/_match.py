@@ -18,6 +18,7 @@ from relume._match_arrays import ArrayMatcher
 from relume._objects import is_data, is_data_object
 from relume._paths import Keys
 from relume._plan import Plan
+from relume._protocols import Array
 from relume._record import Fields, Leaf
 from relume._replace import Replacer
 from relume._saved import ABSENT, Entry
@@ -45,6 +46,12 @@ class _RestoreScope:
 
     def id_of(self, parameter: object, among: object = None) -> Keys | None:
         return self._matcher.arrays.id_of(parameter, among)
+
+    def arrays(self) -> list[Array]:
+        return self._matcher.arrays.identified()
+
+    def expect(self, value: object, message: str) -> None:
+        pass
 
     def warn(self, message: str) -> None:
         self._matcher.plan.report.warnings.append(f"{self.path}: {message}")

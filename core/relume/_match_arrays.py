@@ -133,6 +133,9 @@ class ArrayMatcher:
                 node.path
             )
 
+    def identified(self) -> list[Array]:
+        return [array for names in self._parameters.values() if (array := names[0][0].array)]
+
     def id_of(self, parameter: object, among: object) -> Keys | None:
         names = self._parameters.get(id(parameter))
         if not names:

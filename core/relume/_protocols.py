@@ -128,6 +128,12 @@ class Scope(Protocol):
         knows the parameter, which may differ from its own because of `sources` or ties.
         """
 
+    def arrays(self) -> Sequence[Array]:
+        """Give every array that has an ID, in a stage after `MODEL`."""
+
+    def expect(self, value: object, message: str) -> None:
+        """Have a save warn with the message, unless the state holds this very object too."""
+
     def warn(self, message: str) -> None:
         """Tell the user of a restore that goes ahead with less than the whole contract."""
 

@@ -197,6 +197,12 @@ class Walk:
         return self._claims[kind]
 
 
+def describe(value: object) -> Array | Branch | None:
+    """Ask the frameworks about an object, for one that wraps another's arrays."""
+    node = Walk(lenient=True).root(value)
+    return node.array or node.branch
+
+
 def _too_deep(path: str) -> UnsupportedError:
     return UnsupportedError(
         f"{path[:80] or 'the tree'} holds itself (a cycle), or is nested over {MAX_DEPTH} deep"

@@ -14,6 +14,7 @@ from relume._registry import register
 from relume._restore import build_fresh
 from relume._specs import API_VERSION, Backend, FormatSpec, FrameworkSpec, GroupSpec
 from relume._team import Team
+from relume._walk import describe
 
 __all__ = [
     "API_VERSION",
@@ -44,6 +45,7 @@ __all__ = [
     "build_fresh",
     "capture",
     "decode_manifest",
+    "describe",
     "dig",
     "encode_manifest",
     "foreign_record",
