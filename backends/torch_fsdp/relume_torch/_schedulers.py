@@ -1,0 +1,81 @@
+"""What steers an optimizer: schedulers of its rate, and the scaler of its loss."""
+
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from relume import ContractError, UnsupportedError
+from relume.plugin import Branch, Scope, Stage
+from relume_torch import _private
+from relume_torch._values import class_name
+
+
+def describe_scheduler(scheduler: LRScheduler) -> Branch:
+    def content(scope: Scope) -> dict[str, object]:
+        state = {"class": _full_name(scheduler), **scheduler.state_dict()}
+        if scope.restoring:
+            _check_scheduler(scope.saved, state)
+        return state
+
+    def rebuild(state: dict[str, Any]) -> object:
+        scheduler.load_state_dict({name: part for name, part in state.items() if name != "class"})
+        return scheduler
+
+    return Branch(content, rebuild, Stage.STATE, replaced=True)
+
+
+def _full_name(scheduler: object) -> str:
+    inner = ", ".join(map(_full_name, _private.inner_schedulers(scheduler)))
+    name = class_name(scheduler).removeprefix("torch.optim.")
+    return f"{name}({inner})" if inner else name
+
+
+def _check_scheduler(saved: object, own: dict[str, Any]) -> None:
+    if not isinstance(saved, dict):
+        raise ContractError(f"the target is a {own['class']}, and no scheduler was saved there")
+    if "class" in saved:
+        if saved["class"] != own["class"]:
+            raise ContractError(
+                f"it was saved from a {saved['class']!a}, and the target is a {own['class']!a}; "
+                "build the same scheduler"
+            )
+    else:
+        # Another tool's file names no class. Releases of torch differ in private settings only.
+        settings = {str(name) for name in saved if not str(name).startswith("_")} - {"verbose"}
+        expected = {name for name in own if not name.startswith("_")} - {"class"}
+        if settings - expected and expected - settings:
+            raise ContractError(
+                f"it was saved with the settings {sorted(settings)!a}, and a {own['class']} has "
+                f"{sorted(expected)}; build the same scheduler"
+            )
+    before, now = saved.get("base_lrs"), own.get("base_lrs")
+    if isinstance(before, list) and isinstance(now, list) and len(before) != len(now):
+        raise ContractError(
+            f"it was saved for {len(before)} parameter groups, and the target has {len(now)}; "
+            "build the same groups"
+        )
+
+
+def describe_scaler(scaler: torch.amp.GradScaler) -> Branch:
+    def content(scope: Scope) -> dict[str, object]:
+        if not scope.restoring and _private.is_mid_step(scaler):
+            raise UnsupportedError(
+                f"{scope.path} is in the middle of a step; save before unscale_() or after update()"
+            )
+        state = scaler.state_dict()
+        if scope.restoring and not (
+            isinstance(scope.saved, dict) and scope.saved.keys() == state.keys()
+        ):
+            raise ContractError(
+                f"the target is a GradScaler with enabled={scaler.is_enabled()}, and the saved "
+                "one was not; build it the same, or leave it out of the target"
+            )
+        return state
+
+    def rebuild(state: dict[str, Any]) -> object:
+        scaler.load_state_dict(state)
+        _private.make_ready(scaler)
+        return scaler
+
+    return Branch(content, rebuild, Stage.STATE, replaced=True)
