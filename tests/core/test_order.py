@@ -276,9 +276,17 @@ class TestCheck:
     def test_it_takes_every_option_of_restore(self, run):
         report = relume.check(
             *(run, {"net": Model(layers=[parameter([0]), parameter([0.0])])}),
-            sources={"net": "model"}, keep=["**/1"], unexpected="ignore", cast=True,
-            trainable=None, check_trainable=False, on_resize="keep", donate=True,
-            trust=False, group=False, timeout=1,
+            sources={"net": "model"},
+            keep=["**/1"],
+            unexpected="ignore",
+            cast=True,
+            trainable=None,
+            check_trainable=False,
+            on_resize="keep",
+            donate=True,
+            trust=False,
+            group=False,
+            timeout=1,
         )
         assert report.ok
         assert all(name in str(report) for name in ("net/layers/0", "net/layers/1", "layers/2"))
