@@ -82,7 +82,9 @@ class Checkpoint:
         The result says whether the format had checksums to compare with.
         """
         record = self._reader.record
-        chosen = record.stored if leaves is None else dict.fromkeys(map(record.owner, leaves))
+        if leaves is None:
+            leaves = record.stored if self._tree is record.tree else self.leaves.values()
+        chosen = dict.fromkeys(map(record.owner, leaves))
         damage = [
             *dict.fromkeys(self._reader.verify([leaf for leaf in chosen if not leaf.omitted]))
         ]

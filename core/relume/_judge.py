@@ -15,6 +15,8 @@ from relume._walk import Node
 
 _MISSING_NAMED_ALONE = 20
 Partials = dict[str, list[tuple[Box, int]]]
+Unbuilt = list[tuple[str, str]]
+"""The path and the saved path of each Build that is yet to be called."""
 
 
 class _Claims(msgspec.Struct, array_like=True):
@@ -22,7 +24,7 @@ class _Claims(msgspec.Struct, array_like=True):
 
     taken: bytes
     used: list[str]
-    unbuilt: list[tuple[str, str]]
+    unbuilt: Unbuilt
     partials: Partials
 
 
@@ -50,7 +52,8 @@ def judge(plan: Plan, arrays: ArrayMatcher, root: Node) -> bool:
     for patterns in options:
         report.problems += patterns.problems(used, [path for path, _ in unbuilt])
     if not (unbuilt and plan.sources.opaque):
-        _judge_unexpected(plan, root, {claim.taken for claim in claims} - {taken}, unbuilt)
+        others = {claim.taken for claim in claims} - {taken}
+        _judge_unexpected(plan, [*_left_over(plan, root, others, unbuilt)])
     if report.ok:
         wanted = [(load.source, load.array.boxes) for load in findings.loads]
         plan.reader.probe(
@@ -135,33 +138,37 @@ def _other_bases(findings: Findings, by_rank: list[Partials]) -> Iterator[str]:
         )
 
 
-def _judge_unexpected(
-    plan: Plan, root: Node, others: set[bytes], unbuilt: list[tuple[str, str]]
-) -> None:
-    taken, subtrees = plan.taken, set(plan.passed_over)
+def _left_over(plan: Plan, root: Node, others: set[bytes], unbuilt: Unbuilt) -> Iterator[str]:
+    """Give the saved paths, under the items and sources in use, that no rank accounts for."""
+    taken, passed_over, sources = (
+        plan.taken | set(plan.report.skipped),
+        set(plan.passed_over),
+        plan.sources,
+    )
     for data in others:
-        paths, passed_over = msgspec.msgpack.decode(data)
-        taken, subtrees = taken | set(paths), subtrees | set(passed_over)
-    in_use = set(plan.sources.in_use)
-    if isinstance(root.value, dict) and root.children is not None:
-        in_use |= {
-            node.path
-            for node in root.children.values()
-            if not plan.sources.wanted(node.path, ask=False)
-        }
-    elif not plan.sources.wanted("", ask=False):
-        in_use.add("")
-    awaited = {loosen(path) for pair in unbuilt for path in pair}
-    awaited |= {loosen(path) for target, _ in unbuilt for path in plan.sources.below(target)}
-    subtrees = {loosen(path) if plan.record.foreign else path for path in subtrees}
-    in_use, known = {loosen(path) for path in in_use}, set(plan.report.skipped)
-    left = [
-        path
-        for path, entry in plan.saved.terminals.items()
-        if path not in taken and path not in known and entry.value is not None
-        and not _has_ancestor(loosen(path) if plan.record.foreign else path, subtrees)
-        and _has_ancestor(loosen(path), in_use) and not _has_ancestor(loosen(path), awaited)
-    ]  # fmt: skip
+        paths, subtrees = msgspec.msgpack.decode(data)
+        taken.update(paths)
+        passed_over.update(subtrees)
+    items = (
+        root.children.values()
+        if isinstance(root.value, dict) and root.children is not None
+        else [root]
+    )
+    own = loosen if plan.record.foreign else str
+    items_in_use = {own(item.path) for item in items if not sources.wanted(item.path, ask=False)}
+    sources_in_use, passed_over = set(map(loosen, sources.in_use)), set(map(own, passed_over))
+    awaited = {loosen(path) for pair in unbuilt for path in (*pair, *sources.below(pair[0]))}
+    for path, entry in plan.saved.terminals.items():
+        if path in taken or entry.value is None or _has_ancestor(own(path), passed_over):
+            continue
+        in_use = _has_ancestor(own(path), items_in_use) or _has_ancestor(
+            loosen(path), sources_in_use
+        )
+        if in_use and not _has_ancestor(loosen(path), awaited) and plan.keep.match(path) is None:
+            yield path
+
+
+def _judge_unexpected(plan: Plan, left: list[str]) -> None:
     if not left:
         return
     text = f"in the checkpoint, but unexpected in the target: {listing(left)}"

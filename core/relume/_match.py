@@ -9,9 +9,6 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
-import msgspec
-
-from relume._codec import encode
 from relume._errors import ContractError, UnsupportedError, UntrustedError
 from relume._items import Build
 from relume._match_arrays import ArrayMatcher
@@ -19,7 +16,7 @@ from relume._objects import is_data, is_data_object
 from relume._paths import Keys
 from relume._plan import Plan
 from relume._protocols import Array
-from relume._record import Fields, Leaf
+from relume._record import Fields
 from relume._replace import Replacer
 from relume._saved import ABSENT, Entry
 from relume._walk import CONTENT, Node
@@ -63,7 +60,6 @@ class Matcher:
         self.arrays = ArrayMatcher(plan)
         self._replacer = Replacer(plan, self._match_inside)
         self._later: list[tuple[Node, Anchor, bool]] = []
-        self._filled: dict[int, tuple[Any, Any]] = {}
 
     def run(self, node: Node) -> None:
         self._match(node, None, False, strict=not node.keys)
@@ -98,7 +94,8 @@ class Matcher:
             else:
                 whole = node.children is None or (not strict and self._is_replaced(node, anchor))
             wanted, entry = self._find(node, anchor, ask=whole)
-            kept = kept or plan.keeps(node, entry)
+            if not kept and (kept := plan.keeps(node, entry)):
+                plan.passed_over.add(wanted)
             # What was saved under a target's own path is never unexpected, wherever it reads.
             if node.array:
                 plan.taken.add(node.path)
@@ -114,7 +111,7 @@ class Matcher:
             plan.refuse(node, error)
             plan.passed_over.add(node.path)
         except (UnsupportedError, UntrustedError) as error:
-            if str(error).startswith(node.label):
+            if not node.path or str(error).startswith(node.path):
                 raise
             raise type(error)(f"{node.label}: {error}") from error
 
@@ -123,6 +120,9 @@ class Matcher:
         if kept:
             self._unshare(node, ABSENT)
             self.plan.report.kept.append(node.path)
+            if self.plan.options.donate:
+                with suppress(ContractError, UntrustedError):
+                    self._spare_inside(node)
         # Other tools drop what holds nothing.
         elif not (self.plan.record.foreign and len(node.keys) > 1 and _is_hollow(node)):
             self.plan.findings.missing.append((node, wanted))
@@ -148,10 +148,10 @@ class Matcher:
                 content = plan.walk.open(node, scope)
                 is_fields = type(content.value) is Fields or not node.keys
                 self._match(content, anchor, kept, strict=is_fields, due=bool(anchor))
-            content.fresh = content.fresh or not kept
+            node.due = not kept
         elif whole and entry:
             new = self._replacer.replace(node, entry, node, in_place=True)
-            node.fresh = True
+            node.fresh, node.due = True, new.due
             node.value, node.children, node.rebuild = new.value, new.children, new.rebuild
             if new.array:
                 # The load is planned for the new node, so this one passes its value on.
@@ -184,26 +184,23 @@ class Matcher:
 
     def _unshare(self, node: Node, saved: Any) -> None:
         """Copy a container that stands twice in the target, if it must hold two things."""
-        value = node.value
-        copyable = isinstance(value, dict | list | deque | set) or is_data_object(value)
-        if not copyable and not (node.branch and node.branch.replaced):
-            return
-        if id(value) not in self._filled:
-            self._filled[id(value)] = value, saved
-        elif self._signature(self._filled[id(value)][1]) != self._signature(saved):
-            if not copyable:
+        value, branch, sharing = node.value, node.branch, self.plan.sharing
+        if isinstance(value, dict | list | deque | set) or is_data_object(value):
+            if sharing.conflicts(value, saved):
+                twin = self.plan.walk.root(copy(value), node.keys, node.path, node.stage)
+                node.value, node.children, node.branch = twin.value, twin.children, twin.branch
+                node.rebuild, node.fresh = twin.rebuild, True
+        elif branch and (branch.stage or branch.replaced or branch.per_rank):
+            if sharing.conflicts(value, saved, by_value=True):
                 raise ContractError("it stands twice in the target, with two different states")
-            twin = self.plan.walk.root(copy(value), node.keys, node.path, node.stage)
-            node.value, node.children, node.branch = twin.value, twin.children, twin.branch
-            node.rebuild, node.fresh = twin.rebuild, True
 
-    def _signature(self, saved: Any) -> object:
-        def by_owner(node: Any, form: Any) -> Any:
-            return self.plan.record.owner(node).name if type(node) is Leaf else form
-
-        with suppress(TypeError, ValueError):
-            return saved is ABSENT or msgspec.json.encode(encode(saved, by_owner))
-        return id(saved)
+    def _spare_inside(self, node: Node) -> None:
+        """Keep `donate` from the arrays of a kept object, which other parts may hold too."""
+        for part in node.walk():
+            if part.branch:
+                self._hint(part, _RestoreScope(part.path, False, self, "", Entry("", None, None)))
+        self.plan.spare(node)
+        node.children = None
 
 
 def _is_hollow(node: Node) -> bool:

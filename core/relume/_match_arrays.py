@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from relume._boxes import Box
-from relume._digests import checksum
 from relume._errors import ContractError
 from relume._paths import Keys
 from relume._plan import Plan
 from relume._protocols import Array, Stage
-from relume._reader import read_boxes
 from relume._record import Leaf, dig
 from relume._saved import ABSENT, Entry
 from relume._transfer import Load
@@ -101,16 +98,12 @@ class ArrayMatcher:
             return first is node
         if owner is None or first_owner is None:
             problem = "but only one of them is kept; keep both or neither"
-        elif self._checksum(owner) != self._checksum(first_owner):
+        elif self._plan.sharing.content(owner) != self._plan.sharing.content(first_owner):
             problem = "but their saved values differ; untie them, or give both one source"
         else:
             return False
         self._plan.refuse(node, f"it is tied to {first.label} in the target, {problem}")
         return False
-
-    def _checksum(self, leaf: Leaf) -> str:
-        parts = Box.whole(leaf.shape).split(1 << 22)
-        return checksum(read_boxes(self._plan.reader, [(leaf, box)])[0] for box in parts)
 
     def _identify(self, node: Node, array: Array, source: Leaf | None) -> None:
         """Note which saved leaves an array is known by, and compare its trainability."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from copy import copy
 from enum import Enum
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +27,9 @@ def describe_object(value: Any) -> Branch | None:
         return Branch(
             lambda scope: value.value, lambda got: _assign(value, {"value": got}), per_rank="ask"
         )
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+    # A dict that looks attributes up among its items may answer to any name.
+    owner = type(value) if isinstance(value, dict) else value
+    if all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict")):
         return _stateful(value)
     if isinstance(value, Enum):
         return Branch(lambda scope: Fields(value=value.value), constructor(type(value)) or dict)
@@ -58,7 +61,11 @@ def _named_tuple(value: Any) -> Branch:
         by_position = isinstance(scope.saved, list | tuple)
         return Fields(enumerate(value) if by_position else zip(value._fields, value, strict=True))
 
-    return Branch(content, lambda got: tuple.__new__(type(value), got.values()))
+    def rebuild(fields: Fields) -> object:
+        same = all(map(is_, value, fields.values()))
+        return value if same else tuple.__new__(type(value), fields.values())
+
+    return Branch(content, rebuild)
 
 
 def _assign(value: Any, fields: dict[str, object]) -> object:
@@ -70,7 +77,7 @@ def _assign(value: Any, fields: dict[str, object]) -> object:
 
 def _set_fields(value: object, fields: dict[str, object]) -> object:
     for name, field in fields.items():
-        object.__setattr__(value, name, field)
+        (setattr if isinstance(value, dict) else object.__setattr__)(value, name, field)
     return value
 
 
@@ -104,7 +111,7 @@ def imported_class(kind: str) -> object:
 
 def is_data_object(value: object) -> bool:
     """Say whether an object is no more than its fields."""
-    if isinstance(value, PerRank | Branch | Build | type) or hasattr(value, "state_dict"):
+    if isinstance(value, PerRank | Branch | Build | type) or hasattr(type(value), "state_dict"):
         return False
     is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
     is_bag = isinstance(value, Enum | Namespace | SimpleNamespace)

@@ -9,6 +9,7 @@ from relume._paths import Patterns
 from relume._protocols import Stage
 from relume._report import Report
 from relume._saved import Entry, SavedTree
+from relume._sharing import Sharing
 from relume._sources import Sources, SourcesOption
 from relume._team import Team
 from relume._transfer import Load
@@ -68,6 +69,7 @@ class Plan:
         policies = options.on_resize
         self.on_resize = Patterns("on_resize", policies if isinstance(policies, Mapping) else ())
         self.walk = Walk()
+        self.sharing = Sharing(self.reader)
         self.report = Report(checkpoint.path)
         self.findings = Findings()
         self.loads: dict[Stage, list[Load]] = {stage: [] for stage in Stage}

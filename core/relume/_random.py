@@ -1,6 +1,7 @@
 """The random generators of Python and NumPy, and the item that stands for all global ones."""
 
 import random
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,17 @@ def describe_generator(value: Any) -> Branch | None:
         return _numpy_generator(value, value.get_state(legacy=False), value.set_state)
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(value, "bit_generator", value)
-        return _numpy_generator(value, bits.state, lambda state: setattr(bits, "state", state))
+        seeds = bits.seed_seq
+        spawning = {"seeds": seeds.state} if type(seeds) is np.random.SeedSequence else {}
+        return _numpy_generator(value, bits.state | spawning, partial(_set_bits, bits))
     return None
+
+
+def _set_bits(bits: Any, state: dict[str, Any]) -> None:
+    if seeds := state.pop("seeds", None):
+        # This is the only way to replace the seeds from which `spawn` makes its children.
+        bits.__setstate__((state, np.random.SeedSequence(**seeds)))
+    bits.state = state
 
 
 def _python_generator(generator: Any) -> Branch:

@@ -35,14 +35,21 @@ class Replacer:
 
     def _mirror(self, node: Node, entry: Entry, hint: Node | None, in_place: bool) -> Node:
         saved, old = entry.value, hint.value if hint else None
-        node.fresh = True
+        node.fresh = node.due = True
         if hint and hint.branch and saved is not None:
+            hint.stage = node.stage
             self._match(hint, entry)
             hint.fresh = True
             return hint
+        if in_place and _can_hold(old, saved) and self._plan.sharing.conflicts(old, saved):
+            old = copy(old)
+        # A plain list is one value, unless `keep` may name a part of it.
+        by_item = type(saved) in SEQUENCES and (
+            not is_plain(saved) or bool(self._plan.keep and _can_hold(old, saved))
+        )
         if type(saved) is Leaf:
             self._create(node, saved, hint)
-        elif isinstance(saved, dict) or (type(saved) in SEQUENCES and not is_plain(saved)):
+        elif isinstance(saved, dict) or by_item:
             node.children = self._mirror_children(node, entry, hint, in_place)
             node.rebuild = self._builder(node, saved, old, in_place)
         elif in_place and type(saved) in CONTAINERS and _can_hold(old, saved):
@@ -60,7 +67,8 @@ class Replacer:
         self, node: Node, entry: Entry, hint: Node | None, in_place: bool
     ) -> dict[Any, Node]:
         plan, children = self._plan, {}
-        hints = (hint.children if hint and not hint.branch else None) or {}
+        is_container = hint and not hint.branch and isinstance(hint.value, (dict, *SEQUENCES))
+        hints = plan.walk.descend(hint) if hint and is_container else {}
         for key, value in entries(entry.value):
             child = Node(None, (*node.keys, key), join(node.path, key), node.stage)
             saved = plan.saved.child(entry, key, value)
@@ -118,8 +126,8 @@ def _new_array(leaf: Leaf) -> Array:
 
 def _can_hold(old: object, saved: Any) -> bool:
     """Say whether the target's container is the saved kind, or a subclass that must survive."""
-    if type(saved) is Fields:
-        return isinstance(old, dict)
+    if type(saved) not in CONTAINERS:
+        return type(saved) is Fields and isinstance(old, dict)
     if type(old) in CONTAINERS and type(old) is not defaultdict:
         return type(old) is type(saved) and getattr(old, "maxlen", 0) == getattr(saved, "maxlen", 0)
     return isinstance(old, type(saved))

@@ -176,12 +176,13 @@ class _Restore:
         complete = True
         for child in children.values():
             complete &= self._settle(child, stage)
-        ready = [child for child in children.values() if child.fresh and child.stage <= stage]
-        if ready or node.fresh:
+        if node.due or any(child.fresh for child in children.values()):
             self.modified |= node.branch is not None or not isinstance(node.value, tuple)
             value = node.rebuild({key: child.value for key, child in children.items()})
-            node.fresh, node.value = node.fresh or value is not node.value, value
-            for child in ready:
+            # A container may be the temporary content of a branch, which must hear of any change.
+            node.fresh = node.fresh or value is not node.value or node.branch is None
+            node.value, node.due = value, False
+            for child in children.values():
                 child.fresh = False
         if complete:
             node.rebuild = None

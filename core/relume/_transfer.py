@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -99,9 +100,10 @@ def _deliver(batch: _Batch, spared: set[Hashable] | None) -> None:
 
 
 def _cast(load: Load, values: NDArray[Any], buffer: NDArray[Any]) -> None:
-    if values.dtype.kind in "iu" and buffer.dtype.kind in "iu":
-        limits = np.iinfo(buffer.dtype)
-        if int(values.min()) < limits.min or int(values.max()) > limits.max:
+    if "int" in buffer.dtype.name:
+        limits = ml_dtypes.iinfo(buffer.dtype)
+        exact = values if values.dtype.kind in "biu" else values.astype(np.float64)
+        if not limits.min - 1 < exact.min().item() <= exact.max().item() < limits.max + 1:
             raise ContractError(
                 f"{load.nodes[0].label}: its {values.dtype} values do not fit {buffer.dtype}; "
                 "give the target a wider dtype"

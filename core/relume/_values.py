@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from copy import copy
+from operator import is_
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -63,7 +64,8 @@ def entries(container: Any) -> Iterable[tuple[Any, Any]]:
 def refill(container: Any, children: dict[Any, Any]) -> Any:
     """Give the container exactly these children: in place, or as a new one if it is immutable."""
     if isinstance(container, tuple | frozenset):
-        return type(container)(children.values())
+        same = len(container) == len(children) and all(map(is_, container, children.values()))
+        return container if same else type(container)(children.values())
     container.clear()
     if isinstance(container, dict):
         for key, child in children.items():

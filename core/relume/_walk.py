@@ -43,6 +43,7 @@ class Node:
         "array",
         "branch",
         "children",
+        "due",
         "fresh",
         "keys",
         "path",
@@ -57,6 +58,8 @@ class Node:
         self.branch: Branch | None = None
         self.children: dict[Any, Node] | None = None
         self.rebuild: Callable[[dict[Any, Any]], object] | None = None
+        self.due = False
+        """In a restore: true until `rebuild` has run, for a node that needs it whatever changes."""
         self.fresh = False
         """In a restore: true until the parent has taken this node's new value."""
 
@@ -147,7 +150,7 @@ class Walk:
             # What is inside a later object must be ready when that object loads.
             node.stage = stage or described.stage
             return node
-        if isinstance(value, dict | list | tuple | deque):
+        if isinstance(value, dict | list | tuple | deque) and not _has_attributes(value):
             self.descend(node)
         elif not (is_atom(value) or self._lenient):
             what = (
@@ -201,6 +204,15 @@ def describe(value: object) -> Array | Branch | None:
     """Ask the frameworks about an object, for one that wraps another's arrays."""
     node = Walk(lenient=True).root(value)
     return node.array or node.branch
+
+
+def _has_attributes(container: Any) -> bool:
+    """Say whether a subclass of a container has public state beside its items."""
+    items = container if isinstance(container, dict) else ()
+    names = getattr(container, "__dict__", {}) if type(container) not in CONTAINERS else {}
+    return type(container) is not Fields and any(
+        name not in items and not str(name).startswith("_") for name in names
+    )
 
 
 def _too_deep(path: str) -> UnsupportedError:
