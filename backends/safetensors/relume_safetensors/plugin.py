@@ -2,6 +2,7 @@
 
 from relume.plugin import Backend, FormatSpec, Location, hookimpl
 from relume_safetensors._names import MANIFEST, token_of
+from relume_safetensors._plain_folder import recognise
 
 
 def _is_default(location: Location) -> int:
@@ -24,4 +25,11 @@ def relume_backend() -> Backend:
         ),
         recognise=_is_default,
     )
-    return Backend(api=1, formats=(default,))
+    plain = FormatSpec(
+        name="safetensors",
+        factory="relume_safetensors._plain:PlainFormat",
+        capabilities=frozenset({"write", "overwrite", "remote"}),
+        recognise=recognise,
+        suffixes=(".safetensors",),
+    )
+    return Backend(api=1, formats=(default, plain))

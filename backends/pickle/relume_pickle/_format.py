@@ -1,0 +1,34 @@
+"""The pickle format: relume's own files, and anyone else's."""
+
+import gzip
+import pickle
+from functools import partial
+
+from relume import UnsupportedError
+from relume.foreign import Span, SpanReader, Unpickler, parsing
+from relume.plugin import Location, Reader, Record, Team, foreign_record
+from relume_pickle import _jax, _own
+from relume_pickle._marks import GZIP
+
+
+class PickleFormat:
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        file = Span.open(location)
+        if location.head.startswith(GZIP):
+            with parsing(location):
+                file = Span.spool(gzip.GzipFile(fileobj=file.stream()), location)
+        if _own.is_own(file):
+            return _own.OwnReader(file)
+        unpickler = Unpickler(file, _jax.RULES)
+        rest = file.part(unpickler.size, file.size - unpickler.size)
+        if rest.size > 2 or rest.read().strip():
+            raise UnsupportedError(
+                f"{location} has {rest.size:,} more bytes after its first pickle: it is damaged, "
+                "or holds several pickles, which need a file each"
+            )
+        for_real = partial(pickle.load, file.stream(), encoding="latin-1")
+        return SpanReader(foreign_record(unpickler.load(for_real if trust else None)), file)
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        with location.staged(overwrite=overwrite) as path, open(path, "wb") as file:
+            _own.write(file, record)

@@ -1,0 +1,140 @@
+"""NumPy's objects in a pickle. NumPy trusts the state it is given, so it is never given any."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from io import BytesIO
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from relume.foreign._opcodes import OLD_TEXT, Call
+from relume.foreign._span import Span, SpanArray
+
+if TYPE_CHECKING:
+    from relume.foreign._unpickle import Unpickler
+
+
+_NUMBERS = {
+    f"ml_dtypes.{name}": np.dtype(kind)
+    for name, kind in vars(ml_dtypes).items()
+    if isinstance(kind, type) and issubclass(kind, np.generic)
+}
+
+
+def _dtype(call: Call, unpickler: Unpickler) -> np.dtype[Any]:
+    code = unpickler.read(call.args[0])
+    if "." in code:
+        # Older releases of JAX and TensorFlow each had a bfloat16 of their own.
+        return _NUMBERS["ml_dtypes." + code.rpartition(".")[2]]
+    # Reading the whole state first refuses a cycle in it.
+    _, order, _, names, fields, size, *rest = unpickler.read(call.state)
+    if not code.isalnum() or order not in ("<", ">", "|", "="):
+        raise ValueError("a dtype is malformed")
+    if subarray := call.state[2]:
+        return np.dtype((_dtype(subarray[0], unpickler), unpickler.read(subarray[1])))
+    if names is not None:
+        pairs = call.state[4].pairs
+        parts = dict(zip(map(unpickler.read, pairs[::2]), pairs[1::2], strict=True))
+        formats = [_dtype(parts[name][0], unpickler) for name in names]
+        offsets = [fields[name][1] for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if code[0] in "Mm":
+        unit, step = rest[2][1][:2]
+        code += f"[{step:d}{unit.decode() if type(unit) is bytes else unit}]"
+    return np.dtype("O" if code[0] == "O" else order + code)
+
+
+def _data(node: Any, unpickler: Unpickler) -> Span:
+    if type(node) is Call and node.name in (OLD_TEXT, "builtins:bytearray") and node.args:
+        node = node.args[0]
+    return node if type(node) is Span else Span.of(BytesIO(unpickler.read(node)), unpickler.where)
+
+
+def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Unpickler) -> object:
+    """Give an array whose axes lie in the data in this order, from the slowest to the fastest."""
+    if sorted(axes) != [*range(len(shape))] or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError("an array has an impossible shape")
+    if dtype.hasobject:
+        return _nested(unpickler.read(data), shape)
+    span = _data(data, unpickler)
+    if len(shape) > 32 or span.size != prod(shape) * dtype.itemsize:
+        raise ValueError(f"{span.size:,} bytes are not those of an array {dtype}{list(shape)}")
+    strides = tuple(
+        dtype.itemsize * prod(shape[faster] for faster in axes[axes.index(axis) + 1 :])
+        for axis in range(len(shape))
+    )
+    if dtype.kind not in "biufc" and dtype not in _NUMBERS.values():
+        if not dtype.itemsize and prod(shape) > 1 << 20:
+            raise ValueError("an array has items with no size")
+        return np.ndarray(shape, dtype, unpickler.read(span), strides=strides).copy()
+    array = SpanArray(span, shape, dtype, strides=strides)
+    array.storage = object()
+    return array
+
+
+def _nested(items: list[Any], shape: tuple[int, ...]) -> Any:
+    """An array of objects becomes lists. One with no axes becomes its only object."""
+    if type(items) is not list or len(items) != prod(shape):
+        raise ValueError("an array of objects has the wrong length")
+    for size in shape[::-1] if items else ():
+        items = [items[start : start + size] for start in range(0, len(items), size)]
+    return items[0] if items else []
+
+
+def _axes(count: int, is_fortran: bool) -> list[int]:
+    return [*range(count)][:: -1 if is_fortran else 1]
+
+
+def _reconstruct(call: Call, unpickler: Unpickler) -> object:
+    shape, dtype, is_fortran, data = call.state[-4:]
+    shape = unpickler.read(shape)
+    axes = _axes(len(shape), bool(is_fortran))
+    return _array(shape, _dtype(dtype, unpickler), data, axes, unpickler)
+
+
+def _frombuffer(call: Call, unpickler: Unpickler) -> object:
+    data, dtype = call.args[:2]
+    shape, order, *rest = unpickler.read(call.args[2:])
+    axes = _axes(len(shape), order == "F")
+    if order == "K":
+        # The shape is that of the data, which is then transposed.
+        axes = sorted(axes, key=rest[0].__getitem__)
+        shape = tuple(shape[axis] for axis in rest[0])
+    return _array(shape, _dtype(dtype, unpickler), data, axes, unpickler)
+
+
+def _ndarray(call: Call, unpickler: Unpickler) -> object:
+    shape, name = unpickler.read(call.args[:2])
+    dtype = _NUMBERS[name] if "." in name else np.dtype(re.fullmatch(r"[<>|][biufc]\d+", name)[0])  # type: ignore[index]
+    return _array(shape, dtype, call.args[2], _axes(len(shape), False), unpickler)
+
+
+def _scalar(call: Call, unpickler: Unpickler) -> object:
+    dtype = _dtype(call.args[0], unpickler)
+    if dtype.hasobject:
+        return unpickler.read(call.args[1])
+    data = unpickler.read(_data(call.args[1], unpickler))
+    return np.ndarray((), dtype, data)[()] if dtype.names is None else np.frombuffer(data, dtype)
+
+
+def _generator(call: Call, unpickler: Unpickler) -> object:
+    """A random generator becomes its state, which is how relume saves one."""
+    state = unpickler.read(call.args[0] if call.state is None else call.state)
+    return state[0] if type(state) is tuple else state
+
+
+RULES: dict[str, Callable[[Call, Unpickler], object]] = {
+    "numpy:dtype": lambda call, unpickler: str(_dtype(call, unpickler)),
+    "numpy:_reconstruct": _reconstruct,
+    "numpy:_frombuffer": _frombuffer,
+    "numpy:ndarray": _ndarray,
+    "numpy:scalar": _scalar,
+    **{
+        f"numpy.random._pickle:__{kind}_ctor": _generator
+        for kind in ("generator", "bit_generator", "randomstate")
+    },
+}

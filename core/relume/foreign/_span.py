@@ -1,0 +1,234 @@
+"""Ranges of a file, and the arrays that lie in them, read only when they are asked for."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import struct
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from gzip import BadGzipFile
+from math import prod
+from threading import Lock
+from typing import IO, Any
+from zipfile import BadZipFile
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import CorruptError
+from relume.plugin import Array, Box, Location, Reader, Record, Request
+
+Shape = tuple[int, ...]
+
+_BYTES_AT_ONCE = 16 << 20
+_MAX_REPEATED_BYTES = 256 << 20
+"""How much larger than its data an array may be, by repeating it with a stride of zero."""
+
+
+@contextmanager
+def parsing(where: object) -> Iterator[None]:
+    """Turn the errors that malformed content causes into a `CorruptError` that is safe to print."""
+    try:
+        yield
+    except (
+        *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
+        *(EOFError, struct.error, zlib.error, BadGzipFile, BadZipFile, msgspec.MsgspecError),
+    ) as error:
+        cause = ascii(str(error)[:300])[1:-1].replace("\\'", "'")
+        raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
+
+
+class _File:
+    def __init__(self, file: IO[bytes], where: object) -> None:
+        self.where, self._file, self._lock = where, file, Lock()
+        # A read by position needs no lock, and does not disturb a forked child's reads.
+        self._by_position = hasattr(os, "preadv") and hasattr(file, "raw")
+        self.close = weakref.finalize(self, file.close)
+
+    def fill(self, start: int, buffer: memoryview) -> None:
+        while buffer:
+            if self._by_position:
+                count = os.preadv(self._file.fileno(), [buffer[: 1 << 30]], start)
+            else:
+                with self._lock:
+                    self._file.seek(start)
+                    count = self._file.readinto(buffer)  # type: ignore[attr-defined]
+            if not count:
+                raise CorruptError(f"{self.where} was cut short while it was being read")
+            start, buffer = start + count, buffer[count:]
+
+
+class Span:
+    """A range of an open file. Any thread may read it. The file closes with its last span."""
+
+    def __init__(self, file: _File, start: int, size: int, crc: int | None = None) -> None:
+        self._file, self._start, self._crc = file, start, crc
+        self.size, self.where = size, file.where
+
+    @classmethod
+    def open(cls, location: Location) -> Span:
+        return cls.of(location.open(), location)
+
+    @classmethod
+    def of(cls, file: IO[bytes], where: object) -> Span:
+        return cls(_File(file, where), 0, file.seek(0, os.SEEK_END))
+
+    @classmethod
+    def spool(cls, stream: Any, where: object) -> Span:
+        """Copy a stream that cannot be read by position to a temporary file."""
+        file = tempfile.TemporaryFile()
+        owner = _File(file, where)
+        shutil.copyfileobj(stream, file)
+        file.flush()
+        return cls(owner, 0, file.tell())
+
+    def part(self, start: int, size: int, *, crc: int | None = None) -> Span:
+        """Give a range of this one. With a CRC-32, its first read checks all of it."""
+        if not 0 <= start <= start + size <= self.size:
+            raise ValueError(
+                f"it is cut short: {size:,} bytes should start at byte {start:,} of {self.size:,}"
+            )
+        return Span(self._file, self._start + start, size, crc)
+
+    def fill(self, start: int, buffer: memoryview) -> None:
+        self._file.fill(self._start + start, buffer)
+        if (expected := self._crc) is None:
+            return
+        if len(buffer) == self.size:
+            found = zlib.crc32(buffer)
+        else:
+            found, stream = 0, self.part(0, self.size).stream()
+            while chunk := stream.read(min(self.size, _BYTES_AT_ONCE)):
+                found = zlib.crc32(chunk, found)
+        if found != expected:
+            raise CorruptError(f"{self.where} is damaged: a CRC does not match; use another copy")
+        self._crc = None
+
+    def read(self) -> bytes:
+        self.fill(0, memoryview(data := bytearray(self.size)))
+        return bytes(data)
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(_Cursor(self))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span, self._position = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._span.size)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._span.size - self._position))
+        self._span.fill(self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+
+class SpanArray(Array):
+    """An array in a span. `start` and `strides` count bytes, and the default order is C's.
+
+    It raises `ValueError` unless the span really holds such an array.
+    """
+
+    def __init__(
+        self,
+        span: Span,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        start: int = 0,
+        strides: Shape | None = None,
+    ) -> None:
+        numbers = (start, *shape, *(strides or ()))
+        if len(shape) > 32 or not all(type(n) is int and 0 <= n < 2**58 for n in numbers):
+            raise ValueError("an array has an impossible shape or position")
+        super().__init__(tuple(shape), dtype)
+        self.span, self._start = span, start
+        self._strides = self._dense(shape) if strides is None else tuple(strides)
+        if (
+            len(self._strides) != len(shape)
+            or prod(filter(None, shape)) >= 2**56
+            or prod(shape) * dtype.itemsize > span.size + _MAX_REPEATED_BYTES
+            or (0 not in shape and start + self._extent(shape) > span.size)
+        ):
+            raise ValueError(f"{span.size:,} bytes cannot hold an array {dtype}{list(shape)}")
+
+    def _dense(self, shape: Shape) -> Shape:
+        return tuple(prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
+
+    def _extent(self, shape: Shape) -> int:
+        return self.dtype.itemsize + sum(map(int.__mul__, [n - 1 for n in shape], self._strides))
+
+    def get(self, box: Box) -> NDArray[Any]:
+        out = np.empty(box.shape, self.dtype)
+        if out.size:
+            self.fill(box, out)
+        return out
+
+    def fill(self, box: Box, out: NDArray[Any]) -> None:
+        start = self._start + sum(
+            n * step for n, step in zip(box.offset, self._strides, strict=True)
+        )
+        extent, strides = self._extent(out.shape), self._strides
+        if out.flags.c_contiguous and all(
+            n == 1 or a == b for n, a, b in zip(out.shape, out.strides, strides, strict=True)
+        ):
+            self.span.fill(start, out.reshape(-1).view(np.uint8).data)
+        elif extent <= _BYTES_AT_ONCE:
+            self.span.fill(start, (data := np.empty(extent, np.uint8)).data)
+            out[...] = np.ndarray(out.shape, self.dtype, data, strides=strides)
+        else:
+            axis = max(range(out.ndim), key=lambda axis: (out.shape[axis] > 1) * strides[axis])
+            offset = list(box.offset)
+            for half in np.array_split(out, 2, axis):
+                self.fill(Box(tuple(offset), half.shape), half)
+                offset[axis] += half.shape[axis]
+
+
+class SpanReader(Reader):
+    """Reads a foreign record's arrays straight into their targets, if they have a `fill`."""
+
+    concurrent = True
+
+    def __init__(self, record: Record, *spans: Span) -> None:
+        super().__init__(record)
+        self._spans = spans
+
+    def read(self, requests: Sequence[Request]) -> None:
+        large = [request for request in requests if request[2].nbytes >= 1 << 20]
+        with ThreadPoolExecutor(4) as pool:
+            pending = pool.map(self._fill, large) if len(large) > 1 else map(self._fill, large)
+            for request in requests:
+                if request[2].nbytes < 1 << 20:
+                    self._fill(request)
+            list(pending)
+
+    def _fill(self, request: Request) -> None:
+        leaf, box, out = request
+        fill: Callable[[Box, NDArray[Any]], None] | None = getattr(leaf.array, "fill", None)
+        try:
+            fill(box, out) if fill else super().read([request])
+        except CorruptError as error:
+            raise CorruptError(f"{leaf.path or 'the root'}: {error}") from error
+
+    def close(self) -> None:
+        for span in self._spans:
+            span.close()

@@ -1,0 +1,241 @@
+"""Reads a pickle as data. It imports nothing, and calls nothing, that the pickle names."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from relume import UnsupportedError
+from relume.foreign import _ndarrays
+from relume.foreign._opcodes import OLD_TEXT, PERSISTENT, Call, parse
+from relume.foreign._span import Span, parsing
+from relume.plugin import Fields
+
+Rule = Callable[[Call, "Unpickler"], Any]
+
+_MAX_DEPTH = 100
+_SPARE_VALUES = 1_000_000
+"""How many more values a pickle may stand for than it spells out, by referring to them again."""
+_UNFINISHED = object()
+
+
+class Unpickler:
+    """Reads the first pickle in a span. An object of an unknown class becomes its `Fields`.
+
+    `rules` maps a `module:name` to a function of the `Call` and this unpickler, which gives the
+    value. It calls `read` for the parts that it needs. `persistent` resolves persistent IDs.
+    """
+
+    def __init__(
+        self,
+        span: Span,
+        rules: Mapping[str, Rule] | None = None,
+        persistent: Callable[[Any], object] | None = None,
+    ) -> None:
+        self.where = span.where
+        self._met_unknown = False
+        self._rules, self._persistent = {**_RULES, **(rules or {})}, persistent
+        self._made: dict[int, tuple[Any, int, int, object]] = {}
+        self._depth = self._deepest = self._weight = 0
+        with parsing(self.where):
+            self._root, self.size, opcodes = parse(span)
+        self._max_weight = _SPARE_VALUES + 10 * opcodes + self.size // 16
+
+    def load(self, trusted: Callable[[], object] | None = None) -> Any:
+        """Give the value. `trusted` unpickles for real, and is used if that would give more."""
+        with parsing(self.where):
+            try:
+                value = self.read(self._root)
+            except UnsupportedError:
+                if not trusted:
+                    raise
+                return trusted()
+        if trusted and self._met_unknown:
+            try:
+                return trusted()
+            except Exception as error:
+                warnings.warn(
+                    f"the objects in {self.where} could not be made ({error!a}), so they are read "
+                    "as their fields",
+                    stacklevel=2,
+                )
+        return value
+
+    def read(self, node: Any) -> Any:
+        """Give the value of a part of a call."""
+        kind = type(node)
+        if kind is not Call and kind is not tuple and kind is not Span:
+            self._weigh(1 + len(node) // 64 if kind is str or kind is bytes else 1, 0)
+            return node
+        if made := self._made.get(id(node)):
+            if made[0] is _UNFINISHED:
+                raise UnsupportedError(f"{self.where} holds an object that holds itself (a cycle)")
+            self._weigh(made[1], made[2])
+            return made[0]
+        self._made[id(node)] = _UNFINISHED, 0, 0, node
+        weight, deepest, self._deepest = self._weight, self._deepest, 0
+        self._depth += 1
+        self._weigh(1, 0)
+        value = self._make(node)
+        self._depth -= 1
+        self._made[id(node)] = value, self._weight - weight, self._deepest - self._depth, node
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _weigh(self, weight: int, height: int) -> None:
+        """Count a value as if nothing in it were shared, since that is how a tree is walked."""
+        self._weight += weight
+        self._deepest = max(self._deepest, self._depth + height)
+        if self._deepest > _MAX_DEPTH + 10:  # The parts of an array are calls too.
+            raise UnsupportedError(f"{self.where} is nested over {_MAX_DEPTH} levels deep")
+        if self._weight > self._max_weight:
+            raise UnsupportedError(
+                f"{self.where} repeats its parts to make over {self._max_weight:,} values"
+            )
+
+    def _make(self, node: Any) -> Any:
+        if type(node) is tuple:
+            return tuple([self.read(part) for part in node])
+        if type(node) is Span:
+            return self.read(node.read())
+        if node.args is None:
+            self._met_unknown |= not node.name.startswith(("builtins:", "ml_dtypes:", "torch:"))
+            return self.read(node.name.replace(":", "."))
+        if node.name == PERSISTENT and self._persistent:
+            return self._persistent(self.read(node.args[0]))
+        if rule := self._rules.get(node.name):
+            return rule(node, self)
+        self._met_unknown = True
+        return self.fields(node)
+
+    def key(self, node: Any) -> Any:
+        """Give a value that can be hashed. An object becomes its class and fields, in a tuple."""
+        return _hashable(self.read(node))
+
+    def entries(self, call: Call) -> dict[Any, Any]:
+        """Give the items that a pickle sets on the result of a call."""
+        entries = {}
+        for key, value in zip(call.pairs[::2], call.pairs[1::2], strict=True):
+            before = self._weight
+            key = self.key(key)
+            middle = self._weight
+            entries[key] = self.read(value)
+            # A long key is spelt again in the path of everything under it.
+            self._weigh((self._weight - middle) * ((middle - before) // 8), 0)
+        return entries
+
+    def fields(self, call: Call) -> Any:
+        """Give an object as its attributes and items, or as its arguments if it has neither."""
+        args, state = self.read(call.args), self.read(call.state)
+        items, entries = [self.read(item) for item in call.items], self.entries(call)
+        if call.is_new and args and not (state or items or entries):
+            return args  # A named tuple. Its pickle does not hold the names.
+        if items and not (args or state or entries):
+            return items
+        fields = Fields()
+        fields.kind = call.name
+        match args:
+            case (dict(content),):
+                fields.update(content)
+            case (value,):
+                fields["value"] = value
+            case (_, *_):
+                fields["args"] = args
+        match state:
+            case dict():
+                fields.update(state)
+            case tuple((dict() | None as attributes, dict(slots))):
+                fields.update(attributes or {}, **slots)
+            case _ if state is not None:
+                fields["state"] = state
+        fields.update(entries, **({"items": items} if items else {}))
+        return fields
+
+
+def _hashable(key: Any) -> Any:
+    if type(key) is Fields:
+        return key.kind, *map(_hashable, key.values())
+    return tuple(map(_hashable, key)) if type(key) in (tuple, list) else key
+
+
+def _mapping(kind: Callable[[Any], object]) -> Rule:
+    def rule(call: Call, unpickler: Unpickler) -> object:
+        # The state is left out: torch keeps the versions of its modules there.
+        return kind(dict(*unpickler.read(call.args)) | unpickler.entries(call))
+
+    return rule
+
+
+def _defaultdict(call: Call, unpickler: Unpickler) -> object:
+    factories = {f"builtins.{kind.__name__}": kind for kind in (int, float, str, list, dict, set)}
+    factory = unpickler.read(call.args[0]) if call.args else None
+    return defaultdict(factories.get(str(factory)), unpickler.entries(call))
+
+
+def _items(call: Call, unpickler: Unpickler) -> list[Any]:
+    first = unpickler.read(call.args[0]) if call.args else ()
+    return [*first, *map(unpickler.read, call.items)]
+
+
+def _set(kind: Callable[[Any], object]) -> Rule:
+    return lambda call, unpickler: kind(map(_hashable, _items(call, unpickler)))
+
+
+def _bytes(call: Call, unpickler: Unpickler) -> bytes:
+    match unpickler.read(call.args):
+        case ():
+            return b""
+        case (bytes(data),):
+            return data
+        case (str(text), "latin1" | "latin-1"):
+            return text.encode("latin-1")
+    raise ValueError("a string of bytes is malformed")
+
+
+def _old_text(call: Call, unpickler: Unpickler) -> str | bytes:
+    """Python 2 had one type for text and bytes."""
+    data = _bytes(call, unpickler)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _made_by(kind: Callable[..., object]) -> Rule:
+    return lambda call, unpickler: kind(*unpickler.read(call.args))
+
+
+_RULES: dict[str, Rule] = {
+    "builtins:dict": _mapping(dict),
+    "collections:OrderedDict": _mapping(OrderedDict),
+    "collections:Counter": _mapping(Counter),
+    "collections:defaultdict": _defaultdict,
+    "builtins:list": _items,
+    "collections:deque": lambda call, unpickler: deque(
+        _items(call, unpickler), *unpickler.read(call.args[1:])
+    ),
+    "builtins:set": _set(set),
+    "builtins:frozenset": _set(frozenset),
+    "builtins:bytes": _bytes,
+    "_codecs:encode": _bytes,
+    "builtins:bytearray": lambda call, unpickler: bytearray(_bytes(call, unpickler)),
+    OLD_TEXT: _old_text,
+    "builtins:complex": _made_by(complex),
+    "builtins:range": _made_by(range),
+    "builtins:xrange": _made_by(range),
+    **{
+        f"{module}:{name}": _made_by(kind)
+        for module in ("pathlib", "pathlib._local")
+        for name, kind in {
+            "PosixPath": Path,
+            "WindowsPath": Path,
+            "PurePosixPath": PurePosixPath,
+        }.items()
+    },
+    "argparse:Namespace": lambda call, unpickler: unpickler.fields(call),
+    "types:SimpleNamespace": lambda call, unpickler: unpickler.fields(call),
+    **_ndarrays.RULES,
+}
