@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from gzip import BadGzipFile
 from math import prod
 from threading import Lock
-from typing import IO, Any
+from typing import IO, Any, Protocol
 from zipfile import BadZipFile
 
 import msgspec
@@ -203,14 +203,18 @@ class SpanArray(Array):
                 offset[axis] += half.shape[axis]
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class SpanReader(Reader):
     """Reads a foreign record's arrays straight into their targets, if they have a `fill`."""
 
     concurrent = True
 
-    def __init__(self, record: Record, *spans: Span) -> None:
+    def __init__(self, record: Record, *files: _Closable) -> None:
         super().__init__(record)
-        self._spans = spans
+        self._files = files
 
     def read(self, requests: Sequence[Request]) -> None:
         large = [request for request in requests if request[2].nbytes >= 1 << 20]
@@ -230,5 +234,5 @@ class SpanReader(Reader):
             raise CorruptError(f"{leaf.path or 'the root'}: {error}") from error
 
     def close(self) -> None:
-        for span in self._spans:
-            span.close()
+        for file in self._files:
+            file.close()

@@ -1,0 +1,124 @@
+"""What torch puts in a pickle, read without torch."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from relume import UnsupportedError
+from relume.foreign import Call, SpanArray, Unpickler
+from relume.plugin import Box, Fields
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{
+        f"{kind}{bits}": np.dtype(f"{kind}{bits}")
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")},
+    **{name: np.dtype(name) for name in ("complex64", "complex128")},
+    **{
+        name: np.dtype(getattr(ml_dtypes, name))
+        for name in (
+            *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+            *("float8_e8m0fnu", "complex32"),
+        )
+        if hasattr(ml_dtypes, name)
+    },
+}
+"""The dtypes that torch and NumPy both have, by their name in each."""
+
+_STORAGES = {
+    "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32",
+    "Long": "int64", "Half": "float16", "Float": "float32", "Double": "float64",
+    "BFloat16": "bfloat16", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8",
+}
+
+
+def dtype_named(name: str, where: object) -> np.dtype[Any]:
+    """Give the dtype of `torch.float32` or of `torch.FloatStorage`."""
+    short = name.rpartition(".")[2]
+    short = _STORAGES.get(short.removesuffix("Storage"), short)
+    if short not in DTYPES:
+        raise UnsupportedError(f"{where} holds a tensor of {name[:80]!a}, which NumPy cannot hold")
+    return DTYPES[short]
+
+
+def _tensor(call: Call, unpickler: Unpickler) -> object:
+    storage, offset, shape, strides, *rest = unpickler.read(call.args)
+    dtype = dtype_named(rest.pop(2), unpickler.where) if call.name.endswith("3") else storage.dtype
+    # Multiplying by anything but a number could take any amount of memory.
+    start, *steps = (int.__mul__(count, dtype.itemsize) for count in (offset, *strides))
+    array = SpanArray(storage.span, shape, dtype, start, tuple(steps))
+    flags = rest[2] if len(rest) > 2 and rest[2] else {}
+    if flags.get("conj") or flags.get("neg"):
+        values = array.get(Box.whole(array.shape))
+        values = np.conj(values) if flags.get("conj") else values
+        return np.asarray(-values if flags.get("neg") else values)
+    array.framework = "torch"
+    if 0 not in shape:
+        array.storage = storage.span, start, array.shape, tuple(steps), dtype
+    return array
+
+
+def _subclass(call: Call, unpickler: Unpickler) -> object:
+    function, _, args, state = call.args
+    is_tensor = function.name in RULES
+    return unpickler.read(Call(function.name, args, None if is_tensor else state))
+
+
+def _first_argument(call: Call, unpickler: Unpickler) -> object:
+    return unpickler.read(call.args[0])
+
+
+def _device(call: Call, unpickler: Unpickler) -> object:
+    return ":".join(map(str, unpickler.read(call.args)))
+
+
+RULES = {
+    **{f"torch._utils:_rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
+    "torch._utils:_rebuild_parameter": _first_argument,
+    "torch._utils:_rebuild_parameter_with_state": _first_argument,
+    "torch._utils:_rebuild_device_tensor_from_cpu_tensor": _first_argument,
+    "torch._utils:_rebuild_device_tensor_from_numpy": _first_argument,
+    "torch.nn.parameter:Parameter": _first_argument,
+    "torch._tensor:_rebuild_from_type_v2": _subclass,
+    "torch.tensor:_rebuild_from_type": _subclass,
+    "torch._tensor:_rebuild_from_type": _subclass,
+    "torch.serialization:_get_layout": _first_argument,
+    "torch:Size": _first_argument,
+    "torch:device": _device,
+}
+
+
+def with_state_dicts(tree: Any) -> Any:
+    """Turn the fields of each pickled module into its state dict, so that it fits a live one."""
+    if _is_module(tree):
+        fields = Fields(_state_dict(tree, ""))
+        fields.kind = tree.kind
+        return fields
+    if isinstance(tree, dict):
+        for key, child in tree.items():
+            tree[key] = with_state_dicts(child)
+    elif type(tree) in (list, tuple):
+        return type(tree)(map(with_state_dicts, tree))
+    return tree
+
+
+def _is_module(value: object) -> bool:
+    parts = ("_parameters", "_buffers", "_modules")
+    return type(value) is Fields and all(isinstance(value.get(part), dict) for part in parts)
+
+
+def _state_dict(module: Fields, prefix: str) -> dict[str, object]:
+    passing = module.get("_non_persistent_buffers_set", ())
+    state = {
+        f"{prefix}{name}": tensor
+        for name, tensor in (module["_parameters"] | module["_buffers"]).items()
+        if tensor is not None and name not in passing
+    }
+    for name, child in module["_modules"].items():
+        if _is_module(child):
+            state |= _state_dict(child, f"{prefix}{name}.")
+    return state
