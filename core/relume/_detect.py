@@ -17,17 +17,20 @@ _FOLDER_ENTRIES_TRIED = 200
 
 
 def recognise(location: Location) -> FormatSpec | None:
-    best, surest = None, 0
+    best, surest, failure = None, 0, None
     for spec in _registry.formats():
         try:
             sureness = spec.recognise(location)
-        except (Error, OSError):
-            raise
+        except (Error, OSError) as error:
+            failure = failure or error
+            continue
         except Exception:
             _registry.log.exception("the format %r failed to examine %s", spec.name, location)
             continue
         if sureness > surest:
             best, surest = spec, sureness
+    if failure and not best:
+        raise failure
     return best and _registry.format_named(best.name)
 
 
@@ -60,6 +63,8 @@ def require(spec: FormatSpec, capability: str, action: str, remedy: str) -> None
 def _not_a_checkpoint(location: Location) -> Error:
     if location.head.startswith(b"version https://git-lfs"):
         return CorruptError(f"{location} is a Git LFS pointer, not the file; run `git lfs pull`")
+    if location.head and _is_checkpoint(location.parent):
+        return NotFoundError(f"{location} is only a part of a checkpoint; name its folder")
     if location.head:
         known = listing(spec.name for spec in _registry.formats())
         return UnsupportedError(

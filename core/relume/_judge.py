@@ -6,11 +6,12 @@ import msgspec
 
 from relume._boxes import Box
 from relume._digests import fingerprint, partial_fingerprint
-from relume._errors import listing, nearest
+from relume._errors import GroupError, listing, nearest
 from relume._match_arrays import ArrayMatcher
 from relume._paths import join, loosen
 from relume._plan import Findings, Plan
 from relume._record import Leaf
+from relume._saved import Entry
 from relume._walk import Node
 
 _MISSING_NAMED_ALONE = 20
@@ -25,6 +26,7 @@ class _Claims(msgspec.Struct, array_like=True):
     taken: bytes
     used: list[str]
     unbuilt: Unbuilt
+    identity: str
     partials: Partials
 
 
@@ -41,9 +43,18 @@ def judge(plan: Plan, arrays: ArrayMatcher, root: Node) -> bool:
     )
     used = [text for patterns in options for text in patterns.used()]
     claims = team.exchange(
-        "claim", _Claims(taken, used, unbuilt, _partials(plan, findings)), _Claims
+        "claim",
+        _Claims(taken, used, unbuilt, plan.record.identity, _partials(plan, findings)),
+        _Claims,
     )
 
+    if others := [
+        f"rank {rank}" for rank, claim in enumerate(claims) if claim.identity != claims[0].identity
+    ]:
+        raise GroupError(
+            f"rank 0 and {listing(others)} opened different checkpoints (here, {report.path}); "
+            "pass every rank the same one, or group=False to act alone"
+        )
     used = [text for claim in claims for text in claim.used]
     unbuilt = [pair for claim in claims for pair in claim.unbuilt]
     report.problems += _missing(plan, arrays, findings)
@@ -52,8 +63,8 @@ def judge(plan: Plan, arrays: ArrayMatcher, root: Node) -> bool:
     for patterns in options:
         report.problems += patterns.problems(used, [path for path, _ in unbuilt])
     if not (unbuilt and plan.sources.opaque):
-        others = {claim.taken for claim in claims} - {taken}
-        _judge_unexpected(plan, [*_left_over(plan, root, others, unbuilt)])
+        elsewhere = {claim.taken for claim in claims} - {taken}
+        _judge_unexpected(plan, [*_left_over(plan, root, elsewhere, unbuilt)])
     if report.ok:
         wanted = [(load.source, load.array.boxes) for load in findings.loads]
         plan.reader.probe(
@@ -120,16 +131,24 @@ def _partials(plan: Plan, findings: Findings) -> Partials:
             )
         else:
             boxes = [box for box in array.boxes if box.size]
-            partials[node.path] = [(box, partial_fingerprint(array, box)) for box in boxes]
+            parts = [(box, partial_fingerprint(array, box)) for box in boxes]
+            partials[_key(node, entry)] = parts
     return partials
+
+
+def _key(node: Node, entry: Entry) -> str:
+    return f"{node.path} <- {entry.value.name}"
 
 
 def _other_bases(findings: Findings, by_rank: list[Partials]) -> Iterator[str]:
     differing = []
     for node, entry in findings.omitted:
-        held = [partials[node.path] for partials in by_rank if node.path in partials]
+        held = [partials[key] for partials in by_rank if (key := _key(node, entry)) in partials]
         parts = {part for parts in held for part in parts}
-        if held and fingerprint(partial for _, partial in parts) != entry.value.fingerprint:
+        replicas_differ = len(dict(parts)) < len(parts)
+        if replicas_differ or (
+            held and fingerprint(dict(parts).values()) != entry.value.fingerprint
+        ):
             differing.append(node.label)
     if differing:
         yield (

@@ -47,9 +47,15 @@ class _MailboxGroup:
         keys = [f"{tag}/{number}/{rank}" for rank in range(self.size)]
         mailbox.post(keys[self.rank], data)
         found = mailbox.collect(keys, self.timeout)
-        if absent := [f"rank {rank}" for rank, message in enumerate(found) if message is None]:
+        if None in found:
             # Withdrawing leaves the round unused, so that a later call by all ranks still meets.
             mailbox.discard(keys[self.rank])
+            # A rank that came at the last moment may have seen this one, and gone on.
+            found = [*mailbox.collect(keys, 0)]
+            found[self.rank] = data
+            if None not in found:
+                mailbox.post(keys[self.rank], data)
+        if absent := [f"rank {rank}" for rank, message in enumerate(found) if message is None]:
             raise GroupError(
                 f"{listing(absent)} did not join {tag!r} within {self.timeout:g} s: it died, hung "
                 "or never made the call. Call it on every rank, or pass group=False to act alone"

@@ -20,6 +20,7 @@ class _Versioned(msgspec.Struct):
 
 
 class _Body(msgspec.Struct):
+    checksum: str
     metadata: Any
     tree: Any
     storage: msgspec.Raw
@@ -63,6 +64,7 @@ def decode_manifest(data: bytes, where: object, storage: Any = Any) -> tuple[Rec
         body = msgspec.json.decode(data, type=_Body)
         decoder = Decoder()
         record = Record(decoder.decode(body.tree), decoder.leaves, Decoder().decode(body.metadata))
+        record.identity = body.checksum
         return record, msgspec.json.decode(body.storage, type=storage)
     except (
         *(ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError),

@@ -185,14 +185,14 @@ class Matcher:
     def _unshare(self, node: Node, saved: Any) -> None:
         """Copy a container that stands twice in the target, if it must hold two things."""
         value, branch, sharing = node.value, node.branch, self.plan.sharing
+        loads_whole = branch and (branch.stage or branch.replaced or branch.per_rank)
         if isinstance(value, dict | list | deque | set) or is_data_object(value):
             if sharing.conflicts(value, saved):
                 twin = self.plan.walk.root(copy(value), node.keys, node.path, node.stage)
                 node.value, node.children, node.branch = twin.value, twin.children, twin.branch
                 node.rebuild, node.fresh = twin.rebuild, True
-        elif branch and (branch.stage or branch.replaced or branch.per_rank):
-            if sharing.conflicts(value, saved, by_value=True):
-                raise ContractError("it stands twice in the target, with two different states")
+        elif loads_whole and sharing.conflicts(value, saved, by_value=True):
+            raise ContractError("it stands twice in the target, with two different states")
 
     def _spare_inside(self, node: Node) -> None:
         """Keep `donate` from the arrays of a kept object, which other parts may hold too."""

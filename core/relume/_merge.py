@@ -52,12 +52,12 @@ def merge(snapshot: Snapshot, team: Team, step: str) -> Record:
 
 def _offer(snapshot: Snapshot, team: Team, used: list[str]) -> _Offer:
     local, per_rank = snapshot.record, {id(node) for node in snapshot._per_rank}
-    owners = {
-        leaf.name: leaf.array
-        for leaf in local.leaves.values()
-        if leaf.array and leaf.tied_to is None
+    arrays = {name: leaf.array for name, leaf in local.leaves.items() if leaf.array}
+    digests = {
+        name: _digest(leaf, snapshot)
+        for name in arrays
+        if (leaf := local.leaves[name]).tied_to is None
     }
-    digests = {name: _digest(local.leaves[name], snapshot) for name in owners}
 
     def amend(node: Any, form: Json) -> Json:
         if type(node) is Leaf:
@@ -67,9 +67,9 @@ def _offer(snapshot: Snapshot, team: Team, used: list[str]) -> _Offer:
             form[1][0][0], form[2] = team.rank, team.size
         return {"indivisible": form} if id(node) in snapshot._indivisible else form
 
-    boxes = msgspec.msgpack.encode([array.boxes for array in owners.values()])
+    boxes = msgspec.msgpack.encode([array.boxes for array in arrays.values()])
     return _Offer(
-        _dump(encode(local.tree, amend)), _dump([*owners]), boxes, snapshot.partials, used
+        _dump(encode(local.tree, amend)), _dump([*arrays]), boxes, snapshot.partials, used
     )
 
 
@@ -83,7 +83,12 @@ def _digest(leaf: Leaf, snapshot: Snapshot) -> str:
     boxes = leaf.array.boxes
     if leaf in snapshot._sampled:
         # These are taken to be replicas. A sample is cheap, and catches those that are not.
-        boxes = [part for box in boxes for part in box.span(0, min(box.size, _SAMPLED_ELEMENTS))]
+        boxes = [
+            part
+            for box in boxes
+            for start in sorted({0, box.size // 2, max(0, box.size - _SAMPLED_ELEMENTS)})
+            for part in box.span(start, min(box.size, start + _SAMPLED_ELEMENTS))
+        ]
     return checksum_of(leaf.array, boxes)
 
 
@@ -144,12 +149,18 @@ def _share_out(record: Record, offers: list[_Offer], snapshot: Snapshot, team: T
     partials: dict[Leaf, set[tuple[Box, int]]] = {}
     names = {text: msgspec.json.decode(text) for text in {offer.names for offer in offers}}
     varied = {leaf.path for leaf in holders if leaf.name != leaf.path}
+
+    def held_by(rank: int, path: str) -> Leaf:
+        own = record.leaves.get(variant_name(path, rank)) if path in varied else None
+        return own or record.leaves[path]
+
     for rank, offer in enumerate(offers):
         held = msgspec.msgpack.decode(offer.boxes, type=list[tuple[Box, ...]])
         for name, boxes in zip(names[offer.names], held, strict=True):
-            leaf = record.leaves[name]
-            if name in varied:
-                leaf = record.leaves.get(variant_name(name, rank), leaf)
+            leaf = held_by(rank, name)
+            if leaf.tied_to is not None:
+                leaf.tied_to = held_by(rank, record.owner(leaf).path).name
+                continue
             if rank == team.rank:
                 leaf.array = snapshot.record.leaves[name].array
             if name in offer.partials:

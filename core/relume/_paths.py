@@ -68,7 +68,8 @@ class Patterns:
     def __init__(self, option: str, patterns: str | Iterable[str]) -> None:
         texts = [patterns] if isinstance(patterns, str) else list(patterns)
         self.option = option
-        self._compiled = {text: compile_pattern(text) for text in sorted(texts, key=len)[::-1]}
+        texts.sort(key=lambda text: -len(text.replace("*", "")))
+        self._compiled = {text: compile_pattern(text) for text in texts}
         self._matched: dict[str, set[str]] = {text: set() for text in texts}
 
     def __bool__(self) -> bool:

@@ -30,8 +30,6 @@ class Options:
     on_resize: Policy | Mapping[str, Policy] = "error"
     donate: bool = False
     trust: bool = False
-    group: object = None
-    timeout: float = 600
 
     def __post_init__(self) -> None:
         by_pattern = self.on_resize if isinstance(self.on_resize, Mapping) else {"": self.on_resize}

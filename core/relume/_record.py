@@ -139,6 +139,8 @@ class Record:
     metadata: Any = field(default_factory=dict)
     foreign: bool = False
     """True if the file does not keep the contract, so that its names are matched loosely."""
+    identity: str = ""
+    """The manifest's checksum, for a record that was read from one."""
 
     @property
     def stored(self) -> list[Leaf]:

@@ -33,7 +33,7 @@ class _Registry:
                     owners = listing(point.dist.name if point.dist else "?" for point in points)
                     raise UnsupportedError(f"each of {owners} declares it; uninstall all but one")
                 self.add(name, points[0].load())
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 reason = f"the plugin {name!r} is unusable: {type(error).__name__}: {error}"
                 self.backends[name] = Backend(api=API_VERSION, error=reason)
                 log.warning("%s", reason)
@@ -48,6 +48,13 @@ class _Registry:
                 f"{name!r} needs plugin interface {backend.api}, and this release offers "
                 f"{API_VERSION}; upgrade relume"
             )
+        roles = {
+            FrameworkSpec: backend.frameworks,
+            FormatSpec: backend.formats,
+            GroupSpec: backend.groups,
+        }
+        if not all(isinstance(spec, kind) for kind, specs in roles.items() for spec in specs):
+            raise UnsupportedError(f"{name!r} declares a role with something other than its spec")
         # A trial keeps a plugin with a misspelt hook or argument out of the real registry.
         trial = _Registry().plugins
         trial.register(plugin, name)

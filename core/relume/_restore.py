@@ -59,13 +59,13 @@ def restore(
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step.
     """
-    options = Options(
-        sources=sources, keep=keep, unexpected=unexpected, cast=cast, trainable=trainable,
-        check_trainable=check_trainable, on_resize=on_resize, donate=donate, trust=trust,
-        group=group, timeout=timeout,
-    )  # fmt: skip
-    where, began = str(Location(path)), time.perf_counter()
-    team, job = Team(group, timeout, "restore"), None
+    team, job, began = Team(group, timeout, "restore"), None, time.perf_counter()
+    with team.failing_together():
+        where = str(Location(path))
+        options = Options(
+            sources=sources, keep=keep, unexpected=unexpected, cast=cast, trainable=trainable,
+            check_trainable=check_trainable, on_resize=on_resize, donate=donate, trust=trust,
+        )  # fmt: skip
     _registry.emit("restore_starting", path=where, rank=team.rank)
     try:
         with team.failing_together(), _checkpoint.open(path, trust=trust) as checkpoint:
@@ -86,8 +86,9 @@ def restore(
 
 def check(path: PathLike, target: Any, **options: Any) -> Report:
     """Say what `restore` would find, given its options. It changes nothing and calls no Build."""
-    parsed = Options(**options)
-    team = Team(parsed.group, parsed.timeout, "restore")
+    team = Team(options.pop("group", None), options.pop("timeout", 600), "restore")
+    with team.failing_together():
+        parsed = Options(**options)
     with team.failing_together(), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
         job = _Restore(Plan(checkpoint, parsed, team), target)
         job.examine(job.root)

@@ -44,8 +44,9 @@ def save(
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step.
     """
-    location, began = Location(path), time.perf_counter()
-    team = Team(group, timeout, "save")
+    team, began = Team(group, timeout, "save"), time.perf_counter()
+    with team.failing_together():
+        location = Location(path)
     _registry.emit("save_started", path=str(location), rank=team.rank)
     try:
         with team.failing_together():
@@ -76,8 +77,8 @@ def _write(
         require(spec, "sharded", "be written by several ranks", remedy)
     if any(leaf.omitted for leaf in snapshot.record.leaves.values()):
         require(spec, "contract", "omit leaves", "use the default format")
-    if not is_plain(Walk().root(metadata := dict(metadata or {})).value):
-        raise UnsupportedError("metadata may hold only plain values; put arrays in the state")
+    if not is_plain(Walk(lenient=True).root(metadata := dict(metadata or {})).value):
+        raise UnsupportedError("metadata may hold only plain values; put the rest in the state")
     if team.rank == 0:
         _check_vacant(location, spec, overwrite)
     where = str(location) if location.fs else os.path.realpath(location.path)
@@ -92,7 +93,9 @@ def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None
     """Refuse early. The format's atomic commit has the last word, and judges its own debris."""
     if location.size() is not None:
         if not overwrite:
-            raise ExistsError(f"{location} already exists; pass overwrite=True to replace it")
+            same = recognise(location) is spec
+            remedy = "pass overwrite=True to replace it" if same else "save to another path"
+            raise ExistsError(f"{location} already exists; {remedy}")
     elif (found := recognise(location)) and found is not spec:
         raise ExistsError(
             f"{location} holds a checkpoint in the format {found.name!r}; save elsewhere"

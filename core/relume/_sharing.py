@@ -1,4 +1,4 @@
-"""Notices an object that stands twice in a target, as `ema = params` does, with two saved states."""
+"""Notices an object that stands twice in a target, as after `ema = params`."""
 
 from typing import Any
 

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from relume import ExistsError
 from relume.plugin import Location
 from relume_safetensors._names import MANIFEST, token_of
@@ -26,6 +28,8 @@ class Commit:
                 f"{self._folder} is a file, and a checkpoint is a folder; save elsewhere"
             )
         self._replacing = self._manifest.size() is not None
+        if self._replacing and self._is_anothers():
+            raise ExistsError(f"{self._manifest} belongs to another program; save elsewhere")
         if self._replacing and not self._overwrite:
             raise ExistsError(
                 f"{self._folder} already holds a checkpoint; pass overwrite=True to replace it"
@@ -60,6 +64,16 @@ class Commit:
     def _withdraw(self) -> bool:
         """Say whether it is certain that this save will not be committed from now on."""
         raise NotImplementedError
+
+    def _is_anothers(self) -> bool:
+        if b'"checksum"' in self._manifest.head or any(map(token_of, self._folder.listing())):
+            return False
+        # What is not even JSON is taken for a damaged manifest of ours.
+        with suppress(msgspec.DecodeError):
+            return b'"tree"' not in bytes(
+                msgspec.json.decode(self._manifest.read(), type=msgspec.Raw)
+            )
+        return False
 
     def _is_current(self) -> bool:
         if self._seal is None or self._manifest.size() is None:
