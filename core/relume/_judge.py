@@ -42,15 +42,11 @@ def judge(plan: Plan, arrays: ArrayMatcher, root: Node) -> bool:
         else b""
     )
     used = [text for patterns in options for text in patterns.used()]
-    claims = team.exchange(
-        "claim",
-        _Claims(taken, used, unbuilt, plan.record.identity, _partials(plan, findings)),
-        _Claims,
-    )
+    own = _Claims(taken, used, unbuilt, plan.record.identity, _partials(plan, findings))
+    claims = team.exchange("claim", own, _Claims)
 
-    if others := [
-        f"rank {rank}" for rank, claim in enumerate(claims) if claim.identity != claims[0].identity
-    ]:
+    first = claims[0].identity
+    if others := [f"rank {rank}" for rank, claim in enumerate(claims) if claim.identity != first]:
         raise GroupError(
             f"rank 0 and {listing(others)} opened different checkpoints (here, {report.path}); "
             "pass every rank the same one, or group=False to act alone"

@@ -29,7 +29,7 @@ DTYPE_NAMES |= {
     for dtype in DTYPE_NAMES
     if dtype.type.__module__ == "numpy" and (swapped := dtype.newbyteorder()) != dtype
 }
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES = {name: np.dtype(name) for name in DTYPE_NAMES.values()}
 
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(Path()), PurePosixPath}
