@@ -1,1 +1,1 @@
-"""A relume backend."""
+"""TensorFlow and Keras for relume. The callback for `fit` is in `relume_tf.keras`."""

@@ -1,0 +1,66 @@
+"""The two frameworks. Keras is one of its own, because it may run without TensorFlow."""
+
+from typing import Any
+
+from relume import UnsupportedError
+from relume.plugin import Array, Branch, Leaf, describe
+from relume_tf import _random
+from relume_tf._kinds import Kind, kind_of
+from relume_tf._models import describe_model
+from relume_tf._optimizers import describe_optimizer
+from relume_tf._variables import describe_variable
+
+
+class Keras:
+    def describe(self, value: object) -> Array | Branch | None:
+        return _describe_stateful(value)
+
+    def create(self, leaf: Leaf) -> Array:
+        import keras
+
+        example = describe(keras.ops.zeros(()))
+        assert isinstance(example, Array)
+        return example.like(leaf)
+
+    def random_state(self) -> object:
+        return _random.keras_state()
+
+
+class TensorFlow:
+    def describe(self, value: Any) -> Array | Branch | None:
+        import tensorflow as tf
+
+        from relume_tf import _arrays, _resources
+
+        kind = kind_of(type(value))
+        if kind is None and isinstance(value, tf.Tensor):
+            if tf.is_symbolic_tensor(value):
+                raise UnsupportedError("this tensor has no value; call relume outside tf.function")
+            is_text = value.dtype == tf.string
+            return _resources.describe_text(value) if is_text else _arrays.Tensor(value)
+        if kind is None:
+            return _resources.describe_composite(value)
+        if kind is not Kind.RESOURCE:
+            return _describe_stateful(value)
+        if isinstance(value, tf.random.Generator):
+            return _random.describe_generator(value)
+        if hasattr(value, "export"):
+            return _resources.describe_table(value)
+        return _resources.describe_iterator(value)
+
+    def create(self, leaf: Leaf) -> Array:
+        from relume_tf._arrays import NewTensor
+
+        return NewTensor(leaf.shape, leaf.dtype, "")
+
+    def random_state(self) -> object:
+        return _random.tensorflow_state()
+
+
+def _describe_stateful(value: object) -> Array | Branch | None:
+    kind = kind_of(type(value))
+    if kind is Kind.VARIABLE:
+        return describe_variable(value)
+    if kind is Kind.OPTIMIZER:
+        return describe_optimizer(value)
+    return None if kind in (None, Kind.RESOURCE) else describe_model(value)
