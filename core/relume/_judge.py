@@ -142,9 +142,8 @@ def _other_bases(findings: Findings, by_rank: list[Partials]) -> Iterator[str]:
         held = [partials[key] for partials in by_rank if (key := _key(node, entry)) in partials]
         parts = {part for parts in held for part in parts}
         replicas_differ = len(dict(parts)) < len(parts)
-        if replicas_differ or (
-            held and fingerprint(dict(parts).values()) != entry.value.fingerprint
-        ):
+        found = fingerprint(dict(parts).values())
+        if replicas_differ or (held and found != entry.value.fingerprint):
             differing.append(node.label)
     if differing:
         yield (

@@ -53,11 +53,8 @@ def merge(snapshot: Snapshot, team: Team, step: str) -> Record:
 def _offer(snapshot: Snapshot, team: Team, used: list[str]) -> _Offer:
     local, per_rank = snapshot.record, {id(node) for node in snapshot._per_rank}
     arrays = {name: leaf.array for name, leaf in local.leaves.items() if leaf.array}
-    digests = {
-        name: _digest(leaf, snapshot)
-        for name in arrays
-        if (leaf := local.leaves[name]).tied_to is None
-    }
+    owners = [leaf for leaf in local.leaves.values() if leaf.array and leaf.tied_to is None]
+    digests = {leaf.name: _digest(leaf, snapshot) for leaf in owners}
 
     def amend(node: Any, form: Json) -> Json:
         if type(node) is Leaf:
@@ -122,8 +119,12 @@ def _unite(held: dict[int, Json], size: int, *, root: bool = False) -> Json:
         # A dict of plain values is replaced as a whole, so it must not gain other ranks' keys.
         if root or has_leaves or same_keys or tag == "Fields":
             return [tag, _unite_keys(held, size), *forms[0][2:]]
-    buffers = all(type(form) is dict and form.get("role") == "buffer" for form in forms)
-    return ["ranked", [[*pair] for pair in held.items()], size, "first" if buffers else "ask"]
+    resize = "ask"
+    if any(b'"role":"gradient"' in text for text in texts):
+        resize = "never"
+    elif all(type(form) is dict and form.get("role") == "buffer" for form in forms):
+        resize = "first"
+    return ["ranked", [[*pair] for pair in held.items()], size, resize]
 
 
 def _unite_keys(held: dict[int, Json], size: int) -> Json:

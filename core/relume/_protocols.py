@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from relume._record import Leaf, Record
     from relume._team import Team
 
-Role = Literal["parameter", "slot", "buffer", "value"]
+Role = Literal["parameter", "slot", "buffer", "gradient", "value"]
 Resize = Literal["first", "ask", "never"]
 
 
@@ -41,7 +41,8 @@ class Array:
     variant: str = ""
     """What else the framework needs to make the array again, such as a key's algorithm."""
     role: Role = "value"
-    """Parameters and slots are replicas across ranks. Buffers resize to the first rank's."""
+    """Parameters and slots are replicas across ranks. Anything else is compared, and kept
+    per rank where it differs; buffers then resize to the first rank's, and gradients never."""
     sampled: bool = True
     """Whether equal first elements are enough to take a parameter or a slot for a replica."""
     trainable: bool | None = None

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -91,12 +92,16 @@ def _write(
 
 def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
     """Refuse early. The format's atomic commit has the last word, and judges its own debris."""
+    found = None
+    with suppress(OSError):
+        found = recognise(location)
     if location.size() is not None:
         if not overwrite:
-            same = recognise(location) is spec
-            remedy = "pass overwrite=True to replace it" if same else "save to another path"
+            remedy = (
+                "pass overwrite=True to replace it" if found is spec else "save to another path"
+            )
             raise ExistsError(f"{location} already exists; {remedy}")
-    elif (found := recognise(location)) and found is not spec:
+    elif found and found is not spec:
         raise ExistsError(
             f"{location} holds a checkpoint in the format {found.name!r}; save elsewhere"
         )

@@ -70,9 +70,8 @@ class Commit:
             return False
         # What is not even JSON is taken for a damaged manifest of ours.
         with suppress(msgspec.DecodeError):
-            return b'"tree"' not in bytes(
-                msgspec.json.decode(self._manifest.read(), type=msgspec.Raw)
-            )
+            text = bytes(msgspec.json.decode(self._manifest.read(), type=msgspec.Raw))
+            return b'"tree"' not in text
         return False
 
     def _is_current(self) -> bool:
