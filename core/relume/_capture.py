@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from relume._collector import collecting
 from relume._digests import fingerprint, partial_fingerprint
 from relume._errors import ContractError, UnsupportedError, listing
 from relume._items import Build
@@ -41,7 +42,8 @@ def capture(
     state: object, *, trainable: Iterable[str] | None = None, omit: Iterable[str] = ()
 ) -> Snapshot:
     """Take the first step of a save: all that needs the live objects, apart from array data."""
-    return _Capture(Walk(), trainable).run(state, Patterns("omit", omit))
+    with collecting(False):
+        return _Capture(Walk(), trainable).run(state, Patterns("omit", omit))
 
 
 def foreign_record(tree: object, metadata: object = None) -> Record:
@@ -94,6 +96,8 @@ class _Capture:
         for value, message in self.expected:
             if id(value) not in met:
                 warnings.warn(message, stacklevel=4)
+        # A branch may hold its scope, and the cycle would keep the state's arrays alive.
+        self.identified.clear()
         return self._snapshot
 
     def _open(self, node: Node) -> Node:
@@ -164,9 +168,9 @@ class _Capture:
             if trainable is None and node.stage is Stage.MODEL and not replaced:
                 trainable = named
         leaf = Leaf(
-            *(node.keys, node.path, variant_name(node.path, rank), array.shape, array.dtype),
-            *(array.role, trainable, array.framework, array.variant),
-        )
+            node.keys, node.path, variant_name(node.path, rank), array.shape, array.dtype,
+            array.role, trainable, array.framework, array.variant,
+        )  # fmt: skip
         leaf.array = array
         if array.sampled and array.role in ("parameter", "slot"):
             self._snapshot._sampled.add(leaf)

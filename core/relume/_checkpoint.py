@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from relume import _registry
 from relume._boxes import Box
+from relume._collector import collecting
 from relume._detect import format_to_read
 from relume._errors import CorruptError, NotFoundError, nearest
 from relume._location import Location, PathLike
@@ -109,11 +110,12 @@ def open(path: PathLike, *, trust: bool = False) -> Checkpoint:
     """Open a checkpoint of any format. No code that it names runs, unless `trust` is set."""
     location = Location(path)
     spec = format_to_read(location)
-    reader = _registry.implementation(spec).open(location, trust=trust)
+    with collecting(False):
+        reader = _registry.implementation(spec).open(location, trust=trust)
     return Checkpoint(str(location), spec.name, reader, reader.record.tree)
 
 
 def load(path: PathLike, *, trust: bool = False) -> Any:
     """Read a whole checkpoint as NumPy arrays, plain values and built-in containers."""
-    with open(path, trust=trust) as checkpoint:
+    with collecting(False), open(path, trust=trust) as checkpoint:
         return checkpoint.read()

@@ -15,7 +15,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from relume._paths import Keys, join
 from relume._protocols import Resize, Role
 from relume._record import Fields, Leaf, Ranked, variant_name
-from relume._values import DTYPE_NAMES, DTYPES, MAX_DEPTH, MAX_LEAVES
+from relume._values import DTYPE_NAMES, DTYPES, IMMUTABLE, MAX_DEPTH, MAX_LEAVES
 
 Json = Any
 
@@ -44,11 +44,13 @@ def _text(data: Any) -> str:
 def encode(node: Any, amend: Callable[[Any, Json], Json] | None = None) -> Json:
     """Give a tree's JSON form. `amend` may change the form of each container and leaf."""
     kind = type(node)
+    if kind in IMMUTABLE:
+        return _encode_value(node)
     if kind is Leaf:
         form: Json = LeafJson(
-            *(DTYPE_NAMES[node.dtype], node.shape, node.role, node.trainable, node.framework),
-            *(node.variant, node.tied_to, node.fingerprint, node.shards, node.checksum),
-        )
+            DTYPE_NAMES[node.dtype], node.shape, node.role, node.trainable, node.framework,
+            node.variant, node.tied_to, node.fingerprint, node.shards, node.checksum,
+        )  # fmt: skip
     elif kind is Ranked:
         values = [[rank, encode(value, amend)] for rank, value in node.values.items()]
         form = ["ranked", values, node.size, node.resize]
@@ -176,10 +178,10 @@ class Decoder:
         if len(form.shape) > 32 or prod(filter(None, form.shape)) >= 2**58:
             raise ValueError(f"{path} has an impossible shape")
         leaf = self.leaves[name] = Leaf(
-            *(keys, path, name, form.shape, DTYPES[form.dtype], form.role, form.trainable),
-            *(form.framework, form.variant, form.tied_to, form.fingerprint, form.shards),
+            keys, path, name, form.shape, DTYPES[form.dtype], form.role, form.trainable,
+            form.framework, form.variant, form.tied_to, form.fingerprint, form.shards,
             form.checksum,
-        )
+        )  # fmt: skip
         if leaf.tied_to is not None:
             self._tied.append((leaf, self._rank))
         return leaf

@@ -58,7 +58,6 @@ class Matcher:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.arrays = ArrayMatcher(plan)
-        self._replacer = Replacer(plan, self._match_inside)
         self._later: list[tuple[Node, Anchor, bool]] = []
 
     def run(self, node: Node) -> None:
@@ -142,7 +141,9 @@ class Matcher:
             node.rebuild = lambda children: rebuild(children[CONTENT])
             if branch.replaced and entry:
                 hint = self._hint(node, scope)
-                content = self._replacer.replace(node, entry, hint, in_place=False)
+                content = Replacer(plan, self._match_inside).replace(
+                    node, entry, hint, in_place=False
+                )
                 node.children = {CONTENT: content}
             else:
                 content = plan.walk.open(node, scope)
@@ -150,7 +151,7 @@ class Matcher:
                 self._match(content, anchor, kept, strict=is_fields, due=bool(anchor))
             node.due = not kept
         elif whole and entry:
-            new = self._replacer.replace(node, entry, node, in_place=True)
+            new = Replacer(plan, self._match_inside).replace(node, entry, node, in_place=True)
             node.fresh, node.due = True, new.due
             node.value, node.children, node.rebuild = new.value, new.children, new.rebuild
             if new.array:

@@ -26,11 +26,10 @@ class Replacer:
 
     def replace(self, place: Node, entry: Entry, hint: Node | None, *, in_place: bool) -> Node:
         """Give a node that becomes the entry. `hint` is what the target has there now."""
-        self._made = {}
         self._plan.passed_over.add(entry.path)
         if type(entry.value) is Fields and not in_place and not (hint and hint.branch):
             # These are the fields of the very object that is about to load them.
-            entry = entry._replace(value=dict(entry.value))
+            entry = Entry(entry.path, dict(entry.value), entry.resized)
         return self._mirror(Node(None, place.keys, place.path, place.stage), entry, hint, in_place)
 
     def _mirror(self, node: Node, entry: Entry, hint: Node | None, in_place: bool) -> Node:

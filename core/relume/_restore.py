@@ -1,5 +1,6 @@
 """Restoring: check everything first, then change the target in a fixed order."""
 
+import gc
 import time
 import warnings
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from relume import _checkpoint, _registry
 from relume._checkpoint import Checkpoint
+from relume._collector import collecting
 from relume._errors import ContractError
 from relume._items import Build
 from relume._judge import judge
@@ -59,7 +61,7 @@ def restore(
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step.
     """
-    team, job, began = Team(group, timeout, "restore"), None, time.perf_counter()
+    team, began = Team(group, timeout, "restore"), time.perf_counter()
     with team.failing_together():
         where = str(Location(path))
         options = Options(
@@ -67,15 +69,9 @@ def restore(
             check_trainable=check_trainable, on_resize=on_resize, donate=donate, trust=trust,
         )  # fmt: skip
     _registry.emit("restore_starting", path=where, rank=team.rank)
-    try:
-        with team.failing_together(), _checkpoint.open(path, trust=trust) as checkpoint:
-            job = _Restore(Plan(checkpoint, options, team), target)
-            state = job.run()
-    except BaseException as error:
-        with suppress(AttributeError):
-            error.modified = job is not None and job.modified  # type: ignore[attr-defined]
-        raise
-    report, seconds = job.plan.report, time.perf_counter() - began
+    with team.failing_together(), collecting(False) as collects:
+        state, report = _restore(path, target, options, team, collects)
+    seconds = time.perf_counter() - began
     remarks = "".join(f"; {remark}" for remark in report._remarks())
     _registry.log.info(
         "restored %s: %.1f MB in %.2f s%s", where, report.nbytes / 1e6, seconds, remarks
@@ -84,14 +80,28 @@ def restore(
     return state
 
 
+def _restore(
+    path: PathLike, target: object, options: Options, team: Team, collects: bool
+) -> tuple[Any, Report]:
+    job = None
+    try:
+        with _checkpoint.open(path, trust=options.trust) as checkpoint:
+            job = _Restore(Plan(checkpoint, options, team), target)
+            return job.run(collects), job.plan.report
+    except BaseException as error:
+        with suppress(AttributeError):
+            error.modified = job is not None and job.modified  # type: ignore[attr-defined]
+        raise
+
+
 def check(path: PathLike, target: Any, **options: Any) -> Report:
     """Say what `restore` would find, given its options. It changes nothing and calls no Build."""
     team = Team(options.pop("group", None), options.pop("timeout", 600), "restore")
     with team.failing_together():
         parsed = Options(**options)
-    with team.failing_together(), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
-        job = _Restore(Plan(checkpoint, parsed, team), target)
-        job.examine(job.root)
+        with collecting(False), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
+            job = _Restore(Plan(checkpoint, parsed, team), target)
+            job.examine(job.root)
     job.plan.report.unchecked = [node.path for node in job.plan.builds]
     return job.plan.report
 
@@ -99,7 +109,9 @@ def check(path: PathLike, target: Any, **options: Any) -> Report:
 def build_fresh(target: Any) -> Any:
     """Call each `Build` of a target in order, with `saved=None`, and change nothing else."""
     nothing = Checkpoint("nothing", "", Reader(Record(Fields(), {})), Fields())
-    return _Restore(Plan(nothing, Options(keep=[""]), Team(False, 0, "")), target).run()
+    return _Restore(Plan(nothing, Options(keep=[""]), Team(False, 0, "")), target).run(
+        gc.isenabled()
+    )
 
 
 class _Restore:
@@ -120,7 +132,7 @@ class _Restore:
             self.plan.builds += known
         return judge(self.plan, self._matcher.arrays, self.root)
 
-    def run(self) -> Any:
+    def run(self, collects: bool) -> Any:
         plan = self.plan
         node: Node | None = self.root
         while True:
@@ -128,18 +140,21 @@ class _Restore:
             if not plan.report.ok:
                 raise ContractError(str(plan.report))
             for text in plan.report.warnings[self._warned :]:
-                warnings.warn(f"{plan.report.path}: {text}", stacklevel=3)
+                warnings.warn(f"{plan.report.path}: {text}", stacklevel=4)
             self._warned = len(plan.report.warnings)
             self._load(Stage.MODEL)
             if not builds_left:
                 break
             # A Build may run collectives, so no rank enters one after another has failed.
             plan.team.exchange("loaded")
-            node = self._build(plan.builds.pop(0)) if plan.builds else None
+            with collecting(collects):
+                node = self._build(plan.builds.pop(0)) if plan.builds else None
         # A scheduler's constructor sets its optimizer's rate, so both load after every Build.
         for stage in [*Stage][1:]:
             self._load(stage)
         plan.team.exchange("restored")
+        # A branch may hold its scope, and the cycle would keep the replaced arrays alive.
+        vars(self._matcher).clear()
         return self.root.value
 
     def _saved_for(self, node: Node) -> Checkpoint | None:

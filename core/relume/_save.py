@@ -9,11 +9,11 @@ from typing import Any
 
 from relume import _registry
 from relume._capture import Snapshot, capture
+from relume._collector import collecting
 from relume._detect import format_to_write, recognise, require
 from relume._errors import ExistsError, UnsupportedError
 from relume._location import Location, PathLike
 from relume._merge import merge
-from relume._record import Record
 from relume._specs import FormatSpec
 from relume._team import Team
 from relume._values import is_plain
@@ -50,14 +50,15 @@ def save(
         location = Location(path)
     _registry.emit("save_started", path=str(location), rank=team.rank)
     try:
-        with team.failing_together():
+        with team.failing_together(), collecting(False):
             if not isinstance(state, Snapshot):
                 state = capture(state, trainable=trainable, omit=omit)
-            record = _write(location, state, format, metadata, overwrite, team)
+            nbytes = _write(location, state, format, metadata, overwrite, team)
+            del state  # Once it is freed, the collector has nothing to catch up on.
     except BaseException as error:
         _registry.emit("save_failed", path=str(location), rank=team.rank, error=error)
         raise
-    nbytes, seconds = sum(leaf.nbytes for leaf in record.stored), time.perf_counter() - began
+    seconds = time.perf_counter() - began
     _registry.log.info("saved %s: %.1f MB in %.2f s", location, nbytes / 1e6, seconds)
     _registry.emit(
         "save_committed", path=str(location), rank=team.rank, nbytes=nbytes, seconds=seconds
@@ -71,7 +72,7 @@ def _write(
     metadata: Mapping[str, Any] | None,
     overwrite: bool,
     team: Team,
-) -> Record:
+) -> int:
     spec = format_to_write(location, format)
     if team.size > 1:
         remedy = "save in the default format and convert, or pass group=False on one rank"
@@ -87,7 +88,7 @@ def _write(
     record.metadata = deepcopy(metadata)
     _registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
     team.exchange("committed")
-    return record
+    return sum(leaf.nbytes for leaf in record.stored)
 
 
 def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
@@ -102,8 +103,6 @@ def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None
             )
             raise ExistsError(f"{location} already exists; {remedy}")
     elif found and found is not spec:
-        raise ExistsError(
-            f"{location} holds a checkpoint in the format {found.name!r}; save elsewhere"
-        )
+        raise ExistsError(f"{location} holds a checkpoint in {found.name!r} format; save elsewhere")
     if overwrite and "overwrite" not in spec.capabilities and location.exists():
         require(spec, "overwrite", f"overwrite {location} atomically", "save to a new path")

@@ -1,6 +1,8 @@
 """A saved tree as one rank sees it, with a look-up by path."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from relume._errors import ContractError, listing
 from relume._paths import is_under, join, loosen
@@ -10,7 +12,7 @@ from relume._values import MAPPINGS, SEQUENCES, entries, is_plain, remake
 ABSENT: Any = object()
 
 
-class Entry(NamedTuple):
+class Entry(Struct):
     path: str
     value: Any
     resized: Ranked | None

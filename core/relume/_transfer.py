@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from relume._boxes import Box
@@ -20,7 +21,7 @@ from relume._walk import Node
 _STAGED_BYTES = 32 << 20
 
 
-class Load(NamedTuple):
+class Load(Struct):
     """An array to fill from a stored leaf or a saved number, and the nodes that then hold it."""
 
     nodes: list[Node]
@@ -56,8 +57,8 @@ def transfer(reader: Reader, loads: Sequence[Load], spared: set[Hashable] | None
 def _batches(loads: Sequence[Load]) -> Iterator[tuple[_Batch, bool]]:
     batch = _Batch()
     for load in loads:
-        _, array, source = load
-        converting = source.dtype != array.dtype
+        array, source = load.array, load.source
+        converting = source.dtype is not array.dtype and source.dtype != array.dtype
         direct = array.staging == "none" and not converting
         boxes = [box for box in array.boxes if 0 not in box.shape]
         width = array.dtype.itemsize + source.dtype.itemsize * converting
@@ -85,14 +86,15 @@ def _deliver(batch: _Batch, spared: set[Hashable] | None) -> None:
         if values is not buffer:
             _cast(load, values, buffer)
         load.array.put(box, buffer)
-    for nodes, array, _ in batch.complete:
+    for load in batch.complete:
+        array = load.array
         if spared is not None and array.replaces is not None and spared.isdisjoint(array.memory()):
             array.release()
         value = array.finish()
         if spared is not None:
             # A Build may put this very array in another place of the target.
             spared.update((id(value), *array.memory()))
-        for node in nodes:
+        for node in load.nodes:
             node.fresh = node.fresh or value is not node.value
             node.value = value
     batch.buffers.clear()

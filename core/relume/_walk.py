@@ -32,6 +32,7 @@ from relume._values import (
     refill,
 )
 
+_COLLECTIONS = tuple(CONTAINERS)
 CONTENT = object()
 """The key of a branch's only child, which shares the branch's path."""
 
@@ -114,14 +115,14 @@ class Walk:
         """Count values without visiting a shared container twice, so that refusing is quick."""
         if depth > MAX_DEPTH:
             raise _too_deep(path)
-        if not isinstance(value, dict | list | tuple | deque | set | frozenset):
+        if not isinstance(value, _COLLECTIONS):
             return 1
         if id(value) not in self._sizes:
             parts = [*value, *value.values()] if isinstance(value, dict) else value
             size = len(parts) + sum(
                 self._measure(part, depth + 1, path)
                 for part in parts
-                if type(part) not in IMMUTABLE
+                if isinstance(part, _COLLECTIONS)
             )
             self._sizes[id(value)] = size, value
         return self._sizes[id(value)][0]
@@ -176,7 +177,7 @@ class Walk:
         return node.children
 
     def _describe(self, value: Any, node: Node) -> Array | Branch | None:
-        if isinstance(value, Array | Branch):
+        if isinstance(value, (Array, Branch)):
             return value
         if isinstance(value, np.ndarray):
             numeric = value.dtype in DTYPE_NAMES and not hasattr(value, "mask")

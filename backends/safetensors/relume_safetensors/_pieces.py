@@ -1,7 +1,7 @@
 """Finds the stored pieces that a box needs, and refuses a manifest that does not add up."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ from relume_safetensors._names import token_of
 _decode = msgspec.json.Decoder(Pieces).decode
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct):
     file: int
     start: int
     stop: int

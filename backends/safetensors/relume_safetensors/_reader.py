@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
@@ -19,7 +20,7 @@ from relume_safetensors._remote import RemoteSource
 from relume_safetensors._workers import run_all
 
 
-class _Block(NamedTuple):
+class _Block(Struct):
     file: int
     start: int
     stop: int
@@ -102,7 +103,7 @@ class DefaultReader(Reader):
         """Read each run of neighbouring blocks in one call, however many requests share it."""
         runs: list[list[_Block]] = []
         window, stop = None, 0
-        for block in sorted(todo, key=itemgetter(0, 1, 2)):
+        for block in sorted(todo, key=attrgetter("file", "start")):
             if (block.file, block.start // WINDOW) != window or block.start > stop:
                 window, stop = (block.file, block.start // WINDOW), 0
                 runs.append([])

@@ -1,7 +1,7 @@
 """Streams this rank's boxes into one data file: pack a window, hash its blocks, write it."""
 
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,7 +25,7 @@ class Written(msgspec.Struct, array_like=True):
     checksums: list[str] = []
 
 
-class _Piece(NamedTuple):
+class _Piece(msgspec.Struct):
     array: Array
     box: Box
     start: int
