@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
-from relume._errors import ExistsError
-
-PathLike = str | os.PathLike[str]
+from relume._errors import ExistsError, UnsupportedError
 
 _NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EXDEV}
+_READ_AHEAD = 1 << 20
+_UPLOAD_ATTEMPTS = 4
 
 
 class Location:
     """A local path or an fsspec URL. `fs` is None for a local one. No name is read as a glob."""
 
-    def __init__(self, path: PathLike | Location) -> None:
-        text = str(path) if isinstance(path, Location) else os.fsdecode(path)
-        if not text:
-            raise ValueError("the path is empty")
-        self.fs: Any = None
-        if "://" in text:
-            import fsspec  # It is slow to import, and most runs never need it.
+    fs: Any
+    path: str
 
-            fs, text = fsspec.url_to_fs(text)
-            self.fs = None if "file" in fs.protocol[:1] else fs
-        self.path: str = (
-            text.rstrip("/") if self.fs else str(Path(os.path.expanduser(text)).absolute())
-        )
+    def __init__(self, path: PathLike) -> None:
+        if isinstance(path, Location):
+            self.fs, self.path = path.fs, path.path
+            return
+        if not (text := os.fsdecode(path)):
+            raise ValueError("the path is empty")
+        self.fs, text = _connect(text) if "://" in text else (None, text)
+        self.path = text.rstrip("/") if self.fs else str(Path(os.path.expanduser(text)).absolute())
 
     def __str__(self) -> str:
         return str(self.fs.unstrip_protocol(self.path)) if self.fs else self.path
@@ -57,6 +57,26 @@ class Location:
     def parent(self) -> Location:
         return self._at(os.path.dirname(self.path))
 
+    @property
+    def is_s3(self) -> bool:
+        return hasattr(self.fs, "call_s3")
+
+    @contextmanager
+    def store(self) -> Iterator[Any]:
+        """Give `fs`, and raise whatever goes wrong with it as an OSError.
+
+        Each client has exceptions of its own, and none of them may pass for damage or absence.
+        """
+        try:
+            yield self.fs
+        except Exception as error:
+            cause = error.__cause__
+            if isinstance(error, FileNotFoundError) and _is_outage(cause):
+                raise OSError(errno.EIO, f"{self} could not be reached: {cause!r}") from error
+            if isinstance(error, OSError):
+                raise
+            raise OSError(errno.EIO, f"the store of {self} failed: {error!r}") from error
+
     @cached_property
     def head(self) -> bytes:
         """The first 4 KiB of a file, or nothing for anything else. It is read once."""
@@ -72,8 +92,9 @@ class Location:
         with suppress(FileNotFoundError, NotADirectoryError):
             if not self.fs:
                 return sorted(os.listdir(self.path))
-            self.fs.invalidate_cache()
-            paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
+            with self.store() as fs:
+                fs.invalidate_cache()
+                paths = {path.rstrip("/") for path in fs.ls(self.path, detail=False)}
             return sorted(os.path.basename(path) for path in paths - {self.path})
         return []
 
@@ -83,8 +104,9 @@ class Location:
             if not self.fs:
                 status = os.stat(self.path)
                 return status.st_size if stat.S_ISREG(status.st_mode) else None
-            self.fs.invalidate_cache()
-            info = self.fs.info(self.path)
+            with self.store() as fs:
+                fs.invalidate_cache()
+                info = fs.info(self.path)
             return int(info["size"]) if info["type"] == "file" else None
         return None
 
@@ -93,14 +115,16 @@ class Location:
         return self.size() is not None or bool(self.listing())
 
     def open(self) -> BinaryIO:
-        return cast(BinaryIO, self.fs.open(self.path, "rb") if self.fs else open(self.path, "rb"))
+        if self.fs:
+            return io.BufferedReader(_RemoteFile(self), _READ_AHEAD)
+        return open(self.path, "rb")
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         if self.fs:
-            span = (
-                {} if size is None and not start else {"start": start, "end": size and start + size}
-            )
-            return bytes(self.fs.cat_file(self.path, **span))
+            span = {"start": start} if start else {}
+            span |= {} if size is None else {"start": start, "end": start + size}
+            with self.store() as fs:
+                return bytes(fs.cat_file(self.path, **span)) if size != 0 else b""
         with self.open() as file:
             file.seek(start)
             return file.read(-1 if size is None else size)
@@ -108,12 +132,19 @@ class Location:
     def remove(self) -> None:
         """Remove a file, if it is there."""
         with suppress(FileNotFoundError):
-            (self.fs.rm_file if self.fs else os.unlink)(self.path)
+            if self.fs:
+                with self.store() as fs:
+                    fs.rm_file(self.path)
+            else:
+                os.unlink(self.path)
 
     def make_folder(self) -> None:
         """Create this folder and its parents, durably."""
         if self.fs:
-            self.fs.makedirs(self.path, exist_ok=True)
+            # S3 has no folders, and a mistyped bucket must not be created.
+            if not self.is_s3:
+                with self.store() as fs:
+                    fs.makedirs(self.path, exist_ok=True)
         elif not os.path.isdir(self.path):
             self.parent.make_folder()
             os.makedirs(self.path, exist_ok=True)
@@ -136,7 +167,7 @@ class Location:
         """Move a finished and synced local file or folder here, in one atomic step."""
         try:
             if self.fs:
-                self.fs.put_file(source, self.path, mode="overwrite" if overwrite else "create")
+                self.upload(partial(self.fs.put_file, source, self.path), overwrite=overwrite)
                 return
             if os.path.isdir(source):
                 os.rename(source, self.path)
@@ -150,6 +181,28 @@ class Location:
                 raise ExistsError(f"{self} already exists; save to another path") from error
             raise
         self.parent.sync()
+
+    def upload(self, send: Callable[..., object], *, overwrite: bool) -> None:
+        """Call an fsspec method that takes `mode`. Raise FileExistsError if the place is taken."""
+        mode = "overwrite" if overwrite else "create"
+        for attempts_left in range(_UPLOAD_ATTEMPTS)[::-1]:
+            try:
+                with self.store():
+                    send(mode=mode)
+                return
+            except OSError as error:
+                reply = getattr(error.__cause__, "response", {}) if self.is_s3 else {}
+                status = (reply or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+                if status == HTTPStatus.PRECONDITION_FAILED:
+                    raise FileExistsError(errno.EEXIST, f"{self} already exists") from error
+                if status == HTTPStatus.NOT_IMPLEMENTED and mode == "create" and attempts_left:
+                    # With no conditional write there must be a single writer.
+                    if self.size() is not None:
+                        raise FileExistsError(errno.EEXIST, f"{self} already exists") from None
+                    mode = "overwrite"
+                # S3 answers Conflict to one of two writes that cross, and asks for it again.
+                elif status != HTTPStatus.CONFLICT or not attempts_left:
+                    raise
 
     def _link(self, source: str) -> None:
         try:
@@ -180,3 +233,58 @@ class Location:
             self.publish(path, overwrite=overwrite)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+PathLike = str | os.PathLike[str] | Location
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    import fsspec  # It is slow to import, and most runs never need it.
+
+    try:
+        fs, path = fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        remedy = "; install relume[s3]" * (url.startswith("s3") and isinstance(error, ImportError))
+        raise UnsupportedError(
+            f"cannot use {url.partition('://')[0]}://: {error}{remedy}"
+        ) from error
+    return None if "file" in fs.protocol[:1] else fs, path
+
+
+def _is_outage(cause: BaseException | None) -> bool:
+    """Some clients report any failed request as a missing file, with the truth as its cause."""
+    return isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+
+
+class _RemoteFile(io.RawIOBase):
+    """An object read by range, so that its failures are OSErrors too."""
+
+    def __init__(self, location: Location) -> None:
+        if (size := location.size()) is None:
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(location))
+        self._location, self._size, self._position = location, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, size: int) -> bytes:
+        data = self._location.read(self._position, max(0, min(size, self._size - self._position)))
+        self._position += len(data)
+        return data

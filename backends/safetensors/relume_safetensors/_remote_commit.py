@@ -1,7 +1,7 @@
 """Committing in an object store."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 
 from relume import Error, ExistsError
 from relume.plugin import decode_manifest
@@ -13,27 +13,40 @@ from relume_safetensors._names import token_of
 class RemoteCommit(Commit):
     """The manifest is one upload, which is conditional unless there was one to replace."""
 
-    _lost = False
+    _may_arrive = False
+
+    def begin(self) -> None:
+        super().begin()
+        self._found_at_start = self._others() if self._replacing else []
 
     def _publish(self, manifest: bytes) -> Callable[[], list[str]]:
         # Of the saves that began in an empty place only one can win, so the rest are debris.
-        old = self._named_files() if self._replacing else self._others()
-        mode = "overwrite" if self._replacing else "create"
+        old = self._replaced_files() if self._replacing else self._others()
+        place = self._manifest
+        self._may_arrive = True
         try:
-            self._manifest.fs.pipe_file(self._manifest.path, manifest, mode=mode)
-        except FileExistsError as error:
-            # A retried upload may have run into its own first attempt.
-            if not self._is_current():
-                self._lost = True
-                raise ExistsError(f"another save to {self._folder} finished first") from error
+            place.upload(
+                partial(place.fs.pipe_file, place.path, manifest), overwrite=self._replacing
+            )
+        except OSError as error:
+            # The upload may have landed with its reply lost, and a retry then ran into it.
+            if self._is_current():
+                return lambda: old
+            if not isinstance(error, FileExistsError):
+                raise
+            self._may_arrive = False
+            raise ExistsError(f"another save to {self._folder} finished first") from error
         return lambda: old
 
-    def _named_files(self) -> list[str]:
-        with suppress(Error, FileNotFoundError):
+    def _replaced_files(self) -> list[str]:
+        """Give only what the present manifest names: another overwrite may be under way."""
+        try:
             storage = decode_manifest(self._manifest.read(), self._manifest, Storage)[1]
-            return [file.name for file in storage.files if token_of(file.name)]
-        return []
+        except FileNotFoundError:
+            return []
+        except Error:
+            return self._found_at_start
+        return [file.name for file in storage.files if token_of(file.name)]
 
     def _withdraw(self) -> bool:
-        # An upload that failed on our side may still arrive.
-        return self._seal is None or self._lost
+        return not self._may_arrive

@@ -55,8 +55,11 @@ class Folder:
     def __str__(self) -> str:
         return str(self.location)
 
+    def at(self, step: int) -> Location:
+        return self.location / f"step-{step}"
+
     def path(self, step: int) -> str:
-        place = self._at(step)
+        place = self.at(step)
         return f"{self._url}/{place.name}" if self._url else place.path
 
     def numbers(self) -> list[int]:
@@ -65,7 +68,7 @@ class Folder:
         return sorted(int(match[1]) for match in found if match)
 
     def is_committed(self, step: int) -> bool:
-        return (self._at(step) / _MANIFEST).size() is not None
+        return (self.at(step) / _MANIFEST).size() is not None
 
     def refuse_other_uses(self) -> None:
         """A path that names one checkpoint must not pass for an empty run."""
@@ -82,7 +85,7 @@ class Folder:
         if not self.is_committed(step):
             return Step(step, path, "incomplete", "its save has not finished")
         try:
-            with relume.open(path) as checkpoint:
+            with relume.open(self.at(step)) as checkpoint:
                 nbytes = sum(leaf.nbytes for leaf in checkpoint.record.stored)
                 status: Status = "complete" if checkpoint.format == "relume" else "unknown"
                 return Step(step, path, status, nbytes=nbytes, _notes=_notes(checkpoint.metadata))
@@ -94,14 +97,14 @@ class Folder:
     def remove(self, step: int) -> None:
         """Remove a checkpoint. Files that are not relume's stay, and so does their folder."""
         if not self._is_link(step):
-            (self._at(step) / _MANIFEST).remove()
+            (self.at(step) / _MANIFEST).remove()
             if not self.location.fs:
                 # After a loss of power, no manifest may be back without its data.
-                self._at(step).sync()
+                self.at(step).sync()
             self.clear_debris(step)
 
     def clear_debris(self, step: int) -> None:
-        place = self._at(step)
+        place = self.at(step)
         if self._is_link(step):
             return
         names = [name for name in place.listing() if _SAVE_FILE.fullmatch(name)]
@@ -113,19 +116,16 @@ class Folder:
             return
         for name in names:
             (place / name).remove()
-        if not place.listing():
-            with suppress(OSError):
-                (place.fs.rmdir if place.fs else os.rmdir)(place.path)
+        if not place.is_s3 and not place.listing():
+            with suppress(OSError), place.store() as fs:
+                (fs or os).rmdir(place.path)
 
     def has_data(self, step: int) -> bool:
-        return any(map(_SAVE_FILE.fullmatch, self._at(step).listing()))
-
-    def _at(self, step: int) -> Location:
-        return self.location / f"step-{step}"
+        return any(map(_SAVE_FILE.fullmatch, self.at(step).listing()))
 
     def _is_link(self, step: int) -> bool:
         """A link leads to a checkpoint that belongs elsewhere."""
-        return not self.location.fs and os.path.islink(self._at(step).path)
+        return not self.location.fs and os.path.islink(self.at(step).path)
 
 
 def _notes(metadata: Any) -> Notes:

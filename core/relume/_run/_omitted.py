@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import relume
-from relume.plugin import Box, Snapshot
+from relume.plugin import Box, Location, Snapshot
 
 Parts = list[tuple[str, bool, list[tuple[Box, int]]]]
 """For each omitted leaf: its path, whether it spans ranks, and the fingerprint of each box."""
@@ -19,7 +19,7 @@ def parts_of(snapshot: Snapshot) -> Parts:
     ]
 
 
-def refuse_changes(by_rank: list[Parts], earlier: str) -> None:
+def refuse_changes(by_rank: list[Parts], earlier: Location) -> None:
     """Compare with an earlier checkpoint, whatever its sharding was."""
     before: dict[str, set[int]] = {}
     with suppress(relume.CorruptError), relume.open(earlier) as checkpoint:

@@ -10,7 +10,7 @@ from typing import Any
 
 import relume
 from relume._run._folder import Folder
-from relume.plugin import Leaf, Ranked, Team, spell
+from relume.plugin import Leaf, Location, Ranked, Team, spell
 
 _log = logging.getLogger("relume")
 
@@ -21,7 +21,7 @@ def newest_sound(folder: Folder, team: Team, skipped: set[int]) -> tuple[int, li
     candidates = filter(folder.is_committed, reversed(numbers))
     damage = []
     while (step := team.exchange("choosing", next(candidates, None), int | None)[0]) is not None:
-        items, problem = _verify(folder.path(step), team)
+        items, problem = _verify(folder.at(step), team)
         problems = [text for text in team.exchange(f"verified {step}", problem, str) if text]
         if not problems:
             skipped.discard(step)
@@ -39,7 +39,7 @@ def newest_sound(folder: Folder, team: Team, skipped: set[int]) -> tuple[int, li
     return None
 
 
-def _verify(path: str, team: Team) -> tuple[list[str], str]:
+def _verify(path: Location, team: Team) -> tuple[list[str], str]:
     """Give the saved items, and the damage in this rank's share of the data."""
     try:
         with relume.open(path) as checkpoint:
@@ -71,7 +71,7 @@ def _items(tree: object) -> list[str]:
 
 
 def require_items(
-    path: str, saved: list[str], target: object, team: Team, options: dict[str, Any]
+    path: Location, saved: list[str], target: object, team: Team, options: dict[str, Any]
 ) -> None:
     """Refuse a target that would leave an item behind, which `restore` alone allows."""
     # In any other target, restore itself accounts for all that was saved.

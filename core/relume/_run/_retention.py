@@ -122,7 +122,7 @@ class Pruner:
 
     def _is_sound(self, step: int) -> bool:
         try:
-            with relume.open(self._folder.path(step)) as checkpoint:
+            with relume.open(self._folder.at(step)) as checkpoint:
                 return checkpoint.verify()
         except relume.CorruptError:
             return False

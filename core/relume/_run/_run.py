@@ -62,6 +62,7 @@ class Run:
         self._stop_group = group
         self._staging, self._listener = Staging(), Listener()
         self._pending: Pending | None = None
+        self._metric_checked = False
         self._channel = secrets.token_hex(6)
 
     def __repr__(self) -> str:
@@ -119,7 +120,8 @@ class Run:
     def stop_requested(self) -> bool:
         """Say whether any rank has had a SIGTERM or SIGUSR1. All ranks get the same answer."""
         listener = self._listener
-        listener.start()
+        if not listener.has_started:
+            listener.start()
         team = Team(self._stop_group, self._timeout, "run-stop")
         return any(team.exchange("stop_requested", listener.heard, bool))
 
@@ -142,9 +144,9 @@ class Run:
                 team.exchange("empty")
                 return 0, build_fresh(target)
             step, items = found
-            require_items(self.path(step), items, target, team, options)
+            require_items(self._folder.at(step), items, target, team, options)
             team.exchange("chosen")
-        return step, relume.restore(self.path(step), target, **options)
+        return step, relume.restore(self._folder.at(step), target, **options)
 
     def save(
         self,
@@ -206,9 +208,21 @@ class Run:
             for name, value in (metrics or {}).items()
             if value is not None
         }
+        self._check_metric(numbers)
         notes = Notes(numbers, self._best_by if numbers else None, sorted(self._pruner.skipped))
         own = {key: value for key, value in (metadata or {}).items() if key != NOTES_KEY}
+        if capture(own).record.leaves:
+            raise relume.UnsupportedError(
+                "metadata may hold only plain values; put arrays in the state"
+            )
         return deepcopy(own) | ({NOTES_KEY: msgspec.to_builtins(notes)} if notes != Notes() else {})
+
+    def _check_metric(self, given: Mapping[str, object]) -> None:
+        """A mistyped name would let the best checkpoint go. Not every save needs the metric."""
+        if given and self._best_by and not self._metric_checked:
+            self._metric_checked = True
+            if (name := self._best_by[0]) not in given:
+                _log.warning("keep_best goes by %r, and this save has only %s", name, [*given])
 
     def _admit(self, step: int, overwrite: bool, omitted: list[Parts]) -> None:
         folder = self._folder
@@ -223,7 +237,7 @@ class Run:
             )
         earlier = (number for number in reversed(numbers) if number <= step and any(omitted))
         if (previous := next(filter(folder.is_committed, earlier), None)) is not None:
-            refuse_changes(omitted, folder.path(previous))
+            refuse_changes(omitted, folder.at(previous))
 
     def _write(
         self,
@@ -235,8 +249,8 @@ class Run:
         timeout: float,
     ) -> None:
         relume.save(
-            self.path(step), snapshot, format="relume", metadata=metadata, overwrite=overwrite,
-            group=group, timeout=timeout,
+            self._folder.at(step), snapshot, format="relume", metadata=metadata,
+            overwrite=overwrite, group=group, timeout=timeout,
         )  # fmt: skip
         team = Team(group, timeout, "prune")
         self._pruner.skipped.discard(step)

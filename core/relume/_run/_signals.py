@@ -19,11 +19,13 @@ class Listener:
 
     def __init__(self) -> None:
         self.heard = False
+        self.has_started = False
         self._earlier: dict[int, Any] = {}
 
     def start(self) -> None:
         if self in _listening:
             return
+        self.has_started = True
         _listening.append(self)
         # Only the main thread may set a handler.
         with suppress(ValueError):
