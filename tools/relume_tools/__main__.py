@@ -1,0 +1,5 @@
+import sys
+
+from relume_tools._cli import main
+
+sys.exit(main())

@@ -1,0 +1,133 @@
+"""Tells weights from training state, by what a file records of leaves, or else by name."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from relume import Leaf
+from relume.plugin import Keys, Ranked
+from relume_tools._trees import children, first_rank, leaves, nested, rewrite
+
+_OPTIMIZER = re.compile(r"(.+_)?(opt|optim|optimi[sz]er)s?(_?states?(_dicts?)?|_?\d+|_[dg])?")
+_BOOKKEEPING = re.compile(
+    r"(.+_)?(sched(uler)?|scaler|p?rng|generator_state|seed|key|grad(ient)?|(data)?loader|sampler"
+    r"|iterator|step|epoch|iter(ation)?|counter|loss(es)?|metric|history|loop|callback|hparam"
+    r"|hyper_parameter|config|arg)s?(_states?)?(_dict)?|random(_state)?|loss_scale|optimi[sz]er_.+"
+)
+_WEIGHTS = re.compile(
+    r"(model|net|network|module)(_state|_state_dict|_params|_weights)?"
+    r"|state_dict|params|parameters|weights|variables|trainable"
+)
+_COMPANIONS = {"batch_stats", "non_trainable"}
+_TRAINING_CLASSES = re.compile(
+    r"optax\.|torch\.optim\.(?!swa_utils)|(tf_)?keras\.src\.optimizers\.|relume_torch.*:Gradients"
+)
+
+
+def _name(key: object) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+def is_ema(key: object, node: Any = None) -> bool:
+    averaged = getattr(first_rank(node), "kind", "").endswith(":AveragedModel")
+    return averaged or bool(re.search(r"(^|[^a-z])ema(s?$|[^a-z])", _name(key)))
+
+
+def is_named_weights(key: object) -> bool:
+    return bool(_WEIGHTS.fullmatch(_name(key)))
+
+
+def is_companion(key: object) -> bool:
+    """Say whether this is the state that a functional model needs beside its parameters."""
+    return key in _COMPANIONS
+
+
+def has_parameters(node: Any) -> bool:
+    return any(leaf.role == "parameter" for leaf in leaves(node).values())
+
+
+def _is_optimizer(key: object, node: Any) -> bool:
+    parts = children(node).keys()
+    return (
+        bool(_OPTIMIZER.fullmatch(_name(key)))
+        or bool(_TRAINING_CLASSES.match(getattr(first_rank(node), "kind", "")))
+        or "param_groups" in parts
+        or parts >= {"mu", "nu"}
+    )
+
+
+def is_training(key: object, node: Any) -> bool:
+    """Say whether an item is something that only training needs."""
+    roles = {leaf.role for leaf in leaves(node).values()}
+    if "parameter" in roles:
+        return False
+    if "slot" in roles or _is_optimizer(key, node):
+        return True
+    if "buffer" in roles:
+        return False
+    is_generator = isinstance(node, Ranked) and node.resize != "first"
+    return is_generator or bool(_BOOKKEEPING.fullmatch(_name(key)))
+
+
+def _is_state(key: object, node: Any) -> bool:
+    """Say whether an item is itself a state, with items of its own, such as a `TrainState`."""
+    parts = grouped(node)
+    if any(_is_optimizer(name, part) and not has_parameters(part) for name, part in parts.items()):
+        return True
+    if getattr(first_rank(node), "kind", "") and has_parameters(node):
+        return False
+    return not is_ema(key, node) and any(name in ("params", "trainable") for name in parts)
+
+
+def grouped(node: Any) -> dict[Any, Any]:
+    """Give a container's items. A flat file of a whole state gets its top level back."""
+    parts = children(node)
+    split = [re.split("[./]", key, maxsplit=1) for key in parts if isinstance(key, str)]
+    heads = {head for head, *rest in split if rest}
+    is_state = any(_OPTIMIZER.fullmatch(head) or head in ("ema", "rng") for head in heads)
+    if not is_state or len(split) < len(parts) or heads & parts.keys() or has_parameters(node):
+        return parts
+    items: dict[Any, Any] = {}
+    for (head, *rest), part in zip(split, parts.values(), strict=True):
+        if rest:
+            items.setdefault(head, {})[rest[0]] = part
+        else:
+            items[head] = part
+    return items
+
+
+def items(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Give the items of a state, and those of each state inside it."""
+    for key, item in grouped(node).items():
+        if not is_training(key, item) and _is_state(key, item):
+            yield from items(item, (*keys, key))
+        else:
+            yield (*keys, key), item
+
+
+def _training_leaves(tree: Any) -> set[int]:
+    found: set[int] = set()
+    for keys, item in items(tree):
+        if is_training(keys[-1], item):
+            rewrite(item, lambda _, value: found.add(id(value)))
+    return found
+
+
+def holds_weights(tree: Any) -> Callable[[Keys, Leaf], bool]:
+    """Give a test of whether a leaf of this tree is a weight, and not a part of training state."""
+    training = _training_leaves(tree)
+
+    def is_weight(keys: Keys, leaf: Leaf) -> bool:
+        if leaf.role != "value":
+            return leaf.role != "slot"
+        # A bare scalar among the items is a counter or a rate.
+        return id(leaf) not in training and (bool(leaf.shape) or len(keys) > 1 or "." in leaf.path)
+
+    return is_weight
+
+
+def without_training(tree: Any) -> tuple[Any, list[Keys]]:
+    """Give a tree without its training state, and the items that went."""
+    gone = [keys for keys, item in items(tree) if is_training(keys[-1], item)]
+    kept = {keys: item for keys, item in items(tree) if keys not in gone}
+    return (nested(kept) if gone else tree), gone
