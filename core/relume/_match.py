@@ -68,6 +68,9 @@ class Matcher:
             for branch, anchor, kept in later:
                 self._match(branch, anchor, kept, due=True)
 
+    def _replacer(self) -> Replacer:
+        return Replacer(self.plan, self._match_inside)
+
     def _match_inside(self, node: Node, entry: Entry) -> None:
         self._match(node, (node.path, entry.path), False, due=True)
 
@@ -141,9 +144,7 @@ class Matcher:
             node.rebuild = lambda children: rebuild(children[CONTENT])
             if branch.replaced and entry:
                 hint = self._hint(node, scope)
-                content = Replacer(plan, self._match_inside).replace(
-                    node, entry, hint, in_place=False
-                )
+                content = self._replacer().replace(node, entry, hint, in_place=False)
                 node.children = {CONTENT: content}
             else:
                 content = plan.walk.open(node, scope)
@@ -151,7 +152,7 @@ class Matcher:
                 self._match(content, anchor, kept, strict=is_fields, due=bool(anchor))
             node.due = not kept
         elif whole and entry:
-            new = Replacer(plan, self._match_inside).replace(node, entry, node, in_place=True)
+            new = self._replacer().replace(node, entry, node, in_place=True)
             node.fresh, node.due = True, new.due
             node.value, node.children, node.rebuild = new.value, new.children, new.rebuild
             if new.array:

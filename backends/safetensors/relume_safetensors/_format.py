@@ -4,7 +4,7 @@ import secrets
 
 import msgspec
 
-from relume import CorruptError, GroupError, NotFoundError
+from relume import CorruptError, ExistsError, GroupError, NotFoundError
 from relume.plugin import Leaf, Location, Reader, Record, Team, encode_manifest
 from relume_safetensors._disk_commit import DiskCommit
 from relume_safetensors._layout import Pieces
@@ -46,7 +46,7 @@ class DefaultFormat:
                         mine,
                         *(msgspec.msgpack.decode(r, type=Written) for r in reports[1:]),
                     ]
-                    _check_visible(location, written)
+                    _check_visible(location, written, overwrite)
                     commit.commit(
                         encode_manifest(record, _storage(stored, written), checksums=False)
                     )
@@ -59,9 +59,11 @@ class DefaultFormat:
                 commit.close()
 
 
-def _check_visible(location: Location, written: list[Written]) -> None:
+def _check_visible(location: Location, written: list[Written], overwrite: bool) -> None:
     for rank, report in enumerate(written):
         if report.file and (location / report.file.name).size() != report.file.size:
+            if not overwrite and (location / MANIFEST).size() is not None:
+                raise ExistsError(f"another save to {location} finished first")
             raise _not_shared(location, rank)
 
 
