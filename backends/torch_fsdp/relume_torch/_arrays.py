@@ -142,9 +142,9 @@ class PiecedArray(_TorchArray):
         self._layout, self._native_dtype, self._install = layout, dtype, install
         if tensor is not None:
             self.value = self._tensor = tensor
-            self.storage = (*(piece.storage for piece in self._pieces), self.shape, *self.boxes)
-            if not self.boxes:
-                self.storage = id(tensor)
+            self.storage = layout.memory_of(tensor)
+            # A device's stream is taken note of on the caller's thread.
+            self._pieces = self._cut()
 
     @cached_property
     def _tensor(self) -> torch.Tensor:
@@ -154,6 +154,9 @@ class PiecedArray(_TorchArray):
 
     @cached_property
     def _pieces(self) -> list[HostArray]:
+        return self._cut()
+
+    def _cut(self) -> list[HostArray]:
         return [local_array(view) for view in self._layout.cut(self._tensor)]
 
     def _locate(self, box: Box) -> tuple[HostArray, Box]:

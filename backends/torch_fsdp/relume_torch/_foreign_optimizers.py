@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from relume import ContractError, Leaf
 from relume.plugin import Keys, Scope, spell
 from relume_torch import _private
-from relume_torch._companions import Member
+from relume_torch._members import Member
 from relume_torch._values import class_name
 
 Members = Sequence[tuple[int, Keys, Member]]

@@ -1,34 +1,137 @@
-"""The gradients that are pending in the middle of an accumulation window."""
+"""The gradients that are pending in the middle of an accumulation window.
+
+`grad` has each parameter's own gradient, or None. `unreduced` has what is valid on one rank only,
+by the place where it is kept. A None there says so explicitly, lest another rank's value be taken.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
-from relume.plugin import Branch, Fields, Scope, Stage, dig, nest
-from relume_torch._companions import Companions, members_of
+import torch
+from torch import nn
+
+from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Array, Branch, Fields, Scope, Stage
+from relume_torch import _private, _private_sharding, _unreduced
+from relume_torch._companions import Companions
+from relume_torch._dtypes import dtype_of
 from relume_torch._items import Gradients
+from relume_torch._layouts import real_device
+from relume_torch._members import Member, flattened_members, is_taken
+from relume_torch._sparse import is_saved_sparse, new_sparse
+from relume_torch._unreduced import Places
+from relume_torch._values import given
+from relume_torch._wrappers import named_modules
+
+_WINDOW = ("microbatches", "weight", "scale")
+
+
+class _Entry(NamedTuple):
+    name: str
+    member: Member
+    places: Places | None
+    is_own: bool
+    """False if `grad` of this parameter is covered by an unreduced gradient."""
 
 
 def describe_gradients(item: Gradients) -> Branch:
+    if not isinstance(item.model, nn.Module):
+        raise UnsupportedError(f"Gradients takes a module, not a {type(item.model).__name__}")
+    assignments: list[Callable[[], None]] = []
+
     def content(scope: Scope) -> Fields:
-        saved = scope.saved.get("grad") if isinstance(scope.saved, dict) else None
-        fields = Fields(microbatches=item.microbatches, weight=item.weight, scale=item.scale)
-        parts = {}
-        for name, parameter in item.model.named_parameters():
-            for member in members_of(parameter):
-                keys = scope.id_of(member.identity, saved) or (name,)
-                if not scope.restoring:
-                    if parameter.grad is not None:
-                        parts[keys] = member.describe(parameter.grad)
-                elif (found := dig(saved, keys)) is not None:
-                    target = Companions().offer(member, "grad", found, None)
-                    parts[keys] = Branch(lambda _, t=target: t, partial(setattr, parameter, "grad"))
-        fields["grad"] = nest(parts)
+        fields = Fields((name, getattr(item, name)) for name in _WINDOW)
+        if scope.restoring:
+            fields.update(_offer(item.model, scope.saved, assignments.append))
+        else:
+            fields.update(_list(item.model))
         return fields
 
     def rebuild(restored: Fields) -> Gradients:
-        for name in ("microbatches", "weight", "scale"):
+        _unreduced.clear(item.model)
+        for assign in assignments:
+            assign()
+        for name in _WINDOW:
             setattr(item, name, restored[name])
         return item
 
     return Branch(content, rebuild, Stage.GRADIENTS)
+
+
+def _entries(model: nn.Module) -> Iterator[_Entry]:
+    """Give each parameter once, under its first name."""
+    flattened = flattened_members(_private_sharding.flat_groups(model))
+    hidings, seen = _private_sharding.hidings(model), set()
+    for prefix, module in named_modules(model):
+        _private_sharding.reshard(module)
+        for name, (member, group) in flattened.get(module, {}).items():
+            if id(member.identity) not in seen:
+                seen.add(id(member.identity))
+                is_first = member.identity is group.stretches[0].identity
+                places = _unreduced.FlatPlaces(group) if is_first else None
+                yield _Entry(prefix + name, member, places, not group.unreduced_gradients())
+        for name, parameter in _private.members(module)[0].items():
+            if parameter is None or id(parameter) in seen or is_taken(parameter, flattened):
+                continue
+            seen.add(id(parameter))
+            if _private_sharding.is_fully_sharded(module) and not hidings:
+                raise UnsupportedError("Gradients needs the module that fully_shard was given")
+            places = _unreduced.places_of(parameter, hidings.get(id(parameter)))
+            yield _Entry(prefix + name, Member(parameter), places, True)
+
+
+def _list(model: nn.Module) -> Fields:
+    own, unreduced = Fields(), Fields()
+    for name, member, places, is_own in _entries(model):
+        found = places.describe() if places else None
+        if places:
+            unreduced[name] = found and Branch(given(found), dict, per_rank="never")
+        gradient = member.parameter.grad if is_own and not (found and "grad" in found) else None
+        if member.is_here:
+            described = member.describe(gradient)
+            if isinstance(described, Array):
+                described.role = "gradient"
+            elif described is not None:
+                described = Branch(given(described), dict, role="gradient")
+            own[name] = described
+    return Fields(grad=own, unreduced=unreduced)
+
+
+def _offer(model: nn.Module, saved: Any, later: Callable[[Callable[[], None]], None]) -> Fields:
+    if not isinstance(saved, dict) or not isinstance(saved.get("grad"), dict):
+        raise ContractError("the target is Gradients, and none were saved there")
+    own, unreduced, companions = Fields(), Fields(), Companions()
+    held: dict[int, bool] = {}
+
+    def offer_own(member: Member, scope: Scope) -> object:
+        parameter, found = member.parameter, scope.saved
+        if held.setdefault(id(parameter), found is None) != (found is None):
+            raise ContractError("FSDP1 flattens it with parameters of which some have no gradient")
+        if is_saved_sparse(found):
+            if found["size"] != member.shape:
+                raise ContractError(f"its shape is {found['size']}, and not {member.shape}")
+            return new_sparse(real_device(parameter.device))
+        if not isinstance(found, Leaf):
+            return None
+        shape = found.shape if member.shape is None else member.shape
+        return companions.new(member, "grad", found, shape, parameter.grad_dtype or dtype_of(found))
+
+    def defer(assign: Callable[[Any], None], value: object) -> None:
+        # The stale ones are cleared first, and an unreduced one may need its parameter's `grad`.
+        later(partial(assign, value))
+
+    for name, member, places, _ in _entries(model):
+        if member.is_here:
+            assign = partial(_set_gradient, member.parameter)
+            own[name] = Branch(partial(offer_own, member), partial(defer, assign), Stage.GRADIENTS)
+        if name in saved.get("unreduced", ()):
+            places = places or Places()
+            unreduced[name] = Branch(places.offer, partial(defer, places.put), Stage.GRADIENTS)
+    return Fields(grad=own, unreduced=unreduced)
+
+
+def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    parameter.grad = gradient

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -35,6 +35,10 @@ class Layout:
     def cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         """Give a plain view of the tensor for each of `boxes`."""
         return (tensor,)
+
+    def memory_of(self, tensor: torch.Tensor) -> Hashable | None:
+        """Give what is equal for tensors of this layout that are tied, if any can be."""
+        return None
 
     def with_shape(self, shape: tuple[int, ...]) -> Layout:
         """Give the layout for a companion of another shape, such as a factored moment."""

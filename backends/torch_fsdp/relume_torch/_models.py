@@ -12,7 +12,9 @@ from torch import nn
 
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Scope
-from relume_torch import _private
+from relume_torch import _private, _private_sharding, _unreduced
+from relume_torch._members import flattened_members, is_taken
+from relume_torch._values import given
 from relume_torch._tensors import CopiedArray, dense_array, lazy_array
 from relume_torch._wrappers import plain_name, unwrap
 
@@ -30,6 +32,8 @@ class _Model:
         self._loaders: list[Callable[[Fields], None]] = []
         self._parameters: list[torch.Tensor] = []
         self._left_on_meta: list[str] = []
+        self._fully_sharded: list[nn.Module] = []
+        self._flattened = flattened_members(_private_sharding.flat_groups(root))
 
     def content(self, scope: Scope) -> Fields:
         self._scope, fields = scope, Fields()
@@ -46,15 +50,25 @@ class _Model:
             load(restored)
         for parameter in self._parameters:
             parameter.grad = None
+        for module in self._fully_sharded:
+            _private_sharding.adopt_parameters(module)
+        _unreduced.clear(self._root)
         return self._root
 
     def _visit(self, module: nn.Module, prefix: str, fields: Fields, *, hooks: bool) -> None:
         module = unwrap(module)
         if hooks and (_private.customises_saving(module) or _private.customises_loading(module)):
-            return self._delegate(module, prefix, fields)
+            if not (self._flattened and any(part in self._flattened for part in module.modules())):
+                return self._delegate(module, prefix, fields)
+            self._pass_over_hooks(module)
+        if _private_sharding.is_fully_sharded(module):
+            _private_sharding.reshard(module)
+            self._fully_sharded.append(module)
+        for name, (member, group) in self._flattened.get(module, {}).items():
+            fields[prefix + name] = member.values(group.shard)
         parameters, buffers, transient, children = _private.members(module)
         for name, tensor in parameters.items():
-            if tensor is not None:
+            if tensor is not None and not is_taken(tensor, self._flattened):
                 self._parameters.append(tensor)
                 fields[prefix + name] = self._tensor(prefix + name, tensor, is_buffer=False)
         for name, tensor in buffers.items():
@@ -67,6 +81,17 @@ class _Model:
         for name, child in children.items():
             if child is not None:
                 self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
+
+    def _pass_over_hooks(self, module: nn.Module) -> None:
+        """FSDP1 would gather every parameter for a hook to see."""
+        name = type(module).__name__
+        if _private.customises_saving(module):
+            raise UnsupportedError(
+                f"a {name} under FSDP1 customises its state_dict, which cannot be honoured "
+                "without a gather; use fully_shard"
+            )
+        if self._scope.restoring:
+            self._scope.warn(f"the load hooks of a {name} under FSDP1 are not run")
 
     def _tensor(self, name: str, tensor: torch.Tensor, *, is_buffer: bool) -> object:
         if nn.parameter.is_lazy(tensor) and isinstance(self._scope.saved, dict):
@@ -96,7 +121,7 @@ class _Model:
             name = names[key] = prefix + plain_name(module, key)
             namesake = arrays.get(name)
             if not isinstance(value, torch.Tensor) or key.endswith(_private.EXTRA_STATE):
-                part: Any = Branch(partial(_constant, value), lambda got: got, replaced=True)
+                part: Any = Branch(given(value), lambda got: got, replaced=True)
             elif found := by_memory.get(id(value)) or _alias(value, namesake, by_memory):
                 part = namesake if namesake and namesake.value is found.value else copy(found)
                 state[key] = part.value
@@ -139,10 +164,6 @@ def _alias(
         return by_memory.get(dense_array(tensor).storage)
     except UnsupportedError:
         return None
-
-
-def _constant(value: object, scope: Scope) -> object:
-    return value
 
 
 def _extra_state(module: nn.Module) -> Branch:

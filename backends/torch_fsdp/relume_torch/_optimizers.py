@@ -16,12 +16,17 @@ from torch.optim import LBFGS, Optimizer
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Keys, Scope, Stage, dig, nest, spell
 from relume_torch import _foreign_optimizers, _private
-from relume_torch._companions import Companions, Member, members_of
+from relume_torch._companions import Companions
+from relume_torch._members import Member, members_of
 from relume_torch._tensors import is_instance
-from relume_torch._values import class_name
+from relume_torch._values import class_name, given
 
 _NOT_OPTIONS = ("params", "param_names")
 _COUNTERS = ("step", "mu_product")
+_UNLIKE = (
+    "FSDP1 flattens {} with parameters that have taken another number of steps; use "
+    "use_orig_params=True"
+)
 
 
 def describe_optimizer(optimizer: Optimizer) -> Branch:
@@ -86,7 +91,7 @@ class _Optimizer:
         slots = {
             keys: Fields((name, _as_slot(member.describe(slot))) for name, slot in found.items())
             for _, keys, member in members
-            if (found := self._state.get(member.parameter))
+            if member.is_here and (found := self._state.get(member.parameter))
         }
         fields = Fields({"class": self._name})
         fields["param_groups"] = [Fields(_options(group)) for group in self._groups]
@@ -96,7 +101,7 @@ class _Optimizer:
             # Its history is flat, so it depends on the order of the parameters.
             fields["position_of"] = nest((keys, n) for n, (_, keys, _) in enumerate(members))
         if self._extra:
-            fields["extra"] = Branch(lambda scope: self._extra, dict, replaced=True)
+            fields["extra"] = Branch(given(self._extra), dict, replaced=True)
         return fields
 
     def _offer(self, scope: Scope) -> Fields:
@@ -121,10 +126,14 @@ class _Optimizer:
             for now, before in order.items()
         )
         held = {id(p) for group in self._holder.param_groups for p in group["params"]}
-        offers = {}
+        offers, names = {}, dict[int, set[Any]]()
         for index, keys, member in members:
             if id(member.parameter) in held and index in order:
-                if slots := dig(saved.get("state"), places[keys]):
+                slots = dig(saved.get("state"), places[keys]) if member.is_here else None
+                own = set(slots) if isinstance(slots, dict) else set()
+                if member.is_packed and names.setdefault(id(member.parameter), own) != own:
+                    raise ContractError(_UNLIKE.format(spell(keys)))
+                if slots:
                     options = self._groups[index] | saved["param_groups"][order[index]]
                     offers[places[keys]] = self._offer_slots(member, slots, options)
                 elif self._is_foreign or dig(saved.get("group_of"), keys) is not None:
@@ -132,7 +141,7 @@ class _Optimizer:
         fields["state"] = nest(offers)
         for key in saved.keys() - {"class", "group_of", "position_of", *fields}:
             hint = self._extra if key == "extra" else self._extra.get(key)
-            fields[key] = Branch(partial(_given, hint), partial(self._take, key), replaced=True)
+            fields[key] = Branch(given(hint), partial(self._take, key), replaced=True)
         return fields
 
     def _check(
@@ -186,7 +195,10 @@ class _Optimizer:
             return Fields((name, offer(name, part)) for name, part in saved.items())
 
         def rebuild(slots: Fields) -> None:
-            self._slots[member.parameter] = _taken(slots, saved)
+            taken = _taken(slots, saved)
+            if member.is_packed and not _agree(self._slots.get(member.parameter, taken), taken):
+                raise ContractError(_UNLIKE.format("a parameter"))
+            self._slots[member.parameter] = taken
 
         return Branch(content, rebuild, Stage.OPTIMIZER)
 
@@ -226,6 +238,10 @@ class _Optimizer:
                     loaded[name] = found[name]
 
 
+def _agree(some: dict[Any, Any], others: dict[Any, Any]) -> bool:
+    return all(part is others[name] or bool(part == others[name]) for name, part in some.items())
+
+
 def _was_cast(exact: object, loaded: object) -> bool:
     return (
         isinstance(exact, torch.Tensor)
@@ -248,7 +264,3 @@ def _as_slot(described: object) -> object:
     if isinstance(described, Array):
         described.role = "slot"
     return described
-
-
-def _given(value: object, scope: Scope) -> object:
-    return value

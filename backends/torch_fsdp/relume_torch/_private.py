@@ -1,4 +1,4 @@
-"""Every use of torch's private attributes, apart from FSDP's, which are in `_private_fsdp`."""
+"""Every use of torch's private attributes, apart from those in `_private_sharding`."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+
+from relume_torch._private_sharding import is_fsdp_hook
 
 WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
@@ -53,13 +55,17 @@ def members(
 
 
 def customises_saving(module: nn.Module) -> bool:
-    hooks = module._state_dict_hooks or module._state_dict_pre_hooks
-    return bool(hooks) or _overrides(type(module))[0] or "state_dict" in module.__dict__
+    hooked = _has_hooks(module._state_dict_hooks, module._state_dict_pre_hooks)
+    return hooked or _overrides(type(module))[0] or "state_dict" in module.__dict__
 
 
 def customises_loading(module: nn.Module) -> bool:
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooks) or _overrides(type(module))[1]
+    hooked = _has_hooks(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    return hooked or _overrides(type(module))[1]
+
+
+def _has_hooks(some: Mapping[int, Any], others: Mapping[int, Any]) -> bool:
+    return bool(some or others) and not all(map(is_fsdp_hook, [*some.values(), *others.values()]))
 
 
 @cache

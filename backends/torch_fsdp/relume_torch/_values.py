@@ -56,6 +56,11 @@ def blank(saved: Any, array_for: Callable[[Leaf], Array], device: torch.device) 
     return None
 
 
+def given(value: object) -> Callable[[Scope], object]:
+    """Give the content function of a branch that holds just this."""
+    return lambda scope: value
+
+
 def class_name(value: object) -> str:
     """Name a class so that it stays the same when a script becomes a module, or torch moves it."""
     kind = type(value)

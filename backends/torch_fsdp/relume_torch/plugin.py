@@ -1,6 +1,6 @@
 """Declares the roles of this backend."""
 
-from relume.plugin import Backend, FrameworkSpec, hookimpl
+from relume.plugin import Backend, FrameworkSpec, GroupSpec, hookimpl
 from relume_torch._formats import FORMATS
 
 
@@ -15,4 +15,11 @@ def relume_backend() -> Backend:
         modules=("torch", "relume_torch"),
         kit="relume_torch._kit:Kit",
     )
-    return Backend(api=1, frameworks=(framework,), formats=FORMATS)
+    group = GroupSpec(
+        name="torch",
+        factory="relume_torch._group:Distributed",
+        requires=("torch",),
+        extra="relume[torch]",
+        kit="relume_torch._kit:GroupKit",
+    )
+    return Backend(api=1, frameworks=(framework,), formats=FORMATS, groups=(group,))

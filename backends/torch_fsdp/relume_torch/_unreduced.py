@@ -1,0 +1,167 @@
+"""The places where a gradient waits for its reduction, each valid on its own rank only."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Fields, Scope
+from relume_torch import _private_sharding
+from relume_torch._arrays import PiecedArray
+from relume_torch._dtypes import dtype_of
+from relume_torch._layouts import Layout
+from relume_torch._private_sharding import FlatGroup, Hiding
+from relume_torch._tensors import is_dtensor, layout_of
+
+
+class _Expected(NamedTuple):
+    """What a place holds. None leaves a property to what was saved."""
+
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype | None
+    device: torch.device
+    like: Any = None
+    """A DTensor of the gradient's mesh and global shape, if the gradient is one."""
+
+
+class Places:
+    """The places of one parameter. An ordinary one has none."""
+
+    def _found(self) -> dict[str, torch.Tensor]:
+        return {}
+
+    def _expected(self, place: str) -> _Expected | None:
+        return None
+
+    def _put(self, place: str, gradient: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def _signature(self) -> object:
+        """Give what else must be the same for saved gradients to mean the same."""
+
+    def describe(self) -> Fields | None:
+        described = Fields()
+        for place, gradient in self._found().items():
+            described[place] = Fields(values=gradient, placements=None, layout=self._signature())
+            if is_dtensor(gradient):
+                from relume_torch._mesh import spell_placements
+
+                local = _private_sharding.local_part(gradient)
+                described[place].update(values=local, placements=spell_placements(gradient))
+        return described or None
+
+    def offer(self, scope: Scope) -> Fields | None:
+        if not isinstance(scope.saved, dict):
+            return None
+        return Fields((place, self._offer(place, saved)) for place, saved in scope.saved.items())
+
+    def _offer(self, place: str, saved: Any) -> Fields:
+        expected = self._expected(place)
+        if (
+            expected is None
+            or not isinstance(leaf := saved["values"], Leaf)
+            or (saved["placements"] is None) != (expected.like is None)
+            or saved["layout"] != self._signature()
+        ):
+            raise ContractError(
+                "it is an unreduced gradient that only the same kind of parallelism can hold; "
+                "shard the model as before, or leave the gradients out of the target"
+            )
+        if expected.like is not None:
+            from relume_torch._mesh import parse_placements
+
+            parse_placements(saved["placements"], expected.like)
+        layout = Layout(expected.shape or leaf.shape, expected.device)
+        values = PiecedArray(layout, expected.dtype or dtype_of(leaf))
+        return Fields(values=values, placements=None, layout=None)
+
+    def put(self, restored: Fields | None) -> None:
+        for place, parts in (restored or {}).items():
+            gradient, expected = parts["values"], self._expected(place)
+            if expected and (like := expected.like) is not None:
+                from relume_torch._mesh import parse_placements
+
+                placements = parse_placements(parts["placements"], like)
+                gradient = _private_sharding.assemble(
+                    gradient, like.device_mesh, placements, like.shape
+                )
+            self._put(place, gradient)
+
+
+class _MeshPlaces(Places):
+    """A DTensor's own gradient may be partial, and FSDP2 hides two more."""
+
+    def __init__(self, parameter: Any, hiding: Hiding | None) -> None:
+        self._parameter, self._hiding = parameter, hiding
+
+    def _found(self) -> dict[str, torch.Tensor]:
+        from relume_torch._mesh import is_unreduced
+
+        if self._hiding and self._hiding.is_half_reduced:
+            raise UnsupportedError(
+                "HSDP holds gradients that are scattered but not all-reduced; save at the end of "
+                "the window, or accumulate with set_requires_gradient_sync(False) instead of "
+                "set_requires_all_reduce(False)"
+            )
+        found, own = self._hiding.gradients() if self._hiding else {}, self._parameter.grad
+        return found | {"grad": own} if own is not None and is_unreduced(own) else found
+
+    def _expected(self, place: str) -> _Expected | None:
+        parameter, hiding = self._parameter, self._hiding
+        if place == "grad":
+            return _Expected(None, parameter.dtype, layout_of(parameter).device, parameter)
+        if hiding is None or place not in ("unsharded", "accumulated"):
+            return None
+        like = hiding.template()
+        return _Expected(
+            hiding.shape if like is None else None, hiding.dtype(place), hiding.device, like
+        )
+
+    def _signature(self) -> object:
+        return self._parameter.device_mesh.mesh.tolist() if self._is_parallel else None
+
+    @property
+    def _is_parallel(self) -> bool:
+        return self._hiding is None or self._hiding.template() is not None
+
+    def _put(self, place: str, gradient: torch.Tensor) -> None:
+        if place == "grad" or self._hiding is None:
+            self._parameter.grad = gradient
+        else:
+            self._hiding.put(place, gradient)
+
+
+class FlatPlaces(Places):
+    """Under `no_sync`, FSDP1 keeps one gradient for all of a flat parameter."""
+
+    def __init__(self, group: FlatGroup) -> None:
+        self._group = group
+
+    def _found(self) -> dict[str, torch.Tensor]:
+        return self._group.unreduced_gradients()
+
+    def _expected(self, place: str) -> _Expected | None:
+        group = self._group
+        shapes = {"flat": (group.unsharded_size,), "flat_reduced": tuple(group.shard.shape)}
+        return _Expected(shapes[place], None, group.device) if place in shapes else None
+
+    def _signature(self) -> object:
+        return [stretch.shape for stretch in self._group.stretches]
+
+    def _put(self, place: str, gradient: torch.Tensor) -> None:
+        self._group.put_unreduced(place, gradient)
+
+
+def places_of(parameter: torch.Tensor, hiding: Hiding | None) -> Places | None:
+    return _MeshPlaces(parameter, hiding) if is_dtensor(parameter) else None
+
+
+def clear(model: nn.Module) -> None:
+    """Drop the gradients that `zero_grad` cannot see."""
+    for hiding in _private_sharding.hidings(model).values():
+        hiding.clear()
+    for group in _private_sharding.flat_groups(model):
+        group.reset()
