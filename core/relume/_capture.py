@@ -11,13 +11,14 @@ from typing import Any
 
 from relume._collector import collecting
 from relume._digests import fingerprint, partial_fingerprint
+from relume._dtypes import name_of
 from relume._errors import ContractError, UnsupportedError, listing
 from relume._items import Build
 from relume._objects import kind_of
 from relume._paths import Keys, Patterns
 from relume._protocols import Array, Branch, Stage
 from relume._record import Fields, Leaf, Ranked, Record, variant_name
-from relume._values import DTYPE_NAMES, IMMUTABLE, MAX_DEPTH, MAX_LEAVES, is_plain
+from relume._values import IMMUTABLE, MAX_DEPTH, MAX_LEAVES, is_plain
 from relume._walk import CONTENT, Node, Walk
 
 
@@ -158,7 +159,7 @@ class _Capture:
     def _leaf(self, node: Node, array: Array, rank: int | None, replaced: bool) -> Leaf:
         if array.abstract:
             raise UnsupportedError(f"{node.label} has a shape but no values; materialise it first")
-        if array.dtype not in DTYPE_NAMES:
+        if name_of(array.dtype) is None:
             raise UnsupportedError(
                 f"{node.label} has the dtype {array.dtype}, which is not numeric"
             )

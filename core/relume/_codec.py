@@ -12,10 +12,11 @@ import msgspec
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from relume._dtypes import dtype_named, name_of
 from relume._paths import Keys, join
 from relume._protocols import Resize, Role
 from relume._record import Fields, Leaf, Ranked, variant_name
-from relume._values import DTYPE_NAMES, DTYPES, IMMUTABLE, MAX_DEPTH, MAX_LEAVES
+from relume._values import IMMUTABLE, MAX_DEPTH, MAX_LEAVES
 
 Json = Any
 
@@ -48,7 +49,7 @@ def encode(node: Any, amend: Callable[[Any, Json], Json] | None = None) -> Json:
         return _encode_value(node)
     if kind is Leaf:
         form: Json = LeafJson(
-            DTYPE_NAMES[node.dtype], node.shape, node.role, node.trainable, node.framework,
+            name_of(node.dtype) or "", node.shape, node.role, node.trainable, node.framework,
             node.variant, node.tied_to, node.fingerprint, node.shards, node.checksum,
         )  # fmt: skip
     elif kind is Ranked:
@@ -91,7 +92,7 @@ def _encode_value(value: Any) -> Json:
     if isinstance(value, PurePath):
         return ["Path" if isinstance(value, Path) else "PurePosixPath", encode(value.as_posix())]
     array = np.asarray(value)
-    dtype = encode(DTYPE_NAMES.get(array.dtype) or dtype_to_descr(array.dtype))
+    dtype = encode(name_of(array.dtype) or dtype_to_descr(array.dtype))
     return [
         "ndarray" if kind is np.ndarray else "scalar",
         dtype,
@@ -178,7 +179,7 @@ class Decoder:
         if len(form.shape) > 32 or prod(filter(None, form.shape)) >= 2**58:
             raise ValueError(f"{path} has an impossible shape")
         leaf = self.leaves[name] = Leaf(
-            keys, path, name, form.shape, DTYPES[form.dtype], form.role, form.trainable,
+            keys, path, name, form.shape, dtype_named(form.dtype), form.role, form.trainable,
             form.framework, form.variant, form.tied_to, form.fingerprint, form.shards,
             form.checksum,
         )  # fmt: skip
@@ -213,7 +214,7 @@ def _decode_value(tag: str, parts: list[Any]) -> Any:
         case "Path" | "PurePosixPath", [str(text)]:
             return Path(text) if tag == "Path" else PurePosixPath(text)
         case "ndarray" | "scalar", [descr, list(shape), str(data)]:
-            dtype = DTYPES[descr] if str(descr) in DTYPES else descr_to_dtype(descr)
+            dtype = dtype_named(descr) if str(descr).isidentifier() else descr_to_dtype(descr)
             array = np.frombuffer(b64decode(data), dtype).reshape(shape).copy()
             return array if tag == "ndarray" else array[()]
     raise ValueError(f"unknown or malformed value {tag!r}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relume._dtypes import name_of
 from relume._errors import ContractError
 from relume._paths import Keys
 from relume._plan import Plan
@@ -14,7 +15,6 @@ from relume._protocols import Array, Stage
 from relume._record import Leaf, dig
 from relume._saved import ABSENT, Entry
 from relume._transfer import Load
-from relume._values import DTYPE_NAMES
 from relume._walk import Node
 
 
@@ -75,7 +75,7 @@ class ArrayMatcher:
 
     def _match_number(self, node: Node, array: Array, saved: object) -> None:
         is_number = isinstance(saved, int | float | complex | np.generic)
-        if array.shape or not is_number or (number := np.asarray(saved)).dtype not in DTYPE_NAMES:
+        if array.shape or not is_number or not name_of((number := np.asarray(saved)).dtype):
             what = type(saved).__name__
             self._plan.refuse(
                 node, f"the target is an array, and the checkpoint has a {what} there"

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -103,6 +102,8 @@ def _deliver(batch: _Batch, spared: set[Hashable] | None) -> None:
 
 def _cast(load: Load, values: NDArray[Any], buffer: NDArray[Any]) -> None:
     if "int" in buffer.dtype.name:
+        import ml_dtypes
+
         limits = ml_dtypes.iinfo(buffer.dtype)
         exact = values if values.dtype.kind in "biu" else values.astype(np.float64)
         if not limits.min - 1 < exact.min().item() <= exact.max().item() < limits.max + 1:

@@ -7,33 +7,17 @@ from operator import is_
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+from relume._dtypes import name_of
 
 MAX_DEPTH = 100
 MAX_LEAVES = 1_000_000
 MAX_VALUES = 50_000_000
 
-_SCALAR_TYPES = {*np.sctypeDict.values()} | {
-    kind
-    for kind in vars(ml_dtypes).values()
-    if isinstance(kind, type) and issubclass(kind, np.generic)
-}
-DTYPE_NAMES: dict[np.dtype[Any], str] = {
-    dtype: dtype.name
-    for dtype in map(np.dtype, _SCALAR_TYPES)
-    if dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
-}
-DTYPE_NAMES |= {
-    swapped: swapped.str
-    for dtype in DTYPE_NAMES
-    if dtype.type.__module__ == "numpy" and (swapped := dtype.newbyteorder()) != dtype
-}
-DTYPES = {name: np.dtype(name) for name in DTYPE_NAMES.values()}
-
 IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(Path()), PurePosixPath}
-    | _SCALAR_TYPES - {np.void, np.object_}
+    | {*np.sctypeDict.values()} - {np.void, np.object_}
 )
 MAPPINGS = frozenset({dict, OrderedDict, Counter, defaultdict})
 SEQUENCES = frozenset({list, tuple, deque})
@@ -44,8 +28,10 @@ CONTAINERS = MAPPINGS | SEQUENCES | SETS
 def is_atom(value: object) -> bool:
     """Say whether this is a plain value with no parts. Arrays of text and dates count."""
     if type(value) is np.ndarray:
-        return value.dtype not in DTYPE_NAMES and not value.dtype.hasobject
-    return type(value) in IMMUTABLE or type(value) is bytearray
+        return name_of(value.dtype) is None and not value.dtype.hasobject
+    if type(value) in IMMUTABLE or type(value) is bytearray:
+        return True
+    return isinstance(value, np.generic) and type(value).__module__ == "ml_dtypes"
 
 
 def is_plain(value: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from relume import _registry
+from relume._dtypes import name_of
 from relume._errors import UnsupportedError
 from relume._items import Build
 from relume._numpy import NumpyArray
@@ -20,7 +21,6 @@ from relume._protocols import Array, Branch, Framework, Scope, Stage
 from relume._record import Fields, Leaf, Ranked
 from relume._values import (
     CONTAINERS,
-    DTYPE_NAMES,
     IMMUTABLE,
     MAPPINGS,
     MAX_DEPTH,
@@ -180,7 +180,7 @@ class Walk:
         if isinstance(value, (Array, Branch)):
             return value
         if isinstance(value, np.ndarray):
-            numeric = value.dtype in DTYPE_NAMES and not hasattr(value, "mask")
+            numeric = name_of(value.dtype) and not hasattr(value, "mask")
             return NumpyArray(value) if numeric else None
         try:
             for framework in self._claimants(type(value)):

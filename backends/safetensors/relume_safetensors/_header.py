@@ -1,9 +1,9 @@
 """The header of a safetensors file."""
 
 import struct
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -11,18 +11,14 @@ from relume import UnsupportedError
 from relume_safetensors._layout import ALIGNMENT
 
 MAX_HEADER = 100_000_000
-TAGS: dict[np.dtype[Any], str] = {
-    np.dtype(kind): tag
-    for tag, kind in {
-        **{f"{tag}{8 * size}": f"<{tag.lower()}{size}" for tag in "IU" for size in (1, 2, 4, 8)},
-        "BOOL": "?",
-        "F16": "<f2",
-        "F32": "<f4",
-        "F64": "<f8",
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-    }.items()
+TAG_BY_NAME = {
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
 }
 """The dtypes that every release of safetensors since 0.4 knows."""
 
@@ -33,9 +29,14 @@ class Tensor(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
+@cache
+def _tag(dtype: np.dtype[Any]) -> str | None:
+    return TAG_BY_NAME.get(dtype.name) if dtype == dtype.newbyteorder("<") else None
+
+
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...], start: int, stop: int) -> Tensor:
     """Describe a piece. One of a dtype that safetensors lacks appears as its bytes."""
-    if tag := TAGS.get(dtype):
+    if tag := _tag(dtype):
         return Tensor(tag, shape, (start, stop))
     return Tensor("U8", (*shape, dtype.itemsize), (start, stop))
 
