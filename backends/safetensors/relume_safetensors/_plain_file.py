@@ -10,10 +10,10 @@ import numpy as np
 
 from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, parsing
-from relume_safetensors._header import MAX_HEADER, TAGS, Tensor
+from relume_safetensors._header import MAX_HEADER, TAG_BY_NAME, Tensor
 
 METADATA = "__metadata__"
-ALL_TAGS = TAGS | {
+ALL_TAGS = {np.dtype(name): tag for name, tag in TAG_BY_NAME.items()} | {
     np.dtype(np.complex64): "C64",
     np.dtype(ml_dtypes.float8_e4m3fnuz): "F8_E4M3FNUZ",
     np.dtype(ml_dtypes.float8_e5m2fnuz): "F8_E5M2FNUZ",
