@@ -5,6 +5,7 @@ from typing import Any
 from relume import ContractError
 from relume.plugin import Branch, Fields, Keys, Scope, dig, materialise, nest
 from relume_tf import _private
+from relume_tf._foreign import foreign_content
 from relume_tf._kinds import Kind, is_a, is_from, kind_of
 from relume_tf._structure import Part, parts_of
 from relume_tf._variables import Role, VariableArray, variable_content
@@ -17,8 +18,8 @@ def describe_model(model: Any) -> Branch:
         parts[:] = parts_of(model)
         _check_built(model, parts, scope)
         values = _values(parts, scope)
-        if _is_keras_file(scope.saved) and is_from(model, "keras"):
-            return _as_keras_file(model, parts, values, scope)
+        if type(scope.saved) is dict:
+            return foreign_content(model, parts, values, scope)
         return nest(values)
 
     def rebuild(_: object) -> object:
@@ -106,33 +107,3 @@ def _check_built(model: Any, parts: list[Part], scope: Scope) -> None:
                 "it is not built, so it has no variables to fill; give it an Input, or call it on "
                 "a batch first"
             )
-
-
-def _is_keras_file(saved: Any) -> bool:
-    """Say whether a tree came from a file of Keras's own, which numbers each layer's `vars`."""
-    if not isinstance(saved, dict) or isinstance(saved, Fields):
-        return False
-    return isinstance(saved.get("vars"), dict) or any(map(_is_keras_file, saved.values()))
-
-
-def _as_keras_file(model: Any, parts: list[Part], values: dict[Keys, Any], scope: Scope) -> Fields:
-    """Lay the model out as Keras would in its file. Positions count only within one layer."""
-    arrays = {id(part.value): values[part.keys] for part in parts if part.kind is Kind.VARIABLE}
-    optimizers = [getattr(part.value, "optimizer", None) for part in parts]
-    optimizers += [part.value for part in parts if part.kind is Kind.OPTIMIZER]
-    laid_out: dict[Keys, Any] = {}
-    for group, stored in _private.keras_file_layout(model, optimizers).items():
-        for name, variable in stored.items():
-            if id(variable) not in arrays:
-                raise ContractError(
-                    f"Keras computes what it stores for {group}, as for LoRA or quantised "
-                    "layers; load this file with model.load_weights"
-                )
-            laid_out[(*filter(None, group.split("/")), "vars", name)] = arrays[id(variable)]
-    content = nest(laid_out)
-    if "optimizer" in scope.saved:
-        scope.warn("its optimizer is left out, because Keras stores those variables by position")
-        content["optimizer"] = {}
-    if len(laid_out) < len(values):
-        scope.warn("the file's weights are loaded, but no dropout seeds or vocabularies")
-    return content

@@ -190,7 +190,13 @@ def object_graph() -> Any:
 
 
 def eager_context() -> Any:
-    """Give the object that knows the cluster, and reaches its key-value store."""
+    """Give the object that reaches the key-value store of the coordination service."""
     from tensorflow.python.eager import context
 
     return context.context()
+
+
+def collective_server() -> Any:
+    """Give the cluster and this task's place in it, if a multi-worker strategy has joined one."""
+    context = eager_context()
+    return context._collective_ops_server_def if context.coordination_service else None

@@ -21,7 +21,9 @@ def describe_generator(generator: Any) -> Branch:
                 f"{algorithm}; make it with the same alg="
             )
         state = variable_content(generator.state, "value", None, scope, saved.get("state"))
-        return Fields(algorithm=algorithm, state=state)
+        # TensorFlow's own checkpoints do not say which algorithm it was.
+        known = "algorithm" in saved or not saved
+        return Fields({"algorithm": algorithm} if known else {}, state=state)
 
     return Branch(content, lambda _: generator, Stage.RANDOM)
 

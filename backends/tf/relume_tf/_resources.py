@@ -108,4 +108,5 @@ def describe_composite(value: Any) -> Branch | None:
 
 def first_line(error: Any) -> str:
     """Give the cause in one of TensorFlow's errors, safe to print."""
-    return ascii(str(error.message).rpartition("}} ")[2].partition("\n")[0][:300])[1:-1]
+    message = str(getattr(error, "message", error)).rpartition("}} ")[2]
+    return ascii(message.partition("\n")[0][:300])[1:-1]

@@ -59,7 +59,8 @@ class _Walk:
             model = value if model is None and kind is Kind.LAYER else model
             self.parts.append(Part(keys, value, kind, model))
             self._firsts.append(self.parts[-1])
-            if kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER):
+            # A lookup layer's vocabulary stands for its tables and counters.
+            if kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER) and not is_a(value, "IndexLookup"):
                 self._visit_members(value, kind, keys, model)
             self._seen[id(value)] = len(keys), self._firsts[start:]
 

@@ -1,4 +1,4 @@
-"""A variable of any of the libraries as part of a tree, with one leaf for each replica if needed."""
+"""A variable of TensorFlow or Keras in a tree, with a leaf for each replica if they differ."""
 
 from collections.abc import Sequence
 from typing import Any, Literal

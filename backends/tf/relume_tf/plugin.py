@@ -1,6 +1,7 @@
 """Declares the roles of this backend."""
 
-from relume.plugin import Backend, FrameworkSpec, hookimpl
+from relume.plugin import Backend, FrameworkSpec, GroupSpec, hookimpl
+from relume_tf._formats import FORMATS
 
 
 @hookimpl
@@ -24,4 +25,11 @@ def relume_backend() -> Backend:
         modules=("keras",),
         kit="relume_tf._kit:KerasKit",
     )
-    return Backend(api=1, frameworks=(tensorflow, keras))
+    workers = GroupSpec(
+        name="tf.distribute",
+        factory="relume_tf._group:Workers",
+        requires=("tensorflow",),
+        extra="relume[tf]",
+        kit="relume_tf._kit:GroupKit",
+    )
+    return Backend(api=1, frameworks=(tensorflow, keras), formats=FORMATS, groups=(workers,))

@@ -1,0 +1,99 @@
+"""The workers of a MultiWorkerMirroredStrategy, through TensorFlow's coordination service."""
+
+import base64
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import tensorflow as tf
+
+from relume import GroupError
+from relume.plugin import Group, Mailbox
+from relume_tf import _private
+from relume_tf._resources import first_line
+
+_PATIENCE_MS = 20
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._mailbox: Mailbox | None = None
+
+    def connect(self, native: object | None, timeout: float) -> Group | None:
+        if native is not None and not isinstance(native, tf.distribute.Strategy):
+            return None
+        resolver = getattr(native, "cluster_resolver", None)
+        place = _place_in_cluster() if native is None or resolver else None
+        if place is None:
+            return None if native is None else _Alone()
+        self._mailbox = self._mailbox or _CoordinationStore(*place)
+        return self._mailbox.group(timeout)
+
+
+def _place_in_cluster() -> tuple[int, int] | None:
+    """Give this worker's rank and the number of workers. The chief, if any, is rank 0."""
+    server = _private.collective_server()
+    if server is None:
+        return None
+    jobs = {job.name: sorted(job.tasks) for job in server.cluster.job}
+    tasks = [(name, index) for name in ("chief", "worker") for index in jobs.get(name, ())]
+    own = (server.job_name, server.task_index)
+    return (tasks.index(own), len(tasks)) if own in tasks else None
+
+
+class _Alone:
+    rank, size = 0, 1
+
+    def all_gather(self, tag: str, data: bytes) -> Sequence[bytes]:
+        return [data]
+
+
+class _CoordinationStore(Mailbox):
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._context: Any = _private.eager_context()
+
+    def post(self, key: str, data: bytes) -> None:
+        with self._reaching():
+            # The store takes text, and no empty value.
+            self._context.set_config_key_value(_name(key), f"={base64.b64encode(data).decode()}")
+
+    def collect(self, keys: Sequence[str], timeout: float) -> Sequence[bytes | None]:
+        deadline = time.monotonic() + timeout
+        return [self._wait_for(key, deadline) for key in keys]
+
+    def discard(self, key: str) -> None:
+        with self._reaching():
+            self._context.delete_config_key_value(_name(key))
+
+    def _wait_for(self, key: str, deadline: float) -> bytes | None:
+        patience = _PATIENCE_MS
+        while True:
+            with self._reaching():
+                try:
+                    text = self._context.get_config_key_value(_name(key), patience)
+                    return base64.b64decode(text[1:])
+                except tf.errors.DeadlineExceededError:
+                    pass
+            if patience > 500 and time.monotonic() >= deadline:
+                return None
+            # The wait holds the interpreter's lock, so other threads need a turn between two.
+            time.sleep(patience / 1000)
+            patience = min(2 * patience, 640)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise GroupError(
+                "the job's coordination service, which rank 0 hosts, is lost: a worker has "
+                f"probably died. Restart the job ({first_line(error)})"
+            ) from error
+
+
+def _name(key: str) -> str:
+    # The store reads a slash as a folder.
+    return f"relume/{quote(key, safe='')}"

@@ -1,0 +1,77 @@
+import h5py
+import keras
+import numpy as np
+import pytest
+
+import relume
+from keras_support import bits, sequential, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the file:UserWarning")
+
+
+def same_weights(one, other):
+    pairs = zip(one.get_weights(), other.get_weights(), strict=True)
+    return all(a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in pairs)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("a.keras", keras.Model.save),
+        ("a.weights.h5", keras.Model.save_weights),
+        ("folder", lambda model, path: model.save(path, zipped=False)),
+        ("a.weights.json", lambda model, path: model.save_weights(path, max_shard_size=2e-7)),
+    ],
+)
+def test_weights_go_to_their_own_layers(tmp_path, name, save):
+    model, other = sequential(frozen=[0]), sequential(frozen=[1])
+    model.compile("adam", "mse")
+    train(model, model.optimizer, [0])
+    save(model, str(tmp_path / name))
+    assert relume.open(tmp_path / name).format == "keras"
+    with pytest.warns(UserWarning, match="seed_generator|optimizer is left out") as warned:
+        relume.restore(tmp_path / name, {"model": other}, sources={"model": ""})
+    assert len(warned) == 2
+    assert same_weights(other, model)
+
+
+def test_bfloat16_and_any_suffix(tmp_path):
+    def make():
+        return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, dtype="bfloat16")])
+
+    model = make()
+    model.save(tmp_path / "a.keras")
+    assert same_weights(
+        relume.restore((tmp_path / "a.keras").rename(tmp_path / "a"), make()), model
+    )
+
+
+def test_another_model_is_refused(tmp_path):
+    sequential().save_weights(file := tmp_path / "a.weights.h5")
+    shorter, adapted = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]), sequential()
+    adapted.layers[0].enable_lora(2)
+    for model, message in ((shorter, "unexpected.*dense_1"), (adapted, "load_weights")):
+        before = bits(model)
+        with pytest.raises(relume.ContractError, match=message):
+            relume.restore(file, model)
+        assert bits(model) == before
+
+
+def test_damage(tmp_path):
+    model = sequential()
+    model.save(archive := tmp_path / "a.keras")
+    model.save_weights(weights := tmp_path / "a.weights.h5")
+    data, kernel = archive.read_bytes(), model.get_weights()[0].tobytes()
+    flipped = data.replace(kernel, bytes([kernel[0] ^ 1]) + kernel[1:])
+    for damaged in (flipped, data[:-100], weights.read_bytes()[:-100]):
+        archive.write_bytes(damaged)
+        with pytest.raises(relume.CorruptError, match=r"a\.keras"):
+            relume.load(archive)
+
+
+def test_a_file_cannot_have_another_read(tmp_path):
+    (other := tmp_path / "other").write_bytes(b"1234")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("w", (4,), np.uint8, external=[(str(other), 0, 4)])
+    with pytest.raises(relume.UnsupportedError, match="another file"):
+        relume.load(tmp_path / "a.h5")
