@@ -1,1 +1,6 @@
-"""Part of relume."""
+"""Tests a backend against each clause of docs/contract.md. `strategies` holds the inputs."""
+
+from relume_conformance._entry import main, tests
+from relume_conformance._kits import FormatKit, GroupKit, Kit
+
+__all__ = ["FormatKit", "GroupKit", "Kit", "main", "tests"]

@@ -1,0 +1,94 @@
+"""Clauses on a framework's models: which parameters train, and which are one."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+from numpy.typing import NDArray
+
+import relume
+from relume_conformance import strategies
+from relume_conformance._checks.arrays import checkpoint_of
+from relume_conformance._compare import refused, require, same
+from relume_conformance._trial import Trial
+
+Weights = dict[str, NDArray[Any]]
+NAMES = ("first", "second", "third")
+WIDTH = 4
+
+
+def new_weights(seed: int, names: Iterable[str] = NAMES) -> Weights:
+    values = np.random.default_rng(seed).normal(0, 0.7, (len(NAMES), WIDTH, WIDTH))
+    return {name: values[NAMES.index(name)].astype(np.float32) for name in names}
+
+
+def weights_of(kit: Any, model: object) -> Weights:
+    return {name: np.array(values) for name, values in sorted(kit.weights(model).items())}
+
+
+def _leaves(path: Path, weights: Weights) -> dict[str, list[relume.Leaf]]:
+    """Find the leaves that hold each parameter by their values, since IDs are the framework's."""
+    with relume.open(path) as checkpoint:
+        data = {leaf: checkpoint.read(name).tobytes() for name, leaf in checkpoint.leaves.items()}
+    found = {
+        name: [leaf for leaf in data if data[leaf] == values.tobytes()]
+        for name, values in weights.items()
+    }
+    require(all(found.values()), f"not every parameter was saved: {found}")
+    return found
+
+
+def _model(kit: Any, seed: int, mask: dict[str, bool]) -> Any:
+    return kit.model(new_weights(seed), [name for name in mask if not mask[name]])
+
+
+def trainable_ids(trial: Trial) -> None:
+    def check(case: tuple[dict[str, bool], dict[str, bool]]) -> None:
+        before, now = case
+        path = checkpoint_of(trial, {"model": _model(kit, 0, before)})
+        leaves = {name: found[0] for name, found in _leaves(path, new_weights(0)).items()}
+        flags = {name: leaf.trainable for name, leaf in leaves.items()}
+        same(dict.fromkeys(NAMES) if unknown else before, flags, "what the checkpoint says trains")
+        target = _model(kit, 1, now)
+        changed = [leaves[name].path for name in NAMES if before[name] != now[name] and not unknown]
+        if changed:
+            with refused(relume.ContractError, "a change in what trains", *changed):
+                relume.restore(path, {"model": target})
+        restored = relume.restore(path, {"model": target}, check_trainable=not changed)
+        same(new_weights(0), weights_of(kit, restored["model"]), "the restored weights")
+
+    kit, unknown = trial.subject.kit, trial.lacks("trainable")
+    frozen = [{name: name != one for name in NAMES} for one in NAMES]
+    trial.each([(frozen[0], frozen[0]), (frozen[0], frozen[1])], check)
+    trial.for_all(st.tuples(strategies.masks(NAMES), strategies.masks(NAMES)), check, cost=2)
+
+
+def ties(trial: Trial) -> None:
+    def model(seed: int, pair: tuple[str, str] | None) -> tuple[Weights, Any]:
+        weights = new_weights(seed)
+        if pair:
+            weights[pair[1]] = weights[pair[0]]
+        return weights, kit.model(weights, ())
+
+    def check(pair: tuple[str, str]) -> None:
+        weights, tied = model(0, pair)
+        path = checkpoint_of(trial, {"model": tied})
+        leaves = _leaves(path, weights)[pair[0]]
+        stored = [leaf for leaf in leaves if leaf.tied_to is None]
+        target = relume.restore(path, {"model": model(1, pair)[1]})["model"]
+        same(weights, weights_of(kit, target), "the restored weights")
+        if untied:
+            require(stored == leaves, "it ties arrays, and does not declare ties")
+            return
+        require(len(stored) == 1, f"a shared parameter was stored as each of {stored}")
+        again = _leaves(checkpoint_of(trial, {"model": target}), weights)[pair[0]]
+        require(sum(leaf.tied_to is None for leaf in again) == 1, "the restore undid the tie")
+        loose = relume.restore(path, {"model": model(1, None)[1]})["model"]
+        same(weights, weights_of(kit, loose), "tied weights in an untied model")
+        with refused(relume.ContractError, "restoring two values into one tied parameter"):
+            relume.restore(checkpoint_of(trial, {"model": model(2, None)[1]}), {"model": target})
+
+    kit, untied = trial.subject.kit, trial.lacks("ties")
+    trial.each([("first", "third"), ("second", "third")], check)

@@ -1,0 +1,87 @@
+"""The two ways to run the suite: as a command, and in pytest."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+from textwrap import indent
+
+from relume_conformance._report import Result, Task, as_json, as_junit, printable, verdict
+from relume_conformance._runner import CannotRun, Worker, plan
+
+File = str | os.PathLike[str] | None
+
+
+def main(
+    names: Iterable[str],
+    json: File = None,
+    junit: File = None,
+    seed: int | None = None,
+    examples: int | None = None,
+) -> int:
+    """Test installed backends, print the report, and write it to the files given.
+
+    The result is 0 if every backend conforms, 1 if not, and 2 if the suite could not run.
+    """
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    files = [(Path(file), form) for file, form in ((json, as_json), (junit, as_junit)) if file]
+    try:
+        for file, _ in files:
+            # An earlier run's report must not pass for this one's.
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(b"")
+        if not names:
+            raise CannotRun("name at least one backend")
+        plans = [plan(name, seed, examples) for name in names]
+        results = [result for tasks in plans for result in _run_aloud(tasks)]
+        for file, form in files:
+            file.write_bytes(form(results))
+    except (CannotRun, OSError) as error:
+        print(printable(f"could not run: {error}"), file=sys.stderr)
+        return 2
+    return int(any(result.failed for result in results))
+
+
+def _run_aloud(tasks: list[Task]) -> list[Result]:
+    results: list[Result] = []
+    with closing(Worker()) as worker:
+        for task in tasks:
+            if not results or results[-1].task.subject != task.subject:
+                print(task.subject)
+            results.append(result := worker.run(task))
+            print(result.line(), flush=True)
+            if result.failed:
+                print(indent(result.details(), " " * 7))
+    print(verdict(results), flush=True)
+    return results
+
+
+def tests(
+    name: str, *, seed: int | None = None, examples: int | None = None
+) -> Callable[..., None]:
+    """Give a pytest test with an item for each clause: `test_mine = tests("mine")`."""
+    import pytest
+
+    try:
+        cases = {
+            f"{task.role}-{task.name}-{task.clause}": task for task in plan(name, seed, examples)
+        }
+        obstacle = ""
+    except CannotRun as error:
+        cases, obstacle = {}, f"could not run: {error}"
+    worker = Worker()
+    atexit.register(worker.close)
+
+    def test(clause: str) -> None:
+        if obstacle:
+            pytest.fail(obstacle, pytrace=False)
+        result = worker.run(cases[clause])
+        print(result.line())
+        if clause == [*cases][-1]:
+            worker.close()
+        if result.failed:
+            pytest.fail(f"{result.task.clause} {result.task.title}: {result.details()}", False)
+
+    return pytest.mark.parametrize("clause", [*cases] or [name])(test)
