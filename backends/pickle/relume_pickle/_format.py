@@ -7,7 +7,7 @@ from functools import partial
 from relume import UnsupportedError
 from relume.foreign import Span, SpanReader, Unpickler, parsing
 from relume.plugin import Location, Reader, Record, Team, foreign_record
-from relume_pickle import _jax, _own
+from relume_pickle import _jax, _own, _torch
 from relume_pickle._marks import GZIP
 
 
@@ -19,7 +19,7 @@ class PickleFormat:
                 file = Span.spool(gzip.GzipFile(fileobj=file.stream()), location)
         if _own.is_own(file):
             return _own.OwnReader(file)
-        unpickler = Unpickler(file, _jax.RULES)
+        unpickler = Unpickler(file, _jax.RULES | _torch.RULES)
         rest = file.part(unpickler.size, file.size - unpickler.size)
         if rest.size > 2 or rest.read().strip():
             raise UnsupportedError(

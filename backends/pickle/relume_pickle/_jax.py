@@ -43,11 +43,20 @@ _OPTAX_MODULES = (
 
 
 def _array(call: Call, unpickler: Unpickler) -> object:
-    function, args, state, _ = call.args
+    function, args, state, description = call.args
     array = unpickler.read(Call(function.name, args, state))
     if isinstance(array, Array):
         # One immutable array under two names is not a tie.
         array.framework, array.storage = "jax", None
+        array.variant = "weak" if unpickler.read(description).get("weak_type") else ""
+    return array
+
+
+def _key(call: Call, unpickler: Unpickler) -> object:
+    fields = unpickler.fields(call)
+    array, algorithm = fields["_base_array"], fields.get("_impl") or fields["impl"]
+    # The algorithm is a named tuple, in which the name follows a shape and four functions.
+    array.variant = "key:" + algorithm[5]
     return array
 
 
@@ -69,6 +78,8 @@ RULES = {
     "jax._src.array:_reconstruct_array": _array,
     "jax.experimental.array:_reconstruct_array": _array,
     "jax._src.device_array:reconstruct_device_array": _array,
+    "jax._src.prng:PRNGKeyArray": _key,
+    "jax._src.random.prng:PRNGKeyArray": _key,
     "flax.core.frozen_dict:FrozenDict": _frozen_dict,
     **{
         f"optax.{module}:{name}": _optax_state

@@ -10,6 +10,7 @@ def relume_backend() -> Backend:
         name="pickled",
         factory="relume_pickle._pickled:PickleFramework",
         modules=("relume_pickle",),
+        kit="relume_pickle._kit:Kit",
     )
     files = FormatSpec(
         name="pickle",

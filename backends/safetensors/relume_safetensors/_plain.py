@@ -4,6 +4,7 @@ A file that relume writes has a manifest among its metadata. Other tools ignore 
 back the nesting, the ties and the plain values.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from relume import UnsupportedError
-from relume.foreign import Span, SpanReader, loose_record, parsing, read_shards
+from relume.foreign import Span, SpanReader, file_in, loose_record, parsing, read_shards
 from relume.plugin import (
     Box,
     Leaf,
@@ -29,12 +30,14 @@ from relume_safetensors._plain_file import ALL_TAGS, METADATA, Contents, list_te
 from relume_safetensors._plain_folder import INDEX_SUFFIX, main_file
 
 _MANIFEST = "relume"
+_LOOKS_LIKE_MANIFEST = re.compile(r'{"version": \d+, "checksum": ')
 _BYTES_AT_ONCE = 16 << 20
 
 
 class PlainFormat:
     def open(self, location: Location, *, trust: bool) -> Reader:
-        location = main_file(location) or location
+        if name := main_file(location):
+            location = file_in(location, name, location)
         files: list[Span] = []
         metadata: dict[str, str] = {}
 
@@ -49,7 +52,10 @@ class PlainFormat:
             return SpanReader(foreign_record(arrays, metadata), *files)
         contents = read(location)
         # Another tool that rewrites a file may keep a stale manifest, but not our padding.
-        if _MANIFEST in contents.metadata and not contents.data_start % ALIGNMENT:
+        if not contents.data_start % ALIGNMENT and any(
+            key == _MANIFEST or _LOOKS_LIKE_MANIFEST.match(text)
+            for key, text in contents.metadata.items()
+        ):
             return _OwnReader(files[0], contents)
         return SpanReader(foreign_record(contents.arrays, metadata), *files)
 
@@ -59,10 +65,11 @@ class PlainFormat:
         leaves, end = sorted(names, key=lambda leaf: -leaf.dtype.itemsize), 0
         tensors = {}
         for leaf in leaves:
-            if leaf.dtype not in ALL_TAGS:
+            raw_bits = leaf.framework == "torch" and leaf.variant
+            if raw_bits or leaf.dtype not in ALL_TAGS:
                 raise UnsupportedError(
-                    f"{leaf.path} is {leaf.dtype}, which safetensors lacks; convert it, or use the "
-                    "default format"
+                    f"{leaf.path} is {raw_bits or leaf.dtype}, which has no place in safetensors; "
+                    "convert it, or use the default format"
                 )
             tensors[names[leaf]] = Tensor(
                 ALL_TAGS[leaf.dtype], leaf.shape, (end, end := end + leaf.nbytes)

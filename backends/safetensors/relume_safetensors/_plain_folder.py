@@ -3,17 +3,20 @@
 from relume.plugin import Location
 
 INDEX_SUFFIX = ".safetensors.index.json"
-_USUAL_NAMES = ("model", "adapter_model", "diffusion_pytorch_model")
+_USUAL_NAMES = {
+    f"{name}.safetensors" for name in ("model", "adapter_model", "diffusion_pytorch_model")
+}
 
 
-def main_file(folder: Location) -> Location | None:
-    """Give the file that stands for a folder, if there is exactly one."""
-    usual = [f"{name}.safetensors" for name in _USUAL_NAMES]
-    names = [name for name in folder.names if name.endswith(INDEX_SUFFIX) or name in usual]
-    # An index outranks the only shard that it names.
-    if len(names) == 2 and names[1] == f"{names[0]}.index.json":
-        names = names[1:] if not any("-of-" in name for name in folder.names) else []
-    return folder / names[0] if len(names) == 1 else None
+def main_file(folder: Location) -> str | None:
+    """Name the file that stands for a folder, if there is exactly one."""
+    indexes = [name for name in folder.names if name.endswith(INDEX_SUFFIX)]
+    files = [name for name in folder.names if name.endswith(".safetensors")]
+    if not indexes:
+        return files[0] if len(files) == 1 and files[0] in _USUAL_NAMES else None
+    # A whole model beside the shards of one is left from another save, and either may be stale.
+    is_ambiguous = len(files) > 1 and indexes[0].removesuffix(".index.json") in files
+    return indexes[0] if len(indexes) == 1 and not is_ambiguous else None
 
 
 def recognise(location: Location) -> int:

@@ -28,7 +28,7 @@ def relume_backend() -> Backend:
     plain = FormatSpec(
         name="safetensors",
         factory="relume_safetensors._plain:PlainFormat",
-        capabilities=frozenset({"write", "overwrite", "remote"}),
+        capabilities=frozenset({"write", "overwrite", "checksums", "remote"}),
         recognise=recognise,
         suffixes=(".safetensors",),
     )

@@ -124,7 +124,19 @@ def _scalar(call: Call, unpickler: Unpickler) -> object:
 def _generator(call: Call, unpickler: Unpickler) -> object:
     """A random generator becomes its state, which is how relume saves one."""
     state = unpickler.read(call.args[0] if call.state is None else call.state)
-    return state[0] if type(state) is tuple else state
+    if type(state) is not tuple:
+        return state
+    return state[0] | ({"seeds": state[1]} if state[1] else {})
+
+
+def _seeds(call: Call, unpickler: Unpickler) -> object:
+    entropy, spawned, _, pool_size, key = unpickler.read(call.state)
+    return {
+        "entropy": entropy,
+        "spawn_key": key,
+        "pool_size": pool_size,
+        "n_children_spawned": spawned,
+    }
 
 
 RULES: dict[str, Callable[[Call, Unpickler], object]] = {
@@ -133,6 +145,7 @@ RULES: dict[str, Callable[[Call, Unpickler], object]] = {
     "numpy:_frombuffer": _frombuffer,
     "numpy:ndarray": _ndarray,
     "numpy:scalar": _scalar,
+    "numpy.random.bit_generator:__pyx_unpickle_SeedSequence": _seeds,
     **{
         f"numpy.random._pickle:__{kind}_ctor": _generator
         for kind in ("generator", "bit_generator", "randomstate")

@@ -24,13 +24,13 @@ def file_in(folder: Location, name: str, named_by: object) -> Location:
     path = PureWindowsPath(name)
     if path.anchor or ".." in path.parts or not name.isprintable() or len(name.encode()) > 255:
         raise CorruptError(f"{named_by} names {name[:200]!a}, which is not a file in its folder")
-    if (folder / name).size() is None:
-        raise CorruptError(f"{folder / name} is missing, though {named_by} names it; copy it too")
-    if (head := (folder / name).head).startswith(b"version https://git-lfs"):
-        raise CorruptError(f"{folder / name} is a Git LFS pointer; run `git lfs pull`")
-    if not head:
-        raise CorruptError(f"{folder / name} is an empty file; its download was cut short")
-    return folder / name
+    if (size := (file := folder / name).size()) is None:
+        raise CorruptError(f"{file} is missing, though {named_by} names it; copy it too")
+    if not size:
+        raise CorruptError(f"{file} is an empty file; its save or its download was cut short")
+    if size < 1024 and file.head.startswith(b"version https://git-lfs"):
+        raise CorruptError(f"{file} is a Git LFS pointer, not the file; run `git lfs pull`")
+    return file
 
 
 def read_shards(index: Location, read: Callable[[Location], Mapping[str, Any]]) -> dict[str, Any]:

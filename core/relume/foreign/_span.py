@@ -49,7 +49,7 @@ class _File:
     def __init__(self, file: IO[bytes], where: object) -> None:
         self.where, self._file, self._lock = where, file, Lock()
         # A read by position needs no lock, and does not disturb a forked child's reads.
-        self._by_position = hasattr(os, "preadv") and hasattr(file, "raw")
+        self._by_position = hasattr(os, "preadv") and type(getattr(file, "raw", None)) is io.FileIO
         self.close = weakref.finalize(self, file.close)
 
     def fill(self, start: int, buffer: memoryview) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -46,13 +47,14 @@ class Unpickler:
 
     def load(self, trusted: Callable[[], object] | None = None) -> Any:
         """Give the value. `trusted` unpickles for real, and is used if that would give more."""
-        with parsing(self.where):
-            try:
+        try:
+            with parsing(self.where):
                 value = self.read(self._root)
-            except UnsupportedError:
-                if not trusted:
-                    raise
-                return trusted()
+        except UnsupportedError:
+            if trusted:
+                with suppress(Exception):
+                    return trusted()
+            raise
         if trusted and self._met_unknown:
             try:
                 return trusted()
@@ -177,6 +179,8 @@ def _defaultdict(call: Call, unpickler: Unpickler) -> object:
 
 def _items(call: Call, unpickler: Unpickler) -> list[Any]:
     first = unpickler.read(call.args[0]) if call.args else ()
+    if type(first) not in (list, tuple):
+        raise ValueError("the items of a container are not a list")
     return [*first, *map(unpickler.read, call.items)]
 
 

@@ -13,10 +13,10 @@ _HUGGING_FACE_NAMES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pyto
 _RECORD = re.compile(rb"/(data\.pkl|data/\d+|\.format_version|byteorder)")
 
 
-def main_file(folder: Location) -> Location | None:
-    """Give the file that stands for a Hugging Face folder, if there is exactly one."""
+def main_file(folder: Location) -> str | None:
+    """Name the file that stands for a Hugging Face folder, if there is exactly one."""
     names = [n for n in folder.names if n in _HUGGING_FACE_NAMES or n.endswith(INDEX_SUFFIX)]
-    return folder / names[0] if len(names) == 1 else None
+    return names[0] if len(names) == 1 else None
 
 
 def _is_torch(location: Location) -> int:
@@ -39,7 +39,7 @@ FORMATS: tuple[FormatSpec, ...] = (
     FormatSpec(
         name="torch",
         factory="relume_torch._formats.pt:TorchFormat",
-        capabilities=frozenset({"write", "overwrite", "remote"}),
+        capabilities=frozenset({"write", "overwrite", "checksums", "remote"}),
         recognise=_is_torch,
         suffixes=(".pt", ".pth"),
     ),

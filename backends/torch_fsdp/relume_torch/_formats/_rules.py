@@ -29,10 +29,22 @@ DTYPES: dict[str, np.dtype[Any]] = {
 """The dtypes that torch and NumPy both have, by their name in each."""
 
 _STORAGES = {
-    "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32",
-    "Long": "int64", "Half": "float16", "Float": "float32", "Double": "float64",
-    "BFloat16": "bfloat16", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
-    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8",
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "BFloat16": "bfloat16",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
 }
 
 
@@ -68,6 +80,20 @@ def _subclass(call: Call, unpickler: Unpickler) -> object:
     return unpickler.read(Call(function.name, args, None if is_tensor else state))
 
 
+def _sparse(call: Call, unpickler: Unpickler) -> object:
+    """Give the parts under the names that relume saves them by."""
+    layout, parts = unpickler.read(call.args)
+    if layout != "torch.sparse_coo":
+        starts, indices, values, size = parts
+        return Fields(
+            sparse_layout=layout, size=size, starts=starts, indices=indices, values=values
+        )
+    indices, values, size, *rest = parts
+    return Fields(
+        sparse_layout=layout, size=size, indices=indices, values=values, coalesced=any(rest)
+    )
+
+
 def _first_argument(call: Call, unpickler: Unpickler) -> object:
     return unpickler.read(call.args[0])
 
@@ -87,6 +113,7 @@ RULES = {
     "torch.tensor:_rebuild_from_type": _subclass,
     "torch._tensor:_rebuild_from_type": _subclass,
     "torch.serialization:_get_layout": _first_argument,
+    "torch._utils:_rebuild_sparse_tensor": _sparse,
     "torch:Size": _first_argument,
     "torch:device": _device,
 }

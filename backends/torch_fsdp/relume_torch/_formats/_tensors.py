@@ -16,7 +16,8 @@ _MAX_INT_BITS = 2000
 
 
 def has_dtype(leaf: Leaf) -> bool:
-    return leaf.dtype.isnative and leaf.dtype.name in DTYPES
+    is_raw_bits = leaf.framework == "torch" and leaf.variant
+    return leaf.dtype.isnative and leaf.dtype.name in DTYPES and not is_raw_bits
 
 
 def tensors_of(record: Record) -> dict[Leaf, torch.Tensor]:

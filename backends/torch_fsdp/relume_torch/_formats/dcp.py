@@ -1,7 +1,6 @@
 """The folders of `torch.distributed.checkpoint`. One that relume writes has a manifest in it."""
 
 import hashlib
-import os
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -48,6 +47,11 @@ class _Storage(msgspec.Struct):
 class DcpFormat:
     def open(self, location: Location, *, trust: bool) -> Reader:
         if (location / DCP_METADATA).size() is None:
+            if f"__0{DCP_METADATA}" in location.names:
+                raise UnsupportedError(
+                    f"{location} was saved with use_collectives=False, so no file describes the "
+                    "whole of it; load it with DCP, and save it again"
+                )
             raise UnfinishedError(
                 f"{location} has no {DCP_METADATA}: its save never finished, or a copy left that "
                 "hidden file behind"
@@ -80,7 +84,11 @@ class DcpFormat:
             writer = Writer(path, sync_files=False, per_thread_copy_ahead=0)
             with storage_errors(), warnings.catch_warnings(action="ignore"):
                 dcp.save(state, storage_writer=writer, no_dist=True)
-            files = {name: _checksum(Location(path) / name) for name in os.listdir(path)}
+            files = {
+                file.name: _checksum(Location(file))
+                for file in Path(path).iterdir()
+                if file.stat().st_size
+            }
             manifest = encode_manifest(record, _Storage(writer.save_id, names, files))
             Path(path, MANIFEST).write_bytes(manifest)
 
@@ -95,7 +103,8 @@ def _for_dcp(record: Record, tensor_of: Any, loadable: Any) -> tuple[Any, dict[s
             names[node.name] = name
             return tensor_of(node)
         if isinstance(node, dict):
-            return children(node.items(), f"{name}.")
+            # DCP would drop an empty one, and then fail on the hole that it leaves in a list.
+            return children(node.items(), f"{name}.") or None
         if not _is_flattened(node):
             return loadable(node)
         # DCP looks inside lists but not tuples, and names their items as it does those of dicts.

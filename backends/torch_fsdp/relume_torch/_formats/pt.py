@@ -8,7 +8,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from relume import UnsupportedError
-from relume.foreign import Span, SpanArray, SpanReader, loose_record, parsing, read_shards
+from relume.foreign import Span, SpanArray, SpanReader, file_in, loose_record, parsing, read_shards
 from relume.plugin import (
     Leaf,
     Location,
@@ -26,7 +26,8 @@ from relume_torch._formats._archive import MANIFEST, Archive, read_archive
 
 class TorchFormat:
     def open(self, location: Location, *, trust: bool) -> Reader:
-        location = main_file(location) or location
+        if name := main_file(location):
+            location = file_in(location, name, location)
         files: list[Span] = []
         archives: list[Archive] = []
 
@@ -54,8 +55,10 @@ class TorchFormat:
         shown = set(in_order := _leaves(record))
         for leaf in record.leaves.values():
             if leaf not in shown or not has_dtype(leaf):
-                what = f"is {leaf.dtype}, which torch lacks" if leaf in shown else "differs by rank"
-                raise UnsupportedError(f"{leaf.path} {what}; use the default format")
+                what = f"is {leaf.variant or leaf.dtype}" if leaf in shown else "differs by rank"
+                raise UnsupportedError(
+                    f"{leaf.path} {what}, which a .pt file cannot keep; use the default format"
+                )
         tensors = tensors_of(record)
         tree = loadable(materialise(record.tree, lambda leaf: tensors[record.owner(leaf)]))
         if len(_instances(tree, torch.Tensor)) != len(in_order):

@@ -1,0 +1,197 @@
+import argparse
+import json
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import relume
+from exact_trees import assert_exact
+from format_support import Trap, assert_exact_or_refused, awkward_state, each_flip, run_without
+from relume.plugin import Box
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["zip", "legacy"])
+def save(request, path):
+    def save(value):
+        torch.save(value, path, _use_new_zipfile_serialization=request.param == "zip")
+        return path
+
+    return save
+
+
+def make_model():
+    model = torch.nn.Sequential(
+        torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3)
+    )
+    model[2].weight = model[0].weight
+    model.register_buffer("cache", torch.zeros(1), persistent=False)
+    return model
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_views_of_one_storage(save):
+    base, waves = torch.arange(24.0).reshape(4, 6), torch.tensor([1 + 2j])
+    views = [
+        base,
+        base.T,
+        base[1:, ::2],
+        base[2, 3],
+        base[0].expand(2, 6),
+        base[:0],
+        base.view(4, 6),
+    ]
+    views += [waves.conj(), (2 * waves).conj().imag, torch.nn.Parameter(base + 1)]
+    found = relume.load(save(views))
+    assert_exact(found, [view.detach().resolve_conj().resolve_neg().numpy() for view in views])
+    assert found[6] is found[0]
+
+
+def test_any_box_of_a_large_transposed_tensor(path):
+    torch.save(values := torch.arange(2200 * 2200, dtype=torch.int32).reshape(2200, -1).T, path)
+    array = relume.open(path).leaves[""].array
+    for box in (Box.whole(array.shape), Box((5, 7), (2000, 3)), Box((9, 1), (1, 2199))):
+        assert_exact(array.get(box), values.numpy()[box.slices()])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "uint16", "bool", "complex128"])
+def test_dtypes(path, name):
+    torch.save(torch.tensor([0, 1]).to(getattr(torch, name)), path)
+    assert_exact(relume.load(path), np.array([0, 1]).astype(getattr(ml_dtypes, name, name)))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_fits_a_live_one(save, layout):
+    path = save({"w": torch.eye(3).to_sparse(layout=layout)})
+    target = relume.restore(path, {"w": torch.zeros(3, 3).to_sparse(layout=layout)})
+    assert_same(target["w"].to_dense(), torch.eye(3))
+
+
+def test_what_the_default_torch_load_refuses(save):
+    state = np.random.RandomState(1).get_state()
+    extras = {"rng": state, "best": np.float64(0.5), "size": torch.Size([2])}
+    path = save(extras | {"args": argparse.Namespace(on=torch.device("cuda:1"), as_=torch.half)})
+    expected = extras | {"size": (2,), "args": {"on": "cuda:1", "as_": "torch.float16"}}
+    assert_exact(relume.load(path), expected)
+
+
+def test_tensors_from_a_gpu_are_read_on_the_host(save, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    path = save({"w": torch.ones(2)})
+    assert b"cuda:3" in path.read_bytes()
+    assert_same(relume.restore(path, {"w": torch.zeros(2)}), {"w": torch.ones(2)})
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_whole_pickled_module_fits_a_live_one(save, trust):
+    path = save({"model": (model := make_model())})
+    target = relume.restore(path, {"model": make_model()}, trust=trust)
+    assert_same(target["model"].state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*bound by position")
+def test_an_ordinary_training_checkpoint_resumes(save):
+    def make():
+        return {"model": (model := make_model()), "opt": torch.optim.Adam(model.parameters())}
+
+    state = make()
+    state["model"](torch.randn(4, 3)).square().sum().backward()
+    state["opt"].step()
+    target = relume.restore(save({name: item.state_dict() for name, item in state.items()}), make())
+    assert_same(target["model"].state_dict(), state["model"].state_dict())
+    assert_same(target["opt"].state_dict()["state"], state["opt"].state_dict()["state"])
+
+
+def test_nothing_runs_without_trust(save, tmp_path):
+    path = save({"w": torch.ones(1), "trap": Trap(tmp_path / "sprung")})
+    assert relume.load(path)["w"] == 1
+    assert not (tmp_path / "sprung").exists()
+    assert relume.load(path, trust=True)["w"] == 1
+    assert (tmp_path / "sprung").exists()
+
+
+def test_a_cut_file_is_refused_when_it_is_opened(save):
+    path = save({"w": torch.ones(100)})
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(relume.CorruptError):
+        relume.open(path)
+
+
+def test_a_flipped_bit_in_a_storage_names_its_leaf_even_in_a_view(path):
+    torch.save({"view": torch.full((100,), 7, dtype=torch.uint8)[:3]}, path)
+    path.write_bytes(path.read_bytes().replace(b"\7" * 100, b"\7" * 99 + b"\6"))
+    with pytest.raises(relume.CorruptError, match=r"view: .*CRC"):
+        relume.load(path)
+
+
+def test_an_archive_that_was_zipped_again(path, tmp_path):
+    torch.save({"w": torch.ones(100)}, tmp_path / "first.pt")
+    source = zipfile.ZipFile(tmp_path / "first.pt")
+    with source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in source.namelist():
+            archive.writestr(name, source.read(name))
+    assert_exact(relume.load(path), {"w": np.ones(100, np.float32)})
+
+
+def test_a_hugging_face_folder_of_bin_shards(tmp_path):
+    torch.save({"a": torch.ones(1)}, tmp_path / "1.bin")
+    torch.save({"b": torch.zeros(1)}, tmp_path / "2.bin")
+    index = {"weight_map": {"a": "1.bin", "b": "2.bin"}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert relume.load(tmp_path) == {"a": 1, "b": 0}
+
+
+def test_reading_needs_no_torch_and_writing_names_the_extra(tmp_path):
+    torch.save({"w": torch.arange(2)}, tmp_path / "old.pt")
+    (tmp_path / "dcp").mkdir()
+    (tmp_path / "dcp" / "__0_0.distcp").touch()
+    code = """
+import os, relume
+os.chdir(sys.argv[1])
+print(relume.load("old.pt")["w"])
+for attempt in (lambda: relume.save("new.pt", {}), lambda: relume.open("dcp")):
+    try:
+        attempt()
+    except relume.UnsupportedError as error:
+        print(str(error).split()[-1])
+"""
+    assert run_without(["torch"], code, tmp_path) == "[0 1]\nrelume[torch]\nrelume[torch]"
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_default_torch_load_opens_what_we_write(tmp_path, mmap):
+    relume.save(tmp_path / "a.pt", awkward_state() | {"model": (model := make_model())})
+    found = torch.load(tmp_path / "a.pt", mmap=mmap)
+    assert list(found) == [*awkward_state(), "model"]
+    assert found["embed"] is found["head"]
+    assert found["half"].dtype == torch.bfloat16
+    (other := make_model()).load_state_dict(found["model"])
+    assert_same(other.state_dict(), model.state_dict())
+
+
+def test_what_we_write_comes_back_exactly(tmp_path):
+    relume.save(tmp_path / "a.pt", awkward_state(), metadata={"step": 3})
+    assert_exact(found := relume.load(tmp_path / "a.pt"), awkward_state())
+    assert found["embed"] is found["head"]
+    assert relume.open(tmp_path / "a.pt").metadata == {"step": 3}
+
+
+def test_a_flipped_bit_in_our_own_file_never_gives_a_wrong_value(tmp_path):
+    relume.save(file := tmp_path / "a.pt", state := {"w": np.arange(2.0), "r": range(2)})
+    for _ in each_flip(file):
+        assert_exact_or_refused(file, state)
+
+
+@pytest.mark.parametrize(
+    "values", [np.zeros(1, ml_dtypes.int4), torch.zeros(1, dtype=torch.float4_e2m1fn_x2)]
+)
+def test_a_dtype_that_it_cannot_keep_is_refused_by_path(tmp_path, values):
+    with pytest.raises(relume.UnsupportedError, match="layer/w"):
+        relume.save(tmp_path / "a.pt", {"layer": {"w": values}})
