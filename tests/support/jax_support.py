@@ -1,5 +1,7 @@
 """What the tests of the JAX backend share."""
 
+import hashlib
+
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -31,3 +33,12 @@ def assert_same(found, expected):
 def round_trip(path, state, target, **options):
     relume.save(path, state, overwrite=True)
     return relume.restore(path, target, **options)
+
+
+def fingerprints(tree):
+    """The arrays of a tree, as the samples' expected.json lists them."""
+    return sorted(
+        f"{leaf.dtype}{list(leaf.shape)} {hashlib.sha256(leaf.tobytes()).hexdigest()[:16]}"
+        for leaf in jax.tree.leaves(tree)
+        if isinstance(leaf, np.ndarray)
+    )

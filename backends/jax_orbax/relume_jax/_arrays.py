@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from copy import copy
 from functools import lru_cache
 from math import prod
@@ -16,10 +16,7 @@ from numpy.typing import NDArray
 from relume import UnsupportedError
 from relume.plugin import Array, Box, Branch, Leaf, Scope
 from relume_jax import _private
-
-WEAK = "weak"
-KEY = "key:"
-"""The variant of a typed key is this, and then the name of its algorithm."""
+from relume_jax._variants import KEY, WEAK
 
 _ALIGNMENT = 64
 
@@ -101,8 +98,8 @@ class JaxArray(Array):
         else:
             held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
             device = self._shards.devices[self._shards.by_device.index(held)]
-            shards = self._data.addressable_shards
-            values = np.asarray(next(shard for shard in shards if shard.device is device).data)
+            shards = _private.shards_of(self._data)
+            values = np.asarray(next(shard for shard in shards if shard.device is device))
         return values if box == held else values[box.slices(held)]
 
     def buffer(self, box: Box) -> NDArray[Any]:
@@ -113,13 +110,21 @@ class JaxArray(Array):
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         self._filled[box] = buffer
 
+    def memory(self) -> Collection[Hashable]:
+        # Two arrays can share device memory, as after a `device_put` that had nothing to move.
+        return [shard.unsafe_buffer_pointer() for shard in self._live_shards()]
+
+    def _live_shards(self) -> list[Any]:
+        shards = [] if self._data is None else _private.shards_of(self._data)
+        return [shard for shard in shards if not shard.is_deleted()]
+
     def release(self) -> None:
-        # One array may stand at several paths.
-        if self._data is not None and not self._data.is_deleted():
+        # One array may stand at several paths, and so be gone already.
+        if self._live_shards():
             self._data.delete()
 
     def finish(self) -> object:
-        filled, self._filled, self._data = self._filled, {}, None
+        filled, self._filled = self._filled, {}
         # Empty boxes are never filled.
         shards = [filled[box] if box.size else self.buffer(box) for box in self._shards.by_device]
         made = _private.assemble(
@@ -129,6 +134,7 @@ class JaxArray(Array):
         )
         if isinstance(self._layout, Layout) and shards and made.format.layout != self._layout:
             made = jax.device_put(made, Format(self._layout, self._sharding))
+        self._data = made
         return made if self._key is None else jax.random.wrap_key_data(made, dtype=self._key)
 
     def like(self, leaf: Leaf) -> JaxArray:

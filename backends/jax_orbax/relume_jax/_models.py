@@ -8,7 +8,7 @@ from flax import nnx
 from relume.plugin import Branch, Fields, Scope
 from relume_jax import _private
 from relume_jax._arrays import HeldArray, RefArray, require_values
-from relume_jax._trees import branch, describe_box, flatten
+from relume_jax._trees import describe_box, flatten
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
 
@@ -84,7 +84,7 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
                 vars(module)[str(name)] = restored[name]
         return module
 
-    return branch(content, rebuild, role="buffer")
+    return Branch(content, rebuild, role="buffer")
 
 
 def _attributes(module: Any) -> dict[Any, Any]:

@@ -24,6 +24,14 @@ def assemble(
     return pxla.batched_device_put(kind, sharding, shards, devices, committed, enable_x64=True)
 
 
+def shards_of(array: Any) -> Sequence[Any]:
+    """Give an array's parts on this process's devices, or none if it has been deleted.
+
+    `addressable_shards` makes a reference cycle, which would keep the memory until a collection.
+    """
+    return array._arrays or ()
+
+
 def default_sharding() -> Any:
     return jax.sharding.SingleDeviceSharding(pxla.get_default_device())
 

@@ -69,8 +69,8 @@ def describe_optax_state(state: Any) -> Branch:
         by_position = isinstance(scope.saved, list | tuple)
         return fields(state, dict(enumerate(state)) if by_position else state._asdict(), scope)
 
-    role = "slot" if type(state).__name__.endswith("State") else None
-    return branch(content, lambda restored: type(state)(*restored.values()), role=role)
+    role: Any = "slot" if type(state).__name__.endswith("State") else None
+    return Branch(content, lambda restored: type(state)(*restored.values()), role=role)
 
 
 def describe_frozen_dict(frozen: Any) -> Branch:
@@ -93,8 +93,4 @@ def describe_box(
         nested = isinstance(saved, dict) and [*saved] == ["value"] and not isinstance(inner, dict)
         return Fields(value=inner) if nested else inner
 
-    return branch(unbox, lambda got: rebuild(got["value"] if nested else got), role=role)
-
-
-def branch(content: Any, rebuild: Any, role: Any) -> Branch:
-    return Branch(content, rebuild, **({"role": role} if hasattr(Branch, "role") else {}))
+    return Branch(unbox, lambda got: rebuild(got["value"] if nested else got), role=role)

@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax_support import assert_same, round_trip, sharding
 
 import relume
+from jax_support import assert_same, round_trip, sharding
 
 
 class Net(nnx.Module):
@@ -166,6 +166,7 @@ def test_all_that_a_module_may_hold(path):
 def test_a_variable_keeps_its_sharding_and_lets_go_of_its_old_array(path):
     target = Holder(w=nnx.Param(jax.device_put(full(0), sharding((4,), "x"))))
     old = weakref.ref(target.w[...])
+    round_trip(path, Holder(w=nnx.Param(full(1))), target)
+    assert old() is None
     round_trip(path, Holder(w=nnx.Param(full(1).astype(jnp.bfloat16))), target, cast="saved")
     assert (target.w.sharding, target.w.dtype) == (sharding((4,), "x"), jnp.bfloat16)
-    assert old() is None

@@ -1,0 +1,120 @@
+"""The msgpack files of `flax.serialization`, which older releases of Orbax wrote too."""
+
+import mmap
+import weakref
+from math import prod
+from threading import Lock
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import CorruptError, UnsupportedError
+from relume.plugin import Array, Box, Location, Reader, Record, Team, foreign_record
+
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
+_CHUNKED = "__msgpack_chunked_array__"
+_ELSEWHERE = "//GDAPlaceholder:"
+_array_parts = msgspec.msgpack.Decoder(tuple[tuple[int, ...], str, memoryview])
+
+
+class FlaxFormat:
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        return Reader(foreign_record(read_tree(location)))
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        raise UnsupportedError("the format 'flax' cannot be written; choose another format")
+
+
+def read_tree(location: Location) -> Any:
+    """Give a file's tree, with arrays that read their data on demand."""
+    try:
+        return _File(location).tree()
+    except (ValueError, TypeError, LookupError, RecursionError, SyntaxError) as error:
+        raise CorruptError(
+            f"{location} is damaged or cut short: {str(error)[:200]!a}; use another copy"
+        ) from error
+
+
+class _File:
+    """A file that stays open for as long as one of its arrays is in use."""
+
+    def __init__(self, location: Location) -> None:
+        self._location, self._file, self._lock = location, location.open(), Lock()
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, out: NDArray[Any]) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            if self._file.readinto(out) != out.size:  # type: ignore[attr-defined]
+                raise CorruptError(f"{self._location} was cut short while open; use another copy")
+
+    def tree(self) -> Any:
+        # Decoding a mapping of the file touches only the pages that hold the structure.
+        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._start = _address(mapping)
+        return self._join_chunks(self._decode(mapping))
+
+    def _decode(self, data: Any) -> Any:
+        return msgspec.msgpack.decode(data, ext_hook=self._extension)
+
+    def _extension(self, code: int, data: memoryview) -> object:
+        if code == _COMPLEX:
+            return complex(*self._decode(data))
+        if code == _TUPLE:
+            return tuple(self._decode(data))
+        if code not in (_ARRAY, _SCALAR):
+            raise UnsupportedError(f"{self._location} is msgpack, but not as Flax writes it")
+        shape, dtype, values = _array_parts.decode(data)
+        if code == _SCALAR:
+            return np.frombuffer(bytes(values), dtype).reshape(())[()]
+        extent = _address(values) - self._start, len(values)
+        return _StoredArray(self, shape, np.dtype(dtype), [extent])
+
+    def _join_chunks(self, node: Any) -> Any:
+        """Put together the arrays that were too large for one msgpack value."""
+        if isinstance(node, str) and node.startswith(_ELSEWHERE):
+            raise UnsupportedError(
+                f"{self._location} keeps its multi-process arrays in another folder; restore it "
+                "with flax.training.checkpoints, and save that"
+            )
+        if not isinstance(node, dict):
+            return node
+        if _CHUNKED not in node:
+            return {key: self._join_chunks(child) for key, child in node.items()}
+        shape, chunks = (
+            [node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks")
+        )
+        if not all(isinstance(chunk, _StoredArray) for chunk in chunks):
+            raise ValueError("a chunk is not an array")
+        extents = [extent for chunk in chunks for extent in chunk.extents]
+        return _StoredArray(self, tuple(shape), chunks[0].dtype, extents)
+
+
+def _address(buffer: Any) -> int:
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
+
+
+class _StoredArray(Array):
+    """An array whose bytes are these extents of a file, each an offset and a size."""
+
+    def __init__(
+        self, file: _File, shape: tuple[int, ...], dtype: Any, extents: list[tuple[int, int]]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._file, self.extents = file, extents
+        if min(shape, default=0) < 0 or prod(shape) * dtype.itemsize != sum(n for _, n in extents):
+            raise ValueError(f"an array's data does not have the size of {dtype}{list(shape)}")
+
+    def get(self, box: Box) -> NDArray[Any]:
+        whole = Box.whole(self.shape)
+        rows = Box(box.offset[:1] + whole.offset[1:], box.shape[:1] + whole.shape[1:])
+        out = np.empty(rows.size * self.dtype.itemsize, np.uint8)
+        start = sum(rows.offset) * prod(self.shape[1:]) * self.dtype.itemsize
+        for offset, size in self.extents:
+            first, stop = max(start, 0), min(start + out.size, size)
+            if first < stop:
+                self._file.read(offset + first, out[first - start : stop - start])
+            start -= size
+        return out.view(self.dtype).reshape(rows.shape)[box.slices(rows)]
