@@ -148,6 +148,9 @@ class Matcher:
                 node.children = {CONTENT: content}
             else:
                 content = plan.walk.open(node, scope)
+                # Its containers may hold Array instances, and `rebuild` must see native values.
+                for part in content.walk():
+                    part.due = not kept and part.children is not None
                 is_fields = type(content.value) is Fields or not node.keys
                 self._match(content, anchor, kept, strict=is_fields, due=bool(anchor))
             node.due = not kept

@@ -146,7 +146,8 @@ class Branch:
     `content` gives a tree of anything that a state may hold, including `Array` and `Branch`
     instances. It must change nothing, and raises `ContractError` if `scope.saved` does not fit.
     `Fields` in it are matched by key. `rebuild` takes that tree with restored values in it, and
-    gives the restored object. In stage `MODEL` it runs again after each `Build` inside it.
+    gives the restored object. There, a kept `Array` is its `value`, and a kept `Branch` is itself.
+    In stage `MODEL` it runs again after each `Build` inside it.
     """
 
     content: Callable[[Scope], object]
