@@ -4,6 +4,9 @@ import keras
 import numpy as np
 from keras import layers
 
+import relume
+from relume_tf.keras import RunCallback
+
 
 def sequential(frozen=()):
     model = keras.Sequential(
@@ -43,3 +46,31 @@ def train(model, optimizer, steps):
             loss = optimizer.scale_loss(loss) if hasattr(optimizer, "scale_loss") else loss
         variables = model.trainable_variables
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+
+
+def fit(folder, *before, epochs=4, **options):
+    """Run `fit` from a fresh start with the callback, and give the model and the epochs it ran."""
+    # Another seed leaves a resumed run nothing in common with the first but the checkpoint.
+    keras.utils.set_random_seed(len(relume.Run(folder).steps()))
+    model = sequential()
+    optimizer = keras.optimizers.Adam(0.1, gradient_accumulation_steps=2, use_ema=True)
+    model.compile(optimizer, "mse", run_eagerly=keras.backend.backend() != "jax")
+    plateau = keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=1e9)
+    with relume.Run(folder) as run:
+        callbacks = [*before, plateau, RunCallback(run, callbacks=[plateau], **options)]
+        history = model.fit(*batch(0, 12), 4, epochs, 0, callbacks, shuffle=False)
+    return model, history.epoch
+
+
+def at_batch(epoch, action):
+    """Give a callback that acts after the first batch of an epoch."""
+
+    class Interruption(keras.callbacks.Callback):
+        def on_epoch_begin(self, number, logs=None):
+            self.due = number == epoch
+
+        def on_train_batch_end(self, batch, logs=None):
+            if self.due and batch == 0:
+                action(self.model)
+
+    return Interruption()

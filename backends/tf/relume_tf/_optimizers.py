@@ -10,8 +10,8 @@ from relume import ContractError, UnsupportedError
 from relume.plugin import Branch, Fields, Keys, Leaf, Scope, Stage, dig, nest, spell
 from relume_tf import _private
 from relume_tf._kinds import is_a, is_from
-from relume_tf._options import options_of, schedule_for, schedule_of, set_options
-from relume_tf._slots import ACCUMULATORS, Members, Unmade
+from relume_tf._options import options_of, schedule_for, schedule_of, set_options, unused_twin
+from relume_tf._slots import ACCUMULATORS, Members, Unmade, start_over
 from relume_tf._variables import REPLICAS, VariableArray, replicas_of, variable_content
 
 
@@ -40,6 +40,7 @@ class _Optimizer:
         self._was_built = _private.positions(optimizer) is not None
         self._prepared = False
         self._schedule: Any = None
+        self._unused: Any = None
         if scope.restoring:
             self._check_class()
         self._recorded = {entry[0]: entry[1:] for entry in (saved or {}).get("parameters") or ()}
@@ -66,6 +67,9 @@ class _Optimizer:
     def rebuild(self, restored: Any) -> object:
         self._outermost._prepare()
         set_options(self._optimizer, restored["options"])
+        if self._unused is not None:
+            parameters = [array.value for array in self._parameters.values()]
+            start_over(self._optimizer, self._unused, parameters, spare=self._saved["variables"])
         for inner, content in zip(self._inner, restored.get("inner", ()), strict=True):
             inner.rebuild(content)
         return self._optimizer
@@ -220,8 +224,8 @@ class _Optimizer:
         if not self._was_built:
             return
         stepped = _private.has_stepped(optimizer)
-        if saved["parameters"] is None and stepped:
-            raise ContractError("it was saved unbuilt, and has now taken steps; use a new one")
+        if saved["parameters"] is None:
+            self._unused = unused_twin(optimizer, saved["options"])
         for keys, array in self._parameters.items():
             decays = _private.is_decayed(optimizer, array.value)
             if keys in self._recorded and self._recorded[keys][1] != decays:

@@ -1,6 +1,7 @@
 """The options of an optimizer, and its learning rate when that is not a variable."""
 
 import sys
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -31,6 +32,14 @@ def set_options(owner: Any, options: dict[str, Any]) -> None:
             setattr(owner, name, options[name])
 
 
+def unused_twin(optimizer: Any, options: dict[str, Any]) -> Any:
+    """Make an unbuilt optimizer like this one, which must have the options given."""
+    if options_of(optimizer) == options:
+        with suppress(TypeError, ValueError, LookupError), _private.building_scope(optimizer):
+            return type(optimizer).from_config(_private.with_fixed_rate(optimizer).get_config())
+    raise ContractError("it was saved unbuilt, and this one is built in another way; use a new one")
+
+
 def schedule_of(optimizer: Any) -> dict[str, Any] | None:
     rate = _private.learning_rate(optimizer)
     if kind_of(type(rate)) is Kind.VARIABLE:
@@ -51,10 +60,8 @@ def schedule_for(optimizer: Any, saved: dict[str, Any] | None) -> Any:
         schedules = sys.modules["keras"].optimizers.schedules
         cls = vars(schedules).get(saved["class"])
         if isinstance(cls, type) and schedules.LearningRateSchedule in cls.__mro__[1:]:
-            try:
+            with suppress(TypeError, ValueError):
                 return cls(**saved["options"])
-            except (TypeError, ValueError):
-                pass
     was, now = (f"a {rate['class']!a}" if rate else "a number" for rate in (saved, present))
     raise ContractError(f"its learning rate was {was} and is now {now}; make it as it was saved")
 

@@ -1,6 +1,6 @@
 """Finds an optimizer's variables, and stands in for those that it has yet to make."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,19 @@ class Members:
                 f"it is unknown which parameter its variable {lost[0]!r} belongs to; keep each "
                 "kind of slot in a list with one item for each parameter, as Keras's own do"
             )
+
+
+def start_over(optimizer: Any, unused: Any, parameters: list[Any], spare: Container[str]) -> None:
+    """Give a built optimizer's variables the values that an unused one gets when it is built."""
+    with _private.building_scope(unused):
+        unused.build(parameters)
+    own, initial = Members(optimizer), Members(unused)
+    pairs = [(v, initial.variables[name]) for name, v in own.variables.items() if name not in spare]
+    for name, variables in own.slots.items():
+        pairs += zip(variables, initial.slots[name], strict=True)
+    for variable, source in pairs:
+        if variable is not None:
+            variable.assign(source)
 
 
 class Unmade(Array):

@@ -30,7 +30,7 @@ def test_every_bit_comes_back(path, make, dtype):
     for old, new, value in zip(before, relume.restore(path, target), values, strict=True):
         assert (new is old) == (make is tf.Variable)
         assert (new.dtype, new.shape, new.device) == (old.dtype, old.shape, old.device)
-        assert np.asarray(new).tobytes() == value.tobytes()
+        assert new.numpy().tobytes() == value.tobytes()
 
 
 @pytest.mark.parametrize("shape", [(3,), LARGE])

@@ -74,6 +74,13 @@ def test_saving_checking_and_refusing_build_nothing(tmp_path):
     assert_same_future(fresh, relume.restore(tmp_path / "fresh", run(optimizers.Adam())))
 
 
+@pytest.mark.parametrize("name", ["Adagrad", "Nadam", "scaled"])
+def test_a_rollback_to_before_the_first_step(path, name):
+    relume.save(path, run(MAKERS[name]()))
+    fresh = relume.restore(path, run(MAKERS[name]()))
+    assert_same_future(fresh, relume.restore(path, run(MAKERS[name](), [0])))
+
+
 def test_build_gets_the_saved_options_and_schedule(path):
     schedule = schedules.CosineDecay(0.1, 10)
     optimizer = optimizers.AdamW(schedule, beta_1=0.5, amsgrad=True, gradient_accumulation_steps=2)
