@@ -133,7 +133,11 @@ class Matcher:
         self, node: Node, anchor: Anchor, kept: bool, whole: bool, wanted: str, entry: Entry | None
     ) -> None:
         plan, branch = self.plan, node.branch
-        self._unshare(node, entry.value if entry and not kept else ABSENT)
+        if entry and not kept and (whole or not (plan.keep or plan.options.sources)):
+            self._unshare(node, entry.value)
+        else:
+            # Its parts may come from anywhere, so it is like no other place.
+            self._unshare(node, ABSENT if kept else ["at", node.path])
         if whole and entry:
             anchor = node.path, entry.path
             if entry.path != node.path:

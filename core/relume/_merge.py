@@ -74,7 +74,7 @@ def _digest(leaf: Leaf, snapshot: Snapshot) -> str:
     """Give what must be equal on two ranks for their leaves to be one."""
     assert leaf.array
     if leaf.array.distributed:
-        return "distributed"
+        return "distributed" if leaf.array.boxes else "distributed elsewhere"
     if leaf.fingerprint:
         return leaf.fingerprint
     boxes = leaf.array.boxes
@@ -100,6 +100,8 @@ def _unite_trees(offers: list[_Offer]) -> Record:
 def _unite(held: dict[int, Json], size: int, *, root: bool = False) -> Json:
     """Unite the JSON forms that the ranks have at one path."""
     forms = list({id(form): form for form in held.values()}.values())
+    # A rank that holds no part of an array has no say in what it is.
+    forms = [form for form in forms if not _is_elsewhere(form)] or forms
     texts = set(map(_dump, forms))
     if len(texts) == 1:
         return forms[0]
@@ -108,7 +110,7 @@ def _unite(held: dict[int, Json], size: int, *, root: bool = False) -> Json:
     has_leaves = any(b'{"dtype"' in text for text in texts)
     if tag == "ranked":
         return [tag, [pair for form in forms for pair in form[1]], *forms[0][2:]]
-    if tag == "indivisible" and any(b'"checksum":"distributed"' in text for text in texts):
+    if tag == "indivisible" and any(b'"checksum":"distributed' in text for text in texts):
         return _unite({rank: form[tag] for rank, form in held.items()}, size, root=root)
     if tag in ("list", "tuple", "deque") and has_leaves and len({len(f[1]) for f in forms}) == 1:
         columns = zip(*(form[1] for form in held.values()), strict=True)
@@ -139,6 +141,10 @@ def _unwrap(form: Json) -> Json:
     if type(form) is list:
         return [_unwrap(part) for part in form]
     return _unwrap(form["indivisible"]) if _tag(form) == "indivisible" else form
+
+
+def _is_elsewhere(form: Json) -> bool:
+    return type(form) is dict and form.get("checksum") == "distributed elsewhere"
 
 
 def _tag(form: Json) -> Any:
