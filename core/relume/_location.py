@@ -11,12 +11,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from relume._errors import ExistsError, UnsupportedError
+from relume._remote_file import RemoteFile
 
 _NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EXDEV}
 _READ_AHEAD = 1 << 20
@@ -28,6 +29,9 @@ class Location:
 
     fs: Any
     path: str
+    # Cached by hand: on Python 3.11 cached_property holds one lock for all instances during I/O.
+    _head: bytes | None = None
+    _names: list[str] | None = None
 
     def __init__(self, path: PathLike) -> None:
         if isinstance(path, Location):
@@ -77,15 +81,19 @@ class Location:
                 raise
             raise OSError(errno.EIO, f"the store of {self} failed: {error!r}") from error
 
-    @cached_property
+    @property
     def head(self) -> bytes:
         """The first 4 KiB of a file, or nothing for anything else. It is read once."""
-        return self.read(0, 4096) if self.size() else b""
+        if self._head is None:
+            self._head = self.read(0, 4096) if self.size() else b""
+        return self._head
 
-    @cached_property
+    @property
     def names(self) -> list[str]:
         """The result of `listing()`, which is called once."""
-        return self.listing()
+        if self._names is None:
+            self._names = self.listing()
+        return self._names
 
     def listing(self) -> list[str]:
         """Give the sorted names in a folder, or none for anything else."""
@@ -116,7 +124,7 @@ class Location:
 
     def open(self) -> BinaryIO:
         if self.fs:
-            return io.BufferedReader(_RemoteFile(self), _READ_AHEAD)
+            return io.BufferedReader(RemoteFile(self), _READ_AHEAD)
         return open(self.path, "rb")
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
@@ -207,8 +215,8 @@ class Location:
     def _link(self, source: str) -> None:
         try:
             os.link(source, self.path)
-        except OSError as error:
-            if error.errno not in _NOT_OFFERED:
+        except (OSError, AttributeError) as error:
+            if isinstance(error, OSError) and error.errno not in _NOT_OFFERED | {errno.EMLINK}:
                 raise
             # With no hard links there is no exclusive create, so there must be a single writer.
             if os.path.lexists(self.path):
@@ -254,37 +262,3 @@ def _connect(url: str) -> tuple[Any, str]:
 def _is_outage(cause: BaseException | None) -> bool:
     """Some clients report any failed request as a missing file, with the truth as its cause."""
     return isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-
-
-class _RemoteFile(io.RawIOBase):
-    """An object read by range, so that its failures are OSErrors too."""
-
-    def __init__(self, location: Location) -> None:
-        if (size := location.size()) is None:
-            raise FileNotFoundError(errno.ENOENT, "No such object", str(location))
-        self._location, self._size, self._position = location, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _take(self, size: int) -> bytes:
-        data = self._location.read(self._position, max(0, min(size, self._size - self._position)))
-        self._position += len(data)
-        return data

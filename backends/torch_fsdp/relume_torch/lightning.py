@@ -1,0 +1,102 @@
+"""Lightning's checkpoints in relume's format: `Trainer(plugins=[RelumeCheckpointIO()])`."""
+
+import os
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.fabric import plugins
+from lightning.fabric.utilities import move_data_to_device
+
+import relume
+from relume.plugin import Location
+
+__all__ = ["RelumeCheckpointIO"]
+
+_Path = str | os.PathLike[str]
+_MODULE_VERSIONS = "relume.module_versions"
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
+    """Writes each checkpoint as a folder, atomically and with checksums, and without pickle.
+
+    Lightning saves on one rank and loads on each, so every call here acts alone.
+
+    Args:
+        trust: Allow code that a checkpoint names to run, as `weights_only=False` also does.
+    """
+
+    def __init__(self, *, trust: bool = False) -> None:
+        super().__init__()
+        self._trust = trust
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: _Path, storage_options: object = None
+    ) -> None:
+        if storage_options is not None:
+            raise relume.UnsupportedError(
+                "storage_options is not supported; configure the store through fsspec"
+            )
+        # Modules read this attribute of a state dict to tell which release of them wrote it.
+        if versions := getattr(checkpoint.get("state_dict"), "_metadata", None):
+            checkpoint = checkpoint | {_MODULE_VERSIONS: versions}
+        relume.save(path, checkpoint, format="relume", overwrite=True, group=False)
+        # What a resume would stumble over should show now, while it can still be put right.
+        needed = dict.fromkeys(key for key in checkpoint if key not in _HYPERPARAMETERS)
+        if not (report := relume.check(path, needed, trust=True, group=False)):
+            raise relume.UnsupportedError(
+                f"{path} was saved, but Lightning could not resume from it. Put state dicts in a "
+                f"checkpoint, and not the objects that they come from:\n{report}"
+            )
+
+    def load_checkpoint(
+        self, path: _Path, map_location: object = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        trust = self._trust if weights_only is None else not weights_only
+        if Location(path).size() is not None:
+            # A run that began without relume.
+            earlier: dict[str, Any] = plugins.TorchCheckpointIO().load_checkpoint(
+                path, map_location or "cpu", weights_only=not trust
+            )
+            return earlier
+        if not isinstance(map_location, str | torch.device | None):
+            raise relume.UnsupportedError(f"map_location must be one device, not {map_location!r}")
+        checkpoint = _load(path, trust)
+        if map_location is not None:
+            checkpoint = move_data_to_device(checkpoint, map_location)
+        if versions := checkpoint.pop(_MODULE_VERSIONS, None):
+            checkpoint["state_dict"]._metadata = versions
+        return checkpoint
+
+    def remove_checkpoint(self, path: _Path) -> None:
+        place = Location(path)
+        if place.size() is not None or os.path.islink(path):
+            place.remove()
+            return
+        # The manifest goes first, so that what a kill leaves is not taken for a checkpoint.
+        for name in ["manifest.json", *place.listing()]:
+            if name == "manifest.json" or name.startswith("relume-"):
+                (place / name).remove()
+        with suppress(OSError), place.store() as fs:
+            (fs or os).rmdir(place.path)
+
+
+def _load(path: _Path, trust: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"trust": trust, "group": False}
+    with relume.open(path, trust=trust) as saved:
+        # None takes whatever was saved in its place, with tensors where there were tensors.
+        checkpoint: dict[str, Any] = dict.fromkeys(saved.record.tree)
+        as_fields = {
+            key: saved.read(key)
+            for key in _HYPERPARAMETERS
+            if key in checkpoint and not relume.check(path, {key: None}, **options)
+        }
+    for key in as_fields:
+        warnings.warn(
+            f"{path}: each object in {key} is given as a dict of its fields", stacklevel=3
+        )
+        del checkpoint[key]
+    checkpoint = relume.restore(path, checkpoint, **options)
+    return checkpoint | as_fields

@@ -1,0 +1,282 @@
+"""Checkpoints and runs on a real S3 server."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import fsspec
+import numpy as np
+import pytest
+import s3fs
+
+import relume
+import s3_server
+from relume.plugin import Location
+from relume_safetensors._remote import part_size
+
+MIB = 1 << 20
+_folders = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with s3_server.serve(tmp_path_factory.mktemp("s3")) as port:
+        direct = s3fs.S3FileSystem(**s3_server.client_options(port), use_listings_cache=False)
+        s3_server.make_bucket(direct, "bucket")
+        with s3_server.Proxy(port) as proxy:
+            yield direct, proxy
+            proxy.shutdown()
+
+
+@pytest.fixture
+def store(server):
+    """A client that does not go through the proxy."""
+    return server[0]
+
+
+@pytest.fixture(autouse=True)
+def proxy(server, monkeypatch):
+    proxy = server[1]
+    proxy.reset()
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3_server.client_options(proxy.port))
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    return proxy
+
+
+@pytest.fixture
+def url():
+    return f"s3://bucket/case {next(_folders)}[a]"
+
+
+def weights(mebibytes, seed=0):
+    return {"w": np.random.default_rng(seed).integers(0, 2**62, mebibytes * MIB // 8), "n": seed}
+
+
+def small(value):
+    return {"w": np.full(1000, value), "n": value}
+
+
+def names(store, url):
+    return sorted(path.rpartition("/")[2] for path in store.find(url))
+
+
+def open_uploads(store):
+    return store.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads", [])
+
+
+def is_part(request):
+    return request.method == "PUT" and "partNumber" in request.path
+
+
+def is_commit(request):
+    return request.method == "PUT" and request.path.endswith("manifest.json")
+
+
+def is_data_read(request):
+    return request.method == "GET" and request.path.endswith(".safetensors")
+
+
+def meeting(wanted, count):
+    """Give a rule under which the first requests pass only if they are all in flight at once."""
+    barrier, seen = threading.Barrier(count, timeout=60), itertools.count()
+
+    def rule(request):
+        if wanted(request) and next(seen) < count:
+            barrier.wait()
+
+    return rule, barrier
+
+
+def once(wanted, fault):
+    seen = itertools.count()
+    return lambda request: fault if wanted(request) and next(seen) == 0 else None
+
+
+def test_a_large_state_goes_up_in_parallel_parts_and_comes_back_in_parallel_ranges(url, proxy):
+    state = weights(27)
+    proxy.rule, parts_met = meeting(is_part, 3)
+    relume.save(url, state)
+    parts = [request for request in proxy.requests if is_part(request)]
+    assert sorted(part.size >= 5 * MIB for part in parts) == [False, True, True, True]
+
+    proxy.rule, reads_met = meeting(
+        lambda r: is_data_read(r) and "=0-" not in r.headers["range"], 4
+    )
+    restored = relume.restore(url, weights(27, seed=1))
+    assert np.array_equal(restored["w"], state["w"]) and restored["n"] == 0
+    assert not parts_met.broken and not reads_met.broken
+
+
+def test_a_save_holds_no_copy_of_the_state(url, store, server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3_server.client_options(server[1].upstream))
+    relume.save(f"{url}/first", small(0))
+    state = {"w": np.broadcast_to(np.arange(MIB, dtype=np.int32), (64, MIB))}
+    tracemalloc.start()
+    try:
+        relume.save(url + "/big", state)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < state["w"].nbytes / 2
+    assert store.du(url + "/big") > state["w"].nbytes
+
+
+@pytest.mark.parametrize("size", [1, 80_000 * MIB, 80_000 * MIB + 1, 5 << 40])
+def test_part_sizes_stay_within_the_limits_of_s3(size):
+    assert 5 * MIB <= part_size(size) <= 5 << 30
+    assert -(-size // part_size(size)) <= 10_000
+
+
+def test_reading_one_item_fetches_only_its_bytes(url, proxy):
+    relume.save(url, {"big": weights(6), "small": small(3)})
+    proxy.reset()
+    assert relume.open(url).read("small")["w"].tolist() == [3] * 1000
+    ranges = [r.headers["range"][6:].split("-") for r in proxy.requests if is_data_read(r)]
+    assert sum(int(last) - int(first) + 1 for first, last in ranges) == 4096 + 8000
+
+
+def test_overwriting_needs_permission_and_removes_the_old_files(url, store, proxy):
+    relume.save(url, small(1))
+    assert [r.headers["if-none-match"] for r in proxy.requests if is_commit(r)] == ["*"]
+    with pytest.raises(relume.ExistsError):
+        relume.save(url, small(2))
+    relume.save(url, small(3), overwrite=True)
+    assert relume.load(url)["n"] == 3 and len(names(store, url)) == 2
+
+
+def test_of_two_saves_that_race_one_wins_whole(url, store, proxy):
+    proxy.rule, _ = meeting(is_commit, 2)
+    outcomes = {}
+
+    def save(value):
+        try:
+            outcomes[value] = relume.save(url, small(value))
+        except relume.Error as error:
+            outcomes[value] = type(error)
+
+    threads = [threading.Thread(target=save, args=[value]) for value in (1, 2)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    loaded = relume.load(url)
+    assert outcomes == {loaded["n"]: None, 3 - loaded["n"]: relume.ExistsError}
+    assert loaded["w"][0] == loaded["n"] and len(names(store, url)) == 2
+
+
+@pytest.mark.parametrize(
+    "fault", [(409, "ConditionalRequestConflict"), (501, "NotImplemented"), "drop reply"], ids=str
+)
+def test_a_commit_survives_a_conflict_a_store_without_conditions_and_a_lost_reply(
+    url, proxy, fault
+):
+    proxy.rule = once(is_commit, fault)
+    relume.save(url, small(1))
+    assert relume.load(url)["w"][0] == 1
+
+
+@pytest.mark.parametrize("fault", ["drop", (500, "InternalError")], ids=str)
+def test_a_failed_part_aborts_the_upload_and_keeps_the_old_checkpoint(url, store, proxy, fault):
+    relume.save(url, small(1))
+    before, uploads = names(store, url), open_uploads(store)
+    proxy.rule = lambda request: fault if "partNumber=2" in request.path else None
+    with pytest.raises(OSError):
+        relume.save(url, weights(9), overwrite=True)
+    assert names(store, url) == before and open_uploads(store) == uploads
+    assert relume.load(url)["n"] == 1
+
+
+def outage_after(count):
+    seen = itertools.count()
+    return lambda request: "drop" if next(seen) >= count else None
+
+
+def test_a_connection_lost_at_any_request_of_a_save_commits_nothing(url, proxy):
+    for count in itertools.count():
+        proxy.rule = outage_after(count)
+        try:
+            relume.save(url, small(count))
+            break
+        except OSError:
+            proxy.reset()
+            with pytest.raises(relume.NotFoundError):
+                relume.open(url)
+    proxy.reset()
+    assert count > 5 and relume.load(url)["w"][0] == count
+
+
+def test_a_connection_lost_at_any_request_of_a_resume_never_causes_a_fallback(url, proxy):
+    with relume.Run(url) as run:
+        run.save(1, small(1))
+        run.save(2, small(2))
+    for count in itertools.count():
+        proxy.rule = outage_after(count)
+        try:
+            step, state = relume.Run(url).resume(small(0))
+            break
+        except OSError:
+            pass
+    assert count > 5 and step == state["w"][0] == 2
+
+
+@pytest.mark.parametrize(
+    "fault", ["cut reply", (503, "Unavailable"), (403, "AccessDenied")], ids=str
+)
+@pytest.mark.parametrize("name", ["manifest.json", ".safetensors"])
+def test_a_broken_reply_is_an_os_error(url, proxy, fault, name):
+    relume.save(url, small(1))
+    proxy.rule = lambda r: fault if r.method == "GET" and r.path.endswith(name) else None
+    with pytest.raises(OSError):
+        relume.restore(url, small(0))
+
+
+def test_a_file_in_another_format_fails_with_an_os_error_too(url, store, proxy):
+    store.pipe_file(url, b"0123456789")
+    with Location(url).open() as file:
+        assert (file.seek(-4, os.SEEK_END), file.read()) == (6, b"6789")
+        proxy.rule = lambda request: "drop"
+        with pytest.raises(OSError):
+            file.seek(0), file.read(2)
+
+
+def test_a_mistyped_bucket_is_not_created(proxy):
+    proxy.rule = lambda request: (404, "NoSuchBucket")
+    with pytest.raises(OSError, match="NoSuchBucket"):
+        relume.save("s3://bukcet/x", small(1))
+    assert [r.path for r in proxy.requests if r.method == "PUT" and r.path.count("/") == 1] == []
+
+
+def test_a_run_prunes_clears_debris_and_falls_back(url, store):
+    store.pipe({f"{url}/step-9/relume-{'0' * 16}-00000.safetensors": b"x", f"{url}/step-2/a": b"x"})
+    with relume.Run(url, keep_last=2, keep_best=("loss", "min", 1)) as run:
+        for step in range(1, 6):
+            run.save(step, small(step), metrics={"loss": step})
+    assert run.steps() == [1, 4, 5] and len(names(store, url)) == 7
+    assert names(store, f"{url}/step-2") == ["a"]
+
+    store.pipe_file(f"{run.path(5)}/manifest.json", b"{")
+    with relume.Run(url) as run:
+        with pytest.warns(UserWarning, match="step 5"):
+            step, state = run.resume(small(0))
+        run.save(5, small(50))
+    assert step == state["w"][0] == 4
+    assert relume.load(run.path(5))["n"] == 50 and len(names(store, run.path(5))) == 2
+
+
+def test_the_newest_step_is_found_beyond_the_first_page_of_a_listing(url, store, proxy):
+    store.pipe({f"{url}/log-{index}": b"" for index in range(1005)}, batch_size=8)
+    relume.save(f"{url}/step-7", small(7))
+    assert relume.Run(url).resume(small(0))[0] == 7
+    assert any("continuation-token" in request.path for request in proxy.requests)
+
+
+def test_a_save_in_flight_finishes_at_exit(url, proxy):
+    options = s3_server.client_options(proxy.port)
+    # A host name needs the thread pool that Python closes early in its exit.
+    options["endpoint_url"] = f"http://localhost:{proxy.port}"
+    program = f"import relume, numpy; relume.Run({url!r}).save(1, {{'w': numpy.ones(3 << 20)}})"
+    environment = os.environ | {"FSSPEC_S3": json.dumps(options)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=200)
+    assert relume.load(f"{url}/step-1")["w"].sum() == 3 << 20
