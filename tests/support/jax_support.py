@@ -20,7 +20,7 @@ def bits(value):
     if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
         return str(value.dtype), bits(jax.random.key_data(value))
     values = np.asarray(value)
-    return values.dtype, values.shape, values.tobytes()
+    return value if values.dtype.hasobject else (values.dtype, values.shape, values.tobytes())
 
 
 def assert_same(found, expected):

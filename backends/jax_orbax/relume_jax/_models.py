@@ -1,11 +1,12 @@
 """Flax NNX: variables, and the modules, optimizers, `Rngs` and `State`s that hold them."""
 
+from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 
-from relume.plugin import Branch, Fields, Scope
+from relume.plugin import Branch, Fields, Scope, dig, nest
 from relume_jax import _private
 from relume_jax._arrays import HeldArray, RefArray, require_values
 from relume_jax._trees import describe_box, flatten
@@ -19,13 +20,16 @@ def describe_nnx(value: Any) -> Branch | None:
     if isinstance(value, nnx.Pytree):
         return _module(value, ())
     if isinstance(value, nnx.State):
-        return Branch(lambda scope: Fields(value.raw_mapping), lambda got: _refill(value, got))
+        # The core fills the mapping in place, or copies it if it stands twice in the target.
+        held = value.raw_mapping
+        return Branch(lambda scope: held, lambda got: value if got is held else type(value)(got))
+    if isinstance(value, nnx.FlatState):
+        # As a pytree it has only positions.
+        return Branch(
+            lambda scope: nest(value),
+            lambda got: type(value)([(keys, dig(got, keys)) for keys in value.paths], sort=False),
+        )
     return None
-
-
-def _refill(state: Any, restored: Fields) -> object:
-    state.raw_mapping.update(restored)
-    return state
 
 
 def _variable(variable: Any) -> Branch:
@@ -56,8 +60,8 @@ def _purpose(variable: Any) -> tuple[Any, bool | None]:
     """Give a variable's role, and whether it trains."""
     if issubclass(variable.type, nnx.OptState):
         return "slot", None
-    if variable.has_metadata("trainable"):
-        return "parameter", bool(variable.get_metadata("trainable"))
+    if (marked := variable.get_metadata("trainable", None)) is not None:
+        return "parameter", bool(marked)
     return ("parameter", True) if issubclass(variable.type, nnx.Param) else ("buffer", False)
 
 
@@ -71,6 +75,10 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
                 # A reference back to an enclosing module holds nothing new.
                 if id(value) not in ancestors:
                     parts[name] = _module(value, ancestors)
+            elif isinstance(value, _ARRAYS):
+                require_values(value, scope)
+                parts[name] = HeldArray(module, value, partial(vars(module).__setitem__, str(name)))
+                parts[name].storage = id(module), name
             # With `None` as a part, a layer built without a bias would accept a saved one.
             elif value is not None and not _is_code(value):
                 parts[name] = _without_code(value)
@@ -80,7 +88,7 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
 
     def rebuild(restored: Fields) -> object:
         for name, part in parts.items():
-            if restored[name] is not part:
+            if restored[name] is not part and not isinstance(part, HeldArray):
                 vars(module)[str(name)] = restored[name]
         return module
 

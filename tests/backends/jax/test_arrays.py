@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, PartitionSpec
-from jax_support import assert_same, round_trip, sharding
 
 import relume
+from jax_support import assert_same, round_trip, sharding
 from relume.plugin import capture
 
 GRID = np.arange(64, dtype=np.float32).reshape(8, 8)

@@ -170,3 +170,24 @@ def test_a_variable_keeps_its_sharding_and_lets_go_of_its_old_array(path):
     assert old() is None
     round_trip(path, Holder(w=nnx.Param(full(1).astype(jnp.bfloat16))), target, cast="saved")
     assert (target.w.sharding, target.w.dtype) == (sharding((4,), "x"), jnp.bfloat16)
+
+
+def test_one_object_in_two_places_never_takes_two_values(path):
+    state = {"params": {"w": full(1)}, "ema": {"w": full(2)}}
+    pure = nnx.State({"w": full(0)})
+    found = round_trip(path, state, {"params": pure, "ema": pure})
+    assert_same([found["params"].w, found["ema"].w], [full(1), full(2)])
+    assert found["params"] is pure
+    module = Holder(w=full(0))
+    with pytest.raises(relume.ContractError, match="tied"):
+        relume.restore(path, {"params": module, "ema": module})
+
+
+def test_a_flat_state_is_matched_by_path(path):
+    found = round_trip(path, Net(0), nnx.to_flat_state(nnx.state(Net(1))))
+    assert_same(nnx.from_flat_state(found), nnx.state(Net(0)))
+
+
+def test_a_hijax_variable(path):
+    saved, target = (Holder(w=nnx.Param(full(value), hijax=True)) for value in (1, 0))
+    assert_same(round_trip(path, saved, target).w[...], full(1))

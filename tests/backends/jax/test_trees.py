@@ -10,9 +10,9 @@ import pytest
 from flax import linen
 from flax.core import FrozenDict
 from flax.training.train_state import TrainState
-from jax_support import assert_same, round_trip
 
 import relume
+from jax_support import assert_same, round_trip
 
 
 def parameters(value):

@@ -173,9 +173,10 @@ class _Item:
         ]
         openings = {name: self._start_opening(name) for name in arrays}
         if len(openings) < len(arrays):
+            name = Counter(arrays).most_common()[0][0]
             raise CorruptError(
-                f"{self._folder} has two arrays that Orbax named {Counter(arrays).most_common()[0][0]!a}"
-                ", so one overwrote the other; save them again under keys without dots"
+                f"{self._folder} has two arrays that Orbax named {name!a}, so one overwrote the "
+                "other; save them again under keys without dots"
             )
         root: dict[Any, Any] = {}
         for name, entry in zip(names, entries, strict=True):
