@@ -57,6 +57,8 @@ class FlatMember(Member):
         self.parameter = flat if stretch.original is None else stretch.original
         self.identity, self.shape = stretch.identity, stretch.shape
         self._stretch = stretch
+        # Whole companions are compared across ranks, since a gradient may be unreduced.
+        self._is_whole = _private_sharding.is_replicated(flat)
         self._own = stretch if self.is_packed else stretch._replace(offset=0)
         self.companion_shape = _private_sharding.resting_shape(flat, stretch)
 
@@ -64,7 +66,7 @@ class FlatMember(Member):
         if not isinstance(companion, torch.Tensor):
             return companion
         if companion.shape == self.companion_shape:
-            return PiecedArray(_FlatLayout(self._own, companion.device), companion.dtype, companion)
+            return PiecedArray(self._place(companion.device, None), companion.dtype, companion)
         if companion.ndim:
             raise UnsupportedError(
                 f"a tensor of shape {tuple(companion.shape)} is not element by element, so it "
@@ -75,7 +77,12 @@ class FlatMember(Member):
     def layout(self, shape: tuple[int, ...], allocate: Allocate) -> Layout:
         if shape != self.shape:
             return Layout(shape, self.parameter.device)
-        return _FlatLayout(self._own, self.parameter.device, allocate)
+        return self._place(self.parameter.device, allocate)
+
+    def _place(self, device: torch.device, allocate: Allocate | None) -> Layout:
+        layout = _FlatLayout(self._own, device, allocate)
+        layout.distributed = not self._is_whole
+        return layout
 
     def fits(self, leaf: Leaf) -> bool:
         return leaf.shape in ((), self.shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Scope
 from relume_torch import _private, _private_sharding, _unreduced
 from relume_torch._members import flattened_members, is_taken
-from relume_torch._values import given
 from relume_torch._tensors import CopiedArray, dense_array, lazy_array
+from relume_torch._values import given
 from relume_torch._wrappers import plain_name, unwrap
 
 

@@ -175,8 +175,12 @@ def resting_shape(flat: Any, stretch: Stretch) -> tuple[int, ...]:
     """Give the shape in which an optimizer sees a stretch's parameter."""
     if stretch.original is None:
         return tuple(flat._sharded_size)
-    is_whole = flat._sharded_size == flat._unpadded_unsharded_size
-    return stretch.shape if is_whole else (stretch.length,)
+    return stretch.shape if is_replicated(flat) else (stretch.length,)
+
+
+def is_replicated(flat: Any) -> bool:
+    """Say whether every rank holds all of a flat parameter, as under `NO_SHARD`."""
+    return bool(flat._sharded_size == flat._unpadded_unsharded_size) and flat.numel() > 1
 
 
 class FlatGroup:
@@ -187,7 +191,7 @@ class FlatGroup:
         self.parameter = flat = self._handle.flat_param
         self.stretches = stretches(flat)
         self.is_sharded: bool = self._handle.uses_sharded_strategy
-        self.unsharded_size: int = prod(flat._sharded_size) * self._handle.world_size
+        self.unsharded_size: int = prod(flat._unpadded_unsharded_size)
         if wrapper.training_state.name == "SUMMON_FULL_PARAMS":
             raise UnsupportedError("it is inside summon_full_params; call relume outside it")
         if any(flat._param_extensions) or not all(flat._contiguities):
@@ -246,7 +250,9 @@ class FlatGroup:
         vars(flat).pop("_saved_grad_shard", None)
         for original in flat._params or ():
             original.grad = None
-        if flat.data_ptr() != self.shard.data_ptr():
+        # The root keeps its gathered copy after a forward pass, and would use it for the next.
+        is_gathered = hasattr(flat, "_full_param_padded") and not self._handle.needs_unshard()
+        if is_gathered or flat.data_ptr() != self.shard.data_ptr():
             _reshard(self._wrapper, self._handle, True)
 
 

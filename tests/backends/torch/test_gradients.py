@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch import nn
+
+import relume
+from relume_torch import Gradients
+from torch_support import bits
+
+
+def build(width=2):
+    layers = {"table": nn.Embedding(5, 2, sparse=True), "dense": nn.Linear(2, width)}
+    return nn.ModuleDict(layers | {"idle": nn.Linear(2, 2)})
+
+
+def backward(model):
+    model["dense"](model["table"](torch.tensor([3, 1, 3]))).square().sum().backward()
+
+
+def gradients(model):
+    return bits([parameter.grad for parameter in model.parameters()])
+
+
+def test_dense_sparse_zero_and_missing_gradients_and_the_window_come_back(path):
+    backward(saved := build())
+    saved["idle"].bias.grad = torch.zeros(2)
+    assert not saved["table"].weight.grad.is_coalesced()
+    relume.save(path, {"pending": Gradients(saved, 3, 1 / 3, 1024.0), "model": saved})
+
+    target = build()
+    target["idle"](torch.ones(2)).sum().backward()
+    pending = relume.restore(path, {"pending": Gradients(target), "model": target})["pending"]
+    assert (pending.microbatches, pending.weight, pending.scale) == (3, 1 / 3, 1024.0)
+    assert gradients(target) == gradients(saved)
+    for model in (saved, target):
+        backward(model)
+    assert gradients(target) == gradients(saved)
+
+
+def test_gradients_alone_replace_the_stale_ones(path):
+    relume.save(path, {"model": (model := build()), "pending": Gradients(model)})
+    backward(model)
+    relume.restore(path, {"pending": Gradients(model)})
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_another_shape_is_refused_before_any_change(path):
+    backward(saved := build())
+    relume.save(path, {"pending": Gradients(saved)})
+    backward(target := build(width=3))
+    before = gradients(target)
+    with pytest.raises(relume.ContractError, match=r"pending/grad/dense.weight.*\(2, 2\)"):
+        relume.restore(path, {"pending": Gradients(target)})
+    assert gradients(target) == before
+
+
+def test_a_model_that_is_built_during_the_restore(path):
+    backward(saved := build())
+    relume.save(path, {"model": saved, "pending": Gradients(saved, 1)})
+    target = {
+        "model": relume.Build(lambda state, _: build()),
+        "pending": relume.Build(lambda state, _: Gradients(state["model"])),
+    }
+    assert gradients(relume.restore(path, target)["model"]) == gradients(saved)

@@ -1,0 +1,55 @@
+"""Fails when torch moves a private attribute whose absence would otherwise go unnoticed.
+
+The rest are read unconditionally, so that the tests of their feature fail.
+"""
+
+import inspect
+from importlib import import_module
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from relume_torch import _private, _private_sharding
+from torch_support import launch
+
+
+@pytest.mark.parametrize(("module", "name", "attribute"), _private.WRAPPERS)
+def test_each_wrapper_is_where_it_was(module, name, attribute):
+    assert f"self.{attribute} = " in inspect.getsource(getattr(import_module(module), name))
+
+
+def test_single_process_attributes():
+    assert nn.modules.module._EXTRA_STATE_KEY_SUFFIX == _private.EXTRA_STATE
+    assert not _private.customises_loading(nn.BatchNorm2d(1))
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    inner = [torch.optim.lr_scheduler.ConstantLR(optimizer)]
+    assert [*_private.inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler(inner))] == inner
+    for backend in (torch.cuda, torch.xpu):
+        assert '"seed"' in inspect.getsource(backend._lazy_call)
+    assert hasattr(
+        import_module("torch.distributed._shard.sharded_tensor").ShardedTensor, "local_shards"
+    )
+    assert hasattr(torch.distributed._functional_collectives.AsyncCollectiveTensor, "trigger_wait")
+
+
+def sharded_attributes():
+    model = fully_shard(nn.Linear(3, 3), mesh=init_device_mesh("cpu", (2,)))
+    (hiding, _), _ = _private_sharding.hidings(model).values(), model(torch.ones(3))
+    assert _private_sharding.is_fully_sharded(model) and not _private.customises_saving(model)
+    assert hiding.record._unsharded_param is model.weight
+    assert hiding.record.mesh_info.shard_mesh_size == 2
+
+    model = FullyShardedDataParallel(nn.Linear(3, 3), device_id=torch.device("cpu"))
+    model(torch.ones(3)).sum().backward()
+    with model.no_sync():
+        model(torch.ones(3)).sum().backward()
+    (flat,) = model.parameters()
+    names = "_local_shard", "_saved_grad_shard", "_full_param_padded", "_shard_param_infos"
+    return [name for name in (*names, "_fsdp_flattened") if not hasattr(flat, name)]
+
+
+def test_sharded_attributes():
+    assert launch(2, sharded_attributes) == [[], []]

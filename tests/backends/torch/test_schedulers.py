@@ -1,0 +1,106 @@
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler as lr
+
+import relume
+from relume_torch import Gradients
+from torch_support import bits
+
+
+class Decay:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, step):
+        self.calls += 1
+        return 1 / self.calls
+
+
+def warm_then(kind):
+    return lambda o: lr.SequentialLR(o, [lr.LinearLR(o, total_iters=4), kind(o, 5)], [4])
+
+
+SCHEDULERS = {
+    "lambda": lambda o: lr.LambdaLR(o, lambda step: 0.9**step),
+    "callable": lambda o: lr.LambdaLR(o, Decay()),
+    "multiplicative": lambda o: lr.MultiplicativeLR(o, lambda step: 0.9),
+    "multistep": lambda o: lr.MultiStepLR(o, [2, 5, 5]),
+    "exponential": lambda o: lr.ExponentialLR(o, 0.9),
+    "polynomial": lambda o: lr.PolynomialLR(o, 10),
+    "restarts": lambda o: lr.CosineAnnealingWarmRestarts(o, 2, 2),
+    "cyclic": lambda o: lr.CyclicLR(o, 0.01, 0.1, 2),
+    "onecycle": lambda o: lr.OneCycleLR(o, 0.1, total_steps=12),
+    "plateau": lambda o: lr.ReduceLROnPlateau(o, patience=1),
+    "sequential": warm_then(lr.CosineAnnealingLR),
+    "chained": lambda o: lr.ChainedScheduler([lr.ConstantLR(o), lr.StepLR(o, 2)]),
+    "swa": lambda o: optim.swa_utils.SWALR(o, 0.05),
+}
+
+
+def build(make):
+    model = nn.Linear(2, 2)
+    optimizer = optim.AdamW(model.parameters(), lr=0.1)
+    return {"scheduler": make(optimizer), "optimizer": optimizer, "model": model}
+
+
+def rates(state, steps):
+    found = []
+    for _ in range(steps):
+        state["optimizer"].step()
+        state["scheduler"].step(*[1.0] * isinstance(state["scheduler"], lr.ReduceLROnPlateau))
+        found.append(state["optimizer"].param_groups[0]["lr"])
+    return found
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_rebuilt_scheduler_goes_on_with_the_same_rates(path, name):
+    rates(saved := build(SCHEDULERS[name]), 3)
+    relume.save(path, saved)
+    target = {
+        "model": nn.Linear(2, 2),
+        "optimizer": relume.Build(lambda state, _: optim.AdamW(state["model"].parameters())),
+        "scheduler": relume.Build(lambda state, _: SCHEDULERS[name](state["optimizer"])),
+    }
+    target = relume.restore(path, target)
+    assert bits(target) == bits(saved)
+    assert rates(target, 6) == rates(saved, 6)
+
+
+@pytest.mark.parametrize("other", [SCHEDULERS["exponential"], warm_then(lr.StepLR)])
+def test_another_scheduler_is_refused(path, other):
+    relume.save(path, build(SCHEDULERS["sequential"]))
+    with pytest.raises(relume.ContractError, match=r"SequentialLR\(LinearLR, CosineAnnealingLR\)"):
+        relume.restore(path, build(other))
+
+
+def test_a_torch_file_is_judged_by_its_settings(path):
+    rates(saved := build(SCHEDULERS["multistep"]), 3)
+    torch.save({"scheduler": saved["scheduler"].state_dict()}, path)
+    target = {"scheduler": build(SCHEDULERS["multistep"])["scheduler"]}
+    assert bits(relume.restore(path, target)["scheduler"]) == bits(saved["scheduler"])
+    with pytest.raises(relume.ContractError, match="same scheduler"):
+        relume.restore(path, {"scheduler": build(SCHEDULERS["polynomial"])["scheduler"]})
+
+
+def scaled(**options):
+    model = nn.Linear(2, 2)
+    scaler = torch.amp.GradScaler("cpu", **options)
+    optimizer = optim.SGD(model.parameters())
+    return {"model": model, "optimizer": optimizer, "scaler": scaler, "pending": Gradients(model)}
+
+
+def test_a_scaler_steps_straight_after_a_restore(path):
+    saved = scaled(init_scale=8.0, growth_interval=1)
+    saved["scaler"].scale(saved["model"](torch.ones(2)).sum()).backward()
+    relume.save(path, saved)
+    target = relume.restore(path, scaled())
+    for state in (saved, target):
+        state["scaler"].step(state["optimizer"])
+        with pytest.raises(relume.UnsupportedError, match="middle of a step"):
+            relume.save(path, state, overwrite=True)
+        state["scaler"].update()
+    assert target["scaler"].get_scale() == 16.0
+    assert bits(target["model"]) == bits(saved["model"])
+    with pytest.raises(relume.ContractError, match="enabled=False"):
+        relume.restore(path, scaled(enabled=False))
