@@ -71,17 +71,12 @@ def test_arrays_are_matched_by_key_whatever_their_order(path):
         (np.ones(3), None),
         ([Config(0.5, ["a"])], []),
         ([Moments(1, 2), Moments(3, 4)], [Moments(0, 0)]),
-        (None, Config()),
         (Config(0.5), None),
     ],
     ids=repr,
 )
 def test_what_holds_no_arrays_is_replaced_by_what_was_saved(path, saved, target):
-    if saved is None and isinstance(target, Config):
-        with pytest.raises(relume.ContractError, match="item"):
-            restored(path, saved, target)
-    else:
-        assert_exact(restored(path, saved, target), saved)
+    assert_exact(restored(path, saved, target), saved)
 
 
 def test_a_python_scalar_beside_arrays_accepts_a_saved_array(path):
@@ -151,6 +146,7 @@ def test_an_object_that_forwards_its_methods_is_saved(path):
         ({"w": np.ones(2)}, np.zeros(2), "item"),
         (np.ones(2), {"w": np.zeros(2)}, "item"),
         (Moments(1, 2), Config(), "item/rate"),
+        (None, Config(), "item"),
     ],
 )
 def test_a_mismatch_is_named_and_touches_nothing(path, saved, target, named):

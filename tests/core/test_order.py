@@ -121,10 +121,11 @@ def test_a_later_build_sees_the_new_values_of_an_immutable_root(path):
     assert_exact(state, (2, np.ones(2)))
 
 
-def test_a_ready_made_optimizer_may_own_the_parameters_of_a_built_model(run):
+def test_the_optimizer_of_a_built_model_must_be_built_too(run):
     model = make_model(3)
-    target = {"model": Build(lambda state, saved: model), "optimizer": Optimizer(model.layers)}
-    assert relume.restore(run, target)["optimizer"].rate == 0.5
+    target = {"model": Build(never), "optimizer": Optimizer(model.layers)}
+    with pytest.raises(relume.ContractError, match="optimizer"):
+        relume.restore(run, target)
 
 
 def test_options_reach_inside_what_is_built(run):

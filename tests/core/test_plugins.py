@@ -36,7 +36,7 @@ try:
 except relume.UnsupportedError as error:
     refusal = str(error)
 loaded = relume.load("checkpoint")["w"].tolist()
-print(json.dumps({"errors": errors, "refusal": refusal, "loaded": loaded, "modules": [*sys.modules]}))
+print(json.dumps(dict(errors=errors, refusal=refusal, loaded=loaded, modules=[*sys.modules])))
 """
 
 
@@ -155,9 +155,11 @@ def test_a_recogniser_that_fails_does_not_stop_the_other_formats(plug, path, err
 
 def test_a_framework_that_fails_to_load_does_not_stop_other_states(plug, path):
     plug("bad", frameworks=(FrameworkSpec(name="bad", factory=lambda: 1 / 0, modules=("bad",)),))
-    relume.save(path, {"w": np.ones(1), "rng": relume.RNG()})
-    with pytest.raises(relume.UnsupportedError, match=r"bad.*ZeroDivisionError"):
-        relume.save(path, {"x": type("Thing", (), {"__module__": "bad"})()}, overwrite=True)
+    relume.save(path, {"w": np.ones(1)})
+    # Its generators cannot be had, so RNG is refused as its objects are.
+    for item in (type("Thing", (), {"__module__": "bad"})(), relume.RNG()):
+        with pytest.raises(relume.UnsupportedError, match=r"bad.*ZeroDivisionError"):
+            relume.save(path, {"item": item}, overwrite=True)
 
 
 def test_the_most_derived_claim_comes_first_and_may_pass_an_object_on(plug, path):

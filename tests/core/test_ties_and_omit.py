@@ -96,11 +96,11 @@ class TestTies:
         state = relume.restore(path, {"item": Stateful()})["item"].state
         assert state["a"] is state["b"]
 
-    def test_views_that_overlap_in_the_target_cannot_take_values_that_disagree(self, path):
-        relume.save(path, {"w": np.zeros((2, 2)), "transposed": np.ones((2, 2))})
-        w = np.full((2, 2), 7.0)
-        with pytest.raises(relume.ContractError):
-            relume.restore(path, {"w": w, "transposed": w.T})
+    def test_different_views_of_one_memory_are_stored_apart_and_come_back(self, path):
+        relume.save(path, {"w": BIG.reshape(100, 100), "transposed": BIG.reshape(100, 100).T})
+        w = np.zeros((100, 100))
+        relume.restore(path, {"w": w, "transposed": w.T})
+        assert_exact(w, BIG.reshape(100, 100))
 
 
 def adapted(base=BIG, lora=0.0, mean=0.0):

@@ -258,14 +258,8 @@ def test_attributes_of_a_container_subclass_are_not_silently_dropped(path):
         def __init__(self):
             self.cursor = 0
 
-    window = Window()
-    window.cursor = 5
-    try:
-        relume.save(path, {"window": window})
-    except relume.UnsupportedError as error:
-        assert "window" in str(error)
-    else:
-        assert relume.restore(path, {"window": Window()})["window"].cursor == 5
+    with pytest.raises(relume.UnsupportedError, match="window"):
+        relume.save(path, {"window": Window()})
 
 
 def test_a_nan_key_or_two_are_stored_or_refused_but_never_merged(path):
