@@ -51,6 +51,7 @@ class Node:
         "rebuild",
         "stage",
         "value",
+        "wrapping",
     )
 
     def __init__(self, value: Any, keys: Keys, path: str, stage: Stage) -> None:
@@ -59,6 +60,8 @@ class Node:
         self.branch: Branch | None = None
         self.children: dict[Any, Node] | None = None
         self.rebuild: Callable[[dict[Any, Any]], object] | None = None
+        self.wrapping = 0
+        """How many branches lead here without adding a key."""
         self.due = False
         """In a restore: true until `rebuild` has run, for a node that needs it whatever changes."""
         self.fresh = False
@@ -96,8 +99,10 @@ class Walk:
         """Give the node of a branch's content."""
         if node.children is None:
             assert node.branch
+            if node.wrapping > MAX_DEPTH:
+                raise _too_deep(node.path)
             content = self.root(node.branch.content(scope), node.keys, node.path, node.stage)
-            node.children = {CONTENT: content}
+            node.children, content.wrapping = {CONTENT: content}, node.wrapping + 1
             for part in content.walk() if (role := node.branch.role) else ():
                 if part.array and part.array.role == "value":
                     part.array.role = role or "value"

@@ -21,6 +21,7 @@ class Commit:
         self._folder, self._token, self._overwrite = folder, token, overwrite
         self._manifest = folder / MANIFEST
         self._seal: bytes | None = None
+        self._found: bytes | None = None
 
     def begin(self) -> None:
         if self._folder.size() is not None:
@@ -34,6 +35,7 @@ class Commit:
             raise ExistsError(
                 f"{self._folder} already holds a checkpoint; pass overwrite=True to replace it"
             )
+        self._found = self._present_seal()
         self._folder.make_folder()
 
     def commit(self, manifest: bytes) -> None:
@@ -53,6 +55,12 @@ class Commit:
                 for name in self._folder.listing():
                     if token_of(name) == self._token:
                         (self._folder / name).remove()
+
+    def lost(self) -> bool:
+        """Say whether another save has been committed here since this one began."""
+        with suppress(OSError):
+            return self._found is not None and self._present_seal() not in (self._found, self._seal)
+        return False
 
     def close(self) -> None:
         pass
@@ -74,10 +82,11 @@ class Commit:
             return b'"tree"' not in text
         return False
 
+    def _present_seal(self) -> bytes:
+        return b"" if self._manifest.size() is None else self._manifest.read(0, _SEAL_BYTES)
+
     def _is_current(self) -> bool:
-        if self._seal is None or self._manifest.size() is None:
-            return False
-        return self._manifest.read(0, _SEAL_BYTES) == self._seal
+        return self._seal is not None and self._present_seal() == self._seal
 
     def _others(self) -> list[str]:
         return [

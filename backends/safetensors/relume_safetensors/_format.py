@@ -4,10 +4,10 @@ import secrets
 
 import msgspec
 
-from relume import CorruptError, ExistsError, GroupError, NotFoundError
+from relume import CorruptError, ExistsError, GroupError, NotFoundError, UnsupportedError
 from relume.plugin import Leaf, Location, Reader, Record, Team, encode_manifest
 from relume_safetensors._disk_commit import DiskCommit
-from relume_safetensors._layout import Pieces
+from relume_safetensors._layout import MAX_MANIFEST, Pieces
 from relume_safetensors._names import MANIFEST, data_name, pending_name
 from relume_safetensors._reader import DefaultReader
 from relume_safetensors._remote_commit import RemoteCommit
@@ -20,10 +20,12 @@ class IncompleteError(NotFoundError, CorruptError):
 
 class DefaultFormat:
     def open(self, location: Location, *, trust: bool) -> Reader:
-        if (location / MANIFEST).size() is None:
+        if (size := (location / MANIFEST).size()) is None:
             raise IncompleteError(
                 f"{location} has no {MANIFEST}: its save never finished, or the file was removed"
             )
+        if size > MAX_MANIFEST:
+            raise CorruptError(f"{location / MANIFEST} is past the limit of {MAX_MANIFEST:,} bytes")
         return DefaultReader(location)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
@@ -46,24 +48,26 @@ class DefaultFormat:
                         mine,
                         *(msgspec.msgpack.decode(r, type=Written) for r in reports[1:]),
                     ]
-                    _check_visible(location, written, overwrite)
-                    commit.commit(
-                        encode_manifest(record, _storage(stored, written), checksums=False)
-                    )
-        except BaseException:
+                    _check_visible(location, written)
+                    commit.commit(_manifest(record, stored, written))
+        except BaseException as error:
+            # A save that finishes removes the files of any that it cannot tell from debris.
+            overtaken = (
+                isinstance(error, FileNotFoundError | GroupError) and commit and commit.lost()
+            )
             if commit:
                 commit.abandon()
+            if overtaken:
+                raise ExistsError(f"another save to {location} finished first") from error
             raise
         finally:
             if commit:
                 commit.close()
 
 
-def _check_visible(location: Location, written: list[Written], overwrite: bool) -> None:
+def _check_visible(location: Location, written: list[Written]) -> None:
     for rank, report in enumerate(written):
         if report.file and (location / report.file.name).size() != report.file.size:
-            if not overwrite and (location / MANIFEST).size() is not None:
-                raise ExistsError(f"another save to {location} finished first")
             raise _not_shared(location, rank)
 
 
@@ -74,7 +78,7 @@ def _not_shared(location: Location, rank: int) -> GroupError:
     )
 
 
-def _storage(stored: list[Leaf], written: list[Written]) -> dict[str, object]:
+def _manifest(record: Record, stored: list[Leaf], written: list[Written]) -> bytes:
     written = [report for report in written if report.file]
     rows: list[list[int]] = [[] for _ in stored]
     checksums: list[list[str]] = [[] for _ in stored]
@@ -83,4 +87,10 @@ def _storage(stored: list[Leaf], written: list[Written]) -> dict[str, object]:
             rows[leaf] += (file, *row)
             checksums[leaf].append(text)
     pieces = [Pieces(row, "".join(texts)) for row, texts in zip(rows, checksums, strict=True)]
-    return {"files": [report.file for report in written], "pieces": pieces}
+    storage = {"files": [report.file for report in written], "pieces": pieces}
+    manifest = encode_manifest(record, storage, checksums=False)
+    if len(manifest) > MAX_MANIFEST:
+        raise UnsupportedError(
+            f"the manifest would pass the limit of {MAX_MANIFEST:,} bytes; put bulk data in arrays"
+        )
+    return manifest

@@ -9,6 +9,7 @@ WINDOW = 4 << 20
 """Files are written and read in windows of this size. A block is a piece's part of one window."""
 ALIGNMENT = 4096
 CHECKSUM_DIGITS = 16
+MAX_MANIFEST = 2 << 30
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**58)]
 
 
