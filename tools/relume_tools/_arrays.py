@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +17,8 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
 
 
 def floating_dtype(name: str) -> np.dtype[Any] | None:
+    import ml_dtypes  # Some of its releases take a second to import.
+
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
     name = short.get(name, name)
     if not name.startswith(("float", "bfloat")) or name == "float":
@@ -80,6 +81,8 @@ def passed_through(
 
 def narrow(values: NDArray[Any], dtype: np.dtype[Any], path: str) -> NDArray[Any]:
     """Cast floating-point values, and refuse to turn a number into an infinity or a NaN."""
+    import ml_dtypes
+
     with np.errstate(all="ignore"):
         # Some pairs of small dtypes have no cast of their own.
         wide = values.astype(np.float32) if values.dtype.itemsize < 4 else values

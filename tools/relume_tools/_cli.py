@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -220,15 +219,10 @@ def conformance(
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Seed the examples.")] = None,
     examples: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Examples for each clause.")
+        int | None, typer.Option(metavar="N", help="Examples for each clause.")
     ] = None,
 ) -> int:
     """Test backends against the contract. Exit 1 if one fails."""
-    if find_spec("hypothesis") is None:
-        terminal.complain(
-            "error", "the conformance suite needs hypothesis; install relume[conformance]"
-        )
-        return 2
     import relume_conformance
 
     return relume_conformance.main(names, json=json, junit=junit, seed=seed, examples=examples)

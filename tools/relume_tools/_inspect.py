@@ -175,7 +175,7 @@ def inspect(checkpoint: Checkpoint, depth: int | None, as_json: bool) -> None:
         return
     terminal.say(f"{terminal.place(checkpoint.path)} ({checkpoint.format})", bold=True)
     summary = f"{plural(totals['arrays'], 'array')}, {size(totals['bytes'])}"
-    summary += f", {count(totals['parameters'])} parameters" * bool(totals["parameters"])
+    summary += f", {count(totals['parameters'])} parameters" * (totals["parameters"] > 1)
     if totals["trainable"] is not None:
         summary += f" ({count(totals['trainable'])} trainable)"
     terminal.say(summary)

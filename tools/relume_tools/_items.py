@@ -6,14 +6,21 @@ from typing import Any
 
 from relume import Leaf
 from relume.plugin import Keys, Ranked
+from relume_tools._arrays import is_floating
 from relume_tools._trees import children, first_rank, leaves, nested, rewrite
 
-_OPTIMIZER = re.compile(r"(.+_)?(opt|optim|optimi[sz]er)s?(_?states?(_dicts?)?|_?\d+|_[dg])?")
-_BOOKKEEPING = re.compile(
-    r"(.+_)?(sched(uler)?|scaler|p?rng|generator_state|seed|key|grad(ient)?|(data)?loader|sampler"
-    r"|iterator|step|epoch|iter(ation)?|counter|loss(es)?|metric|history|loop|callback|hparam"
-    r"|hyper_parameter|config|arg)s?(_states?)?(_dict)?|random(_state)?|loss_scale|optimi[sz]er_.+"
+_OPTIMIZER = re.compile(
+    r"(\w+_)?(opt|optim|optimi[sz]er)s?(_?states?(_dicts?)?|_?\d+|_[dg])?|optimi[sz]er_\w+"
 )
+_TRAINING = re.compile(
+    r"(\w+_)?(sched(uler)?|p?rng|grad(ient)?|(data)?loader|iterator|loss(es)?|metric|history"
+    r"|callback)s?(_states?)?(_dict)?|random_state"
+)
+_COUNTERS = re.compile(
+    r"(\w+_)?(scaler|loss_scale|random|seed|key|sampler|step|epoch|iter(ation)?|counter|loop"
+    r"|hparam|hyper_parameter|config|arg)s?(_states?)?(_dict)?"
+)
+"""Layers have such names too, so these count only if they hold nothing like a weight."""
 _WEIGHTS = re.compile(
     r"(model|net|network|module)(_state|_state_dict|_params|_weights)?"
     r"|state_dict|params|parameters|weights|variables|trainable"
@@ -65,8 +72,11 @@ def is_training(key: object, node: Any) -> bool:
         return True
     if "buffer" in roles:
         return False
-    is_generator = isinstance(node, Ranked) and node.resize != "first"
-    return is_generator or bool(_BOOKKEEPING.fullmatch(_name(key)))
+    if _TRAINING.fullmatch(_name(key)):
+        return True
+    is_per_rank = isinstance(node, Ranked) and node.resize != "first"
+    has_weights = any(leaf.shape and is_floating(leaf.dtype) for leaf in leaves(node).values())
+    return not has_weights and (is_per_rank or bool(_COUNTERS.fullmatch(_name(key))))
 
 
 def _is_state(key: object, node: Any) -> bool:
@@ -84,7 +94,7 @@ def grouped(node: Any) -> dict[Any, Any]:
     parts = children(node)
     split = [re.split("[./]", key, maxsplit=1) for key in parts if isinstance(key, str)]
     heads = {head for head, *rest in split if rest}
-    is_state = any(_OPTIMIZER.fullmatch(head) or head in ("ema", "rng") for head in heads)
+    is_state = any(_OPTIMIZER.fullmatch(head) or head == "rng" or is_ema(head) for head in heads)
     if not is_state or len(split) < len(parts) or heads & parts.keys() or has_parameters(node):
         return parts
     items: dict[Any, Any] = {}
@@ -103,6 +113,10 @@ def items(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from items(item, (*keys, key))
         else:
             yield (*keys, key), item
+
+
+def is_flat(node: Any) -> bool:
+    return not any(children(part) and leaves(part) for part in children(node).values())
 
 
 def _training_leaves(tree: Any) -> set[int]:
@@ -128,6 +142,10 @@ def holds_weights(tree: Any) -> Callable[[Keys, Leaf], bool]:
 
 def without_training(tree: Any) -> tuple[Any, list[Keys]]:
     """Give a tree without its training state, and the items that went."""
-    gone = [keys for keys, item in items(tree) if is_training(keys[-1], item)]
-    kept = {keys: item for keys, item in items(tree) if keys not in gone}
+    found = dict(items(tree))
+    gone = [keys for keys, item in found.items() if is_training(keys[-1], item)]
+    if is_flat(grouped(tree)):
+        # Every array of a bare `state_dict` is the model's, whatever it is called.
+        gone = [keys for keys in gone if not isinstance(first_rank(found[keys]), Leaf)]
+    kept = {keys: item for keys, item in found.items() if keys not in gone}
     return (nested(kept) if gone else tree), gone

@@ -17,7 +17,7 @@ def checked_path(path: str | None) -> str | None:
     try:
         if path is not None:
             Location(path)
-    except (ValueError, ImportError) as error:
+    except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     return path
 

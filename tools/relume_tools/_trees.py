@@ -7,6 +7,8 @@ from copy import copy
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+
 from relume import ContractError, Leaf, NotFoundError
 from relume.plugin import Keys, Ranked, spell
 
@@ -30,7 +32,7 @@ def children(node: Any) -> dict[Any, Any]:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, Leaf) or hasattr(value, "__array__")
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
 def flatten(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

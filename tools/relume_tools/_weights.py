@@ -7,15 +7,16 @@ from typing import Any
 
 from relume import ContractError, Leaf, NotFoundError
 from relume.plugin import Keys
-from relume_tools._arrays import is_floating
 from relume_tools._files import storage_of
 from relume_tools._items import (
     has_parameters,
     is_companion,
     is_ema,
+    is_flat,
     is_named_weights,
     is_training,
     items,
+    without_training,
 )
 from relume_tools._terminal import array_type, plural
 from relume_tools._trees import (
@@ -48,19 +49,14 @@ def _listed(names: list[str]) -> str:
 
 def _is_bare_model(tree: Any) -> bool:
     """Say whether the whole checkpoint is one model's weights, with no item around them."""
-    parts = children(tree)
-    if getattr(tree, "kind", "") and has_parameters(tree):
-        return not any(is_named_weights(key) and children(part) for key, part in parts.items()) or (
-            all(leaf.role in ("parameter", "buffer") for leaf in leaves(tree).values())
+    for keys, item in items(tree):
+        is_item = (
+            is_ema(keys[-1], item) or is_named_weights(keys[-1]) or is_training(keys[-1], item)
         )
-    if any(is_ema(keys[-1], item) and children(item) for keys, item in items(tree)):
-        return False
-    if any(is_training(keys[-1], item) and children(item) for keys, item in items(tree)):
-        return False
-    if any(is_named_weights(key) and children(part) for key, part in parts.items()):
-        return False
-    is_flat = not any(children(part) and leaves(part) for part in parts.values())
-    return is_flat or any(_LAYER.fullmatch(str(key)) for key in parts)
+        if is_item and children(item) and leaves(item):
+            return False
+    is_model = bool(getattr(tree, "kind", "")) and has_parameters(tree)
+    return is_model or is_flat(tree) or any(_LAYER.fullmatch(str(key)) for key in children(tree))
 
 
 def _choose_model(candidates: dict[Keys, Any]) -> Keys:
@@ -166,17 +162,17 @@ def choose(tree: Any, *, item: str | None, ema: str | None, no_ema: bool) -> Wei
         keys: node
         for keys, node in everything.items()
         if not is_training(keys[-1], node)
-        and any(is_floating(leaf.dtype) or leaf.shape for leaf in leaves(node).values())
+        and any(leaf.shape or inner for inner, leaf in leaves(node).items())
     }
     emas = {keys: node for keys, node in useful.items() if is_ema(keys[-1], node)}
     companions = {keys: node for keys, node in useful.items() if is_companion(keys[-1])}
     candidates = {k: node for k, node in useful.items() if k not in emas and k not in companions}
     model, place = None, None
     if item is not None:
-        model = Weights(subtree(tree, item), item)
+        model = Weights(subtree(tree, item) if item.strip("/") else without_training(tree)[0], item)
         emas = {} if ema is None else {k: v for k, v in emas.items() if not is_under(k, item)}
     elif leaves(tree) and _is_bare_model(tree):
-        model, emas = Weights(tree, "the whole checkpoint"), {}
+        model, emas = Weights(without_training(tree)[0], "the whole checkpoint"), {}
     elif candidates:
         place = _choose_model(candidates)
         model = Weights(candidates[place], label(place))

@@ -30,14 +30,14 @@ class Orders:
                     f"the order {order!r} does not fit {base.path}; {' or '.join(fitting)} does"
                 )
             return order
+        if self._default in fitting:
+            return self._default
         if is_dense and "io" in fitting:
             return "io"
         # Where an axis of length 1 goes makes no difference.
         results = {tuple(x for x, n in zip(o, base.shape, strict=True) if n != 1) for o in fitting}
         if len(results) == 1:
             return fitting[0]
-        if self._default in fitting:
-            return self._default
         raise ContractError(
             f"{base.path} is {array_type(base)}, and its input (i) and output (o) axes could be "
             f"{' or '.join(fitting)}; say which with order= or --order"
