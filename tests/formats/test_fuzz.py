@@ -45,13 +45,13 @@ def mutate(data, rng):
     return bytes(data)
 
 
-def outcomes(path, make):
+def outcomes(path, make, checkpoint=None):
     """Give each mutant that is not refused, with what was read from it."""
     for seed in range(CASES):
         path.write_bytes(data := make(random.Random(seed)))
         try:
             with warnings.catch_warnings(action="ignore"):
-                found = relume.load(path)
+                found = relume.load(checkpoint or path)
         except relume.Error as error:
             assert str(error).isprintable(), seed
         except Exception as error:
@@ -126,6 +126,14 @@ def test_torch_files(path, is_zip):
     # Only the zip layout has checksums.
     for found in results if is_zip else ():
         assert_exact(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_dcp_metadata(path):
+    torch, dcp = map(pytest.importorskip, ("torch", "torch.distributed.checkpoint"))
+    dcp.save({"model": {"w": torch.ones(2, 3)}, "groups": [{"rate": 1}]}, checkpoint_id=path)
+    sound = (file := path / ".metadata").read_bytes()
+    assert sum(1 for _ in outcomes(file, lambda rng: mutate(sound, rng), path))
 
 
 def test_shard_indexes(tmp_path):

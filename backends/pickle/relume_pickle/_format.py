@@ -27,7 +27,8 @@ class PickleFormat:
                 "or holds several pickles, which need a file each"
             )
         for_real = partial(pickle.load, file.stream(), encoding="latin-1")
-        return SpanReader(foreign_record(unpickler.load(for_real if trust else None)), file)
+        with parsing(location):
+            return SpanReader(foreign_record(unpickler.load(for_real if trust else None)), file)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         with location.staged(overwrite=overwrite) as path, open(path, "wb") as file:

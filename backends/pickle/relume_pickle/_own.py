@@ -63,7 +63,7 @@ class _TreePickler(pickle.Pickler):
 
 def _pickle_tree(record: Record) -> bytes:
     pickler = _TreePickler(data := BytesIO(), protocol=5)
-    pickler.memo = {id(leaf): (index, leaf) for index, leaf in enumerate(record.stored)}  # type: ignore[assignment]
+    pickler.memo = {id(leaf): (index, leaf) for index, leaf in enumerate(record.stored)}
     pickler.dump(
         materialise(record.tree, lambda leaf: None if leaf.omitted else record.owner(leaf))
     )

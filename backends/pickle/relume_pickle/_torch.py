@@ -9,7 +9,7 @@ from relume import UnsupportedError
 from relume.foreign import Call, Span, SpanArray, Unpickler
 
 _STORAGES = {
-    f"torch.{name}Storage": np.dtype(dtype)  # type: ignore[call-overload]
+    f"torch.{name}Storage": np.dtype(dtype)
     for name, dtype in zip(
         ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "BFloat16"),
         ("?", "u1", "i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8", ml_dtypes.bfloat16),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from relume.foreign._opcodes import OLD_TEXT, Call
 from relume.foreign._span import Span, SpanArray
@@ -27,12 +28,13 @@ _NUMBERS = {
 
 def _dtype(call: Call, unpickler: Unpickler) -> np.dtype[Any]:
     code = unpickler.read(call.args[0])
+    code = "V" if code == "numpy.record" else code
     if "." in code:
         # Older releases of JAX and TensorFlow each had a bfloat16 of their own.
         return _NUMBERS["ml_dtypes." + code.rpartition(".")[2]]
     # Reading the whole state first refuses a cycle in it.
     _, order, _, names, fields, size, *rest = unpickler.read(call.state)
-    if not code.isalnum() or order not in ("<", ">", "|", "="):
+    if not re.fullmatch(r"[A-Za-z]\d*", code) or order not in ("<", ">", "|", "="):
         raise ValueError("a dtype is malformed")
     if subarray := call.state[2]:
         return np.dtype((_dtype(subarray[0], unpickler), unpickler.read(subarray[1])))
@@ -44,7 +46,10 @@ def _dtype(call: Call, unpickler: Unpickler) -> np.dtype[Any]:
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     if code[0] in "Mm":
         unit, step = rest[2][1][:2]
-        code += f"[{step:d}{unit.decode() if type(unit) is bytes else unit}]"
+        unit = unit.decode() if type(unit) is bytes else unit
+        if not unit.isalpha() or step < 1:
+            raise ValueError("a unit of time is malformed")
+        code += "" if unit == "generic" else f"[{step:d}{unit}]"
     return np.dtype("O" if code[0] == "O" else order + code)
 
 
@@ -56,12 +61,13 @@ def _data(node: Any, unpickler: Unpickler) -> Span:
 
 def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Unpickler) -> object:
     """Give an array whose axes lie in the data in this order, from the slowest to the fastest."""
-    if sorted(axes) != [*range(len(shape))] or not all(type(n) is int and n >= 0 for n in shape):
+    is_possible = len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**58 for n in shape)
+    if not is_possible or sorted(axes) != [*range(len(shape))]:
         raise ValueError("an array has an impossible shape")
     if dtype.hasobject:
         return _nested(unpickler.read(data), shape)
     span = _data(data, unpickler)
-    if len(shape) > 32 or span.size != prod(shape) * dtype.itemsize:
+    if span.size != prod(shape) * dtype.itemsize:
         raise ValueError(f"{span.size:,} bytes are not those of an array {dtype}{list(shape)}")
     strides = tuple(
         dtype.itemsize * prod(shape[faster] for faster in axes[axes.index(axis) + 1 :])
@@ -70,9 +76,16 @@ def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Unpickler) -
     if dtype.kind not in "biufc" and dtype not in _NUMBERS.values():
         if not dtype.itemsize and prod(shape) > 1 << 20:
             raise ValueError("an array has items with no size")
-        return np.ndarray(shape, dtype, unpickler.read(span), strides=strides).copy()
+        return _checked(np.ndarray(shape, dtype, unpickler.read(span), strides=strides).copy())
     array = SpanArray(span, shape, dtype, strides=strides)
     array.storage = object()
+    return array
+
+
+def _checked(array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind == "U":
+        # It raises for a number that is no character, which NumPy would fail on much later.
+        array.astype(array.dtype.newbyteorder("<")).tobytes().decode("utf-32-le", "surrogatepass")
     return array
 
 
@@ -118,7 +131,8 @@ def _scalar(call: Call, unpickler: Unpickler) -> object:
     if dtype.hasobject:
         return unpickler.read(call.args[1])
     data = unpickler.read(_data(call.args[1], unpickler))
-    return np.ndarray((), dtype, data)[()] if dtype.names is None else np.frombuffer(data, dtype)
+    array = _checked(np.ndarray((), dtype, data).copy())
+    return array if dtype.kind == "V" and dtype not in _NUMBERS.values() else array[()]
 
 
 def _generator(call: Call, unpickler: Unpickler) -> object:

@@ -57,6 +57,6 @@ def read_shards(index: Location, read: Callable[[Location], Mapping[str, Any]]) 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if (first := found.setdefault(key, value)) is not value and first != value:
             raise ValueError(f"it gives {key!r} twice")
     return found

@@ -13,7 +13,7 @@ from relume import UnsupportedError
 from relume.foreign import _ndarrays
 from relume.foreign._opcodes import OLD_TEXT, PERSISTENT, Call, parse
 from relume.foreign._span import Span, parsing
-from relume.plugin import Fields
+from relume.plugin import Array, Fields
 
 Rule = Callable[[Call, "Unpickler"], Any]
 
@@ -95,7 +95,7 @@ class Unpickler:
             raise UnsupportedError(f"{self.where} is nested over {_MAX_DEPTH} levels deep")
         if self._weight > self._max_weight:
             raise UnsupportedError(
-                f"{self.where} repeats its parts to make over {self._max_weight:,} values"
+                f"{self.where} stands for over {self._max_weight:,} values, by repeats or ranges"
             )
 
     def _make(self, node: Any) -> Any:
@@ -158,6 +158,8 @@ class Unpickler:
 
 
 def _hashable(key: Any) -> Any:
+    if isinstance(key, Array):
+        raise UnsupportedError("the pickle has an array as a key, or in a set")
     if type(key) is Fields:
         return key.kind, *map(_hashable, key.values())
     return tuple(map(_hashable, key)) if type(key) in (tuple, list) else key
@@ -208,6 +210,12 @@ def _old_text(call: Call, unpickler: Unpickler) -> str | bytes:
         return data
 
 
+def _range(call: Call, unpickler: Unpickler) -> range:
+    # Any rule may be handed one in place of a tuple, and spell it out.
+    unpickler._weigh(len(numbers := range(*unpickler.read(call.args))), 0)
+    return numbers
+
+
 def _made_by(kind: Callable[..., object]) -> Rule:
     return lambda call, unpickler: kind(*unpickler.read(call.args))
 
@@ -228,8 +236,8 @@ _RULES: dict[str, Rule] = {
     "builtins:bytearray": lambda call, unpickler: bytearray(_bytes(call, unpickler)),
     OLD_TEXT: _old_text,
     "builtins:complex": _made_by(complex),
-    "builtins:range": _made_by(range),
-    "builtins:xrange": _made_by(range),
+    "builtins:range": _range,
+    "builtins:xrange": _range,
     **{
         f"{module}:{name}": _made_by(kind)
         for module in ("pathlib", "pathlib._local")

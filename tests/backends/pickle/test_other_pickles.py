@@ -50,12 +50,16 @@ def test_every_protocol_reads_exactly(path, protocol):
         "layouts": [cube, np.asfortranarray(cube), cube.transpose(1, 2, 0), cube[::2, 1:]],
         "dates": np.array(["2020-01-02"], "M8[D]"),
         "records": np.array([(1, [2.0, 3.0])], [("n", "i2"), ("v", "f4", (2,))]),
-        "scalars": [np.bool_(True), np.int64(-3), ml_dtypes.bfloat16(2)],
+        "scalars": [np.bool_(True), np.int64(-3), ml_dtypes.bfloat16(2), np.str_("")],
         "bytes": bytes(range(256)) * 4,
     }
     found = relume.load(dump(path, state, protocol))
     assert_exact(found, pickle.loads(path.read_bytes()))
     assert found["embed"] is found["head"]
+
+
+def test_a_record_array_is_a_structured_one(path):
+    assert relume.load(dump(path, np.rec.array([(1, 2.5)]))).tolist() == [(1, 2.5)]
 
 
 def test_big_endian_values_keep_their_meaning(path):

@@ -33,7 +33,7 @@ def sharded(tmp_path):
 def write_index(folder, **changes):
     files = {"a.w": "1.safetensors", "a.b": "1.safetensors", "b.w": "2.safetensors"} | changes
     files = {name: file for name, file in files.items() if file is not None}
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / INDEX).write_text(json.dumps({"metadata": {"n": np.nan}, "weight_map": files}))
 
 
 def sorted_dict(tree):

@@ -107,7 +107,7 @@ def test_dcp_loads_what_we_write(path, tmp_path):
     [
         awkward_state(),
         {"int4": np.ones(3, ml_dtypes.int4), "big": np.ones((), ">f8"), "no": np.ones(0, ">i2")},
-        {"a": [{"b": 1}], "a.0.b": 2},
+        {"a": [{"b": 1}], "a.0.b": 2, "\ud800": np.ones(1)},
         [np.ones(1)],
         np.ones(1),
         {},

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, Unpickler, parsing
@@ -36,7 +36,10 @@ def read_archive(file: Span, *, trust: bool) -> Archive:
 
 
 def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
-    archive = ZipFile(file.stream())
+    try:
+        archive = ZipFile(file.stream())
+    except BadZipFile as error:
+        raise ValueError("it is cut short, or the list at the end of its zip is broken") from error
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     records: dict[str, Span] = {}
 

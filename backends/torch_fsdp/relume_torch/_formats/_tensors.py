@@ -44,7 +44,7 @@ def loadable(value: Any) -> Any:
         items = {loadable(key): loadable(child) for key, child in value.items()}
         return OrderedDict(items) if kind is OrderedDict else items
     if kind in (list, deque, set, tuple, frozenset):
-        made = {deque: list, frozenset: tuple}.get(kind, kind)
+        made = list if kind is deque else tuple if kind is frozenset else kind
         return made(map(loadable, value))
     if isinstance(value, np.generic) and type(value.item()) is not kind:
         return loadable(value.item())

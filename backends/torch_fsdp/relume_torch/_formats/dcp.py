@@ -1,6 +1,5 @@
 """The folders of `torch.distributed.checkpoint`. One that relume writes has a manifest in it."""
 
-import hashlib
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -64,18 +63,21 @@ class DcpFormat:
             and ascii(about.get("save_id"))[1:-1].encode() in (location / MANIFEST).read()
         ):
             return _OwnReader(location, folder)
-        reader = SpanReader(foreign_record(folder.tree(trust=trust)), folder)
+        with parsing(location):
+            reader = SpanReader(foreign_record(folder.tree(trust=trust)), folder)
         reader.checksummed = True
         return reader
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
-        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.filesystem import FileSystemWriter
+        from torch.distributed.checkpoint.metadata import StorageMeta
+        from torch.distributed.checkpoint.state_dict_saver import save
 
         from relume_torch._formats._tensors import loadable, storage_errors, tensors_of
 
-        class Writer(dcp.FileSystemWriter):
+        class Writer(FileSystemWriter):
             def storage_meta(self) -> Any:
-                return dcp.metadata.StorageMeta(str(location), self.save_id, modules=[_MARK])
+                return StorageMeta(str(location), self.save_id, modules=[_MARK])
 
         tensors = tensors_of(record)
         state, names = _for_dcp(record, lambda leaf: tensors[record.owner(leaf)], loadable)
@@ -83,7 +85,7 @@ class DcpFormat:
             # Staging syncs the files. Copying ahead would start CUDA, for tensors on the host.
             writer = Writer(path, sync_files=False, per_thread_copy_ahead=0)
             with storage_errors(), warnings.catch_warnings(action="ignore"):
-                dcp.save(state, storage_writer=writer, no_dist=True)
+                save(state, storage_writer=writer, no_dist=True)
             files = {
                 file.name: _checksum(Location(file))
                 for file in Path(path).iterdir()
@@ -114,7 +116,7 @@ def _for_dcp(record: Record, tensor_of: Any, loadable: Any) -> tuple[Any, dict[s
     def children(items: Any, prefix: str) -> dict[str, Any]:
         made: dict[str, Any] = {}
         for key, child in items:
-            text = str(key)
+            text = str(key).encode(errors="backslashreplace").decode()
             while prefix + text in taken:
                 text += "~"
             taken.add(prefix + text)
@@ -134,8 +136,11 @@ def _is_flattened(node: Any) -> bool:
 
 
 def _checksum(file: Location) -> str:
+    digest = xxh3_64()
     with file.open() as stream:
-        return hashlib.file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 class _OwnReader(Reader):

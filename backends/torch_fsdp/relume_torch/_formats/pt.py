@@ -37,9 +37,10 @@ class TorchFormat:
             return archives[-1].tree
 
         if location.name.endswith(INDEX_SUFFIX):
-            record = foreign_record(read_shards(location, read))
+            tree, manifest = read_shards(location, read), None
         else:
             tree, manifest = read(location), archives[0].manifest
+        with parsing(location):
             record = foreign_record(tree) if manifest is None else _own(manifest, tree, location)
         reader = SpanReader(record, *files)
         reader.checksummed = all(archive.has_checksums for archive in archives)
@@ -73,13 +74,12 @@ class TorchFormat:
 
 def _own(manifest: bytes, tree: Any, location: Location) -> Record:
     record, _ = decode_manifest(manifest, location)
-    with parsing(location):
-        for leaf, array in zip(_leaves(record), _instances(tree, SpanArray), strict=True):
-            if (leaf.shape, leaf.dtype) != (array.shape, array.dtype):
-                raise ValueError(f"{leaf.path} is not what was saved")
-            leaf.array, array.storage = array, record.owner(leaf)
-        if any(leaf.array is None for leaf in record.leaves.values()):
-            raise ValueError("it lacks some of its arrays")
+    for leaf, array in zip(_leaves(record), _instances(tree, SpanArray), strict=True):
+        if (leaf.shape, leaf.dtype) != (array.shape, array.dtype):
+            raise ValueError(f"{leaf.path} is not what was saved")
+        leaf.array, array.storage = array, record.owner(leaf)
+    if any(leaf.array is None for leaf in record.leaves.values()):
+        raise ValueError("it lacks some of its arrays")
     return loose_record(record)
 
 
