@@ -7,7 +7,7 @@ import os
 import runpy
 import signal
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -120,21 +120,23 @@ def a_message_may_be_large(folder, rank):
     assert relume.restore(folder / "large", {"text": ""}) == state
 
 
-def train(*arguments, **options):
-    return runpy.run_path(str(EXAMPLE))["main"](*arguments, **options)
+@cache
+def example():
+    """Load it once, so that its step is compiled once."""
+    return runpy.run_path(str(EXAMPLE))["main"]
 
 
 def an_unbroken_run(folder, rank):
-    train(folder / "unbroken")
-    relume.save(folder / "at_6", train(folder / "short", steps=6))
+    example()(folder / "unbroken")
+    relume.save(folder / "at_6", example()(folder / "short", steps=6))
 
 
 def a_killed_run(folder, rank):
-    train(folder / "killed", die_after=6)
+    example()(folder / "killed", die_after=6)
 
 
 def a_resumed_run(folder, rank):
-    train(folder / "resumed")
+    example()(folder / "resumed")
 
 
 def a_rank_that_dies_is_named(folder, rank):

@@ -1,5 +1,4 @@
 import os
-import runpy
 import shutil
 import signal
 import socket
@@ -52,7 +51,7 @@ def test_two_processes(tmp_path, subtests):
         assert_same(step("resumed", 16), step("unbroken", 16))
 
     with subtests.test("and on one"):
-        state = runpy.run_path(str(jax_ranks.EXAMPLE))["main"](tmp_path / "killed", steps=6)
+        state = jax_ranks.example()(tmp_path / "killed", steps=6)
         assert len(state["params"]["hidden"].addressable_shards) == 8
         relume.save(tmp_path / "on_one", state)
         assert_same(relume.load(tmp_path / "on_one"), relume.load(tmp_path / "at_6"))

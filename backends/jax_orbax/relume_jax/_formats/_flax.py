@@ -117,4 +117,5 @@ class _StoredArray(Array):
             if first < stop:
                 self._file.read(offset + first, out[first - start : stop - start])
             start -= size
-        return out.view(self.dtype).reshape(rows.shape)[box.slices(rows)]
+        values: NDArray[Any] = out.view(self.dtype).reshape(rows.shape)[box.slices(rows)]
+        return values

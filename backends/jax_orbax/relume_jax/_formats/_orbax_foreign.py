@@ -98,7 +98,7 @@ def _content(folder: Location, step: _Step) -> Any:
         if (item := folder / name).names and not name.startswith("."):
             files = [file for file in _JSON_FILES if (item / file).size() is not None]
             is_json = files and not holds_tree(item)
-            items[name] = _json(item / files[0], Any) if is_json else _content(item, _Step())  # type: ignore[arg-type]
+            items[name] = _json(item / files[0], Any) if is_json else _content(item, _Step())
     handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     for name, handler in handlers.items():
         if name not in items and any(kind in str(handler) for kind in ("PyTree", "Standard")):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from relume.plugin import Array, Box, Leaf, Record, materialise, spell

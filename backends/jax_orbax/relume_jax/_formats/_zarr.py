@@ -27,8 +27,8 @@ class Store:
     def __init__(self, folder: str, *, ocdbt: bool = True, zarr3: bool = False) -> None:
         self.folder = folder
         files = {"driver": "file", "path": os.path.join(os.path.realpath(folder), "")}
-        self._keys = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
-        self._keys = self._keys if ocdbt else files
+        packed = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
+        self._keys: dict[str, Any] = {**packed} if ocdbt else {**files}
         self._driver = "zarr3" if zarr3 else "zarr"
         # What is written is synced as a whole before it is published.
         self._context = ts.Context(

@@ -139,3 +139,8 @@ def test_a_full_disk_is_an_os_error_and_leaves_nothing(path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
     assert not [*path.parent.iterdir()]
+
+
+def test_any_folder_name(path):
+    relume.save(folder := path / "a b%20[é]?", {"w": GRID}, format="orbax")
+    assert_same(relume.load(folder), {"w": GRID})
