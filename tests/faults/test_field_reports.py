@@ -70,7 +70,7 @@ def test_two_ranks_stopped_in_their_second_epoch_get_the_same_remaining_batches(
         stream = batches(state := make(rank))
         before = [next(stream) for _ in range(8 + 3)]
         relume.save(path, state, group=group)
-        return before + [*batches(relume.restore(path, make(rank), group=group))]
+        return [*before, *batches(relume.restore(path, make(rank), group=group))]
 
     assert Job(2).run(stop_and_resume) == [[*batches(make(rank))] for rank in range(2)]
 
