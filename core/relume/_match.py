@@ -93,6 +93,8 @@ class Matcher:
                 whole = True
             elif branch:
                 whole = bool(branch.stage or branch.replaced)
+            elif isinstance(node.value, list | tuple) and plan.sources.below(node.path):
+                whole = False
             else:
                 whole = node.children is None or (not strict and self._is_replaced(node, anchor))
             wanted, entry = self._find(node, anchor, ask=whole)

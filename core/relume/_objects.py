@@ -11,11 +11,12 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
+from relume._errors import ContractError
 from relume._items import RNG, Build, PerRank
 from relume._protocols import Branch, Stage
 from relume._random import describe_generator, describe_global
 from relume._record import Fields
-from relume._values import MAX_DEPTH, is_atom
+from relume._values import MAX_DEPTH, is_atom, is_plain
 
 
 def describe_object(value: Any) -> Branch | None:
@@ -32,7 +33,7 @@ def describe_object(value: Any) -> Branch | None:
     if all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict")):
         return _stateful(value)
     if isinstance(value, Enum):
-        return Branch(lambda scope: Fields(value=value.value), constructor(type(value)) or dict)
+        return _member(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _named_tuple(value)
     if is_data_object(value):
@@ -53,6 +54,22 @@ def _stateful(value: Any) -> Branch:
         return value
 
     return Branch(lambda scope: value.state_dict(), rebuild, Stage.STATE, replaced=True)
+
+
+def _member(value: Enum) -> Branch:
+    def content(scope: Any) -> Fields:
+        if isinstance(scope.saved, dict) and is_plain(
+            saved := scope.saved.get("value", value.value)
+        ):
+            try:
+                type(value)(saved)
+            except ValueError:
+                raise ContractError(
+                    f"{type(value).__name__} no longer has the value {saved!r}"
+                ) from None
+        return Fields(value=value.value)
+
+    return Branch(content, lambda fields: type(value)(fields["value"]))
 
 
 def _named_tuple(value: Any) -> Branch:

@@ -71,12 +71,15 @@ class Replacer:
         for key, value in entries(entry.value):
             child = Node(None, (*node.keys, key), join(node.path, key), node.stage)
             saved = plan.saved.child(entry, key, value)
-            if not plan.keeps(child, saved):
+            # A list cannot have a hole, so an item that the target lacks is read.
+            if not plan.keeps(child, saved) or not (key in hints or isinstance(entry.value, dict)):
                 children[key] = self._mirror(child, saved, hints.get(key), in_place)
             elif key in hints:
                 children[key] = self._kept(hints[key])
         for key, old in hints.items():
             if key not in children and any(plan.keeps(part, None) for part in old.walk()):
+                if not isinstance(entry.value, dict) and key != len(children):
+                    plan.refuse(old, "it is kept, but the saved list ends before its place")
                 children[key] = self._kept(old)
         return children
 

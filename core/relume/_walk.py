@@ -24,6 +24,7 @@ from relume._values import (
     IMMUTABLE,
     MAPPINGS,
     MAX_DEPTH,
+    MAX_LEAVES,
     MAX_VALUES,
     SETS,
     entries,
@@ -33,6 +34,7 @@ from relume._values import (
 )
 
 _COLLECTIONS = tuple(CONTAINERS)
+_VALUES_PER_OBJECT = MAX_VALUES // MAX_LEAVES // 2
 CONTENT = object()
 """The key of a branch's only child, which shares the branch's path."""
 
@@ -91,7 +93,8 @@ class Walk:
     ) -> Node:
         if self._measure(value, len(keys), path) > MAX_VALUES:
             raise UnsupportedError(
-                f"{path or 'the tree'} holds over {MAX_VALUES:,} values; put them in arrays"
+                f"{path or 'the tree'} is past the limit of {MAX_LEAVES:,} arrays or "
+                f"{MAX_VALUES:,} plain values; stack them into larger arrays"
             )
         return self._visit(value, keys, path, stage)
 
@@ -124,11 +127,10 @@ class Walk:
             return 1
         if id(value) not in self._sizes:
             parts = [*value, *value.values()] if isinstance(value, dict) else value
-            size = len(parts) + sum(
-                self._measure(part, depth + 1, path)
-                for part in parts
-                if isinstance(part, _COLLECTIONS)
-            )
+            others = [part for part in parts if type(part) not in IMMUTABLE]
+            nested = [part for part in others if isinstance(part, _COLLECTIONS)]
+            size = len(parts) + (len(others) - len(nested)) * _VALUES_PER_OBJECT
+            size += sum(self._measure(part, depth + 1, path) for part in nested)
             self._sizes[id(value)] = size, value
         return self._sizes[id(value)][0]
 

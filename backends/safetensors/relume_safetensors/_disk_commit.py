@@ -58,6 +58,10 @@ class DiskCommit(Commit):
         pending.remove()
         return True
 
+    def lost(self) -> bool:
+        revoked = self._pending and not os.path.exists(self._pending.name) and self._seal is None
+        return super().lost() or bool(revoked and self._manifest.size())
+
     def _withdraw(self) -> bool:
         self.close()
         (self._folder / pending_name(self._token)).remove()

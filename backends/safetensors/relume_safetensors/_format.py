@@ -52,9 +52,8 @@ class DefaultFormat:
                     commit.commit(_manifest(record, stored, written))
         except BaseException as error:
             # A save that finishes removes the files of any that it cannot tell from debris.
-            overtaken = (
-                isinstance(error, FileNotFoundError | GroupError) and commit and commit.lost()
-            )
+            vanished = isinstance(error, FileNotFoundError | GroupError)
+            overtaken = vanished and commit and commit.lost()
             if commit:
                 commit.abandon()
             if overtaken:
