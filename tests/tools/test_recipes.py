@@ -48,7 +48,8 @@ def test_pretrained_orbax_weights_go_into_a_sharded_lora_model(tmp_path):
 FSDP_JOB = """
 import runpy, sys, relume, torch.distributed as dist
 recipe = runpy.run_path(sys.argv[1])
-dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[2]}", world_size=2, rank=int(sys.argv[3]))
+address, rank = f"tcp://127.0.0.1:{sys.argv[2]}", int(sys.argv[3])
+dist.init_process_group("gloo", address, world_size=2, rank=rank)
 for start in "checkpoint", "iter_1000":
     relume.save(f"from_{start}", recipe["train"](f"run_{start}", f"sources/{start}", 1, steps=0))
 recipe["train"]("unbroken", "sources/checkpoint", 1, steps=4)

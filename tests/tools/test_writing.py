@@ -82,6 +82,24 @@ def test_a_cast_that_would_wreck_a_weight_is_refused(run, value, dtype):
     assert not relume.plugin.Location("b").exists()
 
 
+def test_live_objects_are_known_by_their_kind_and_not_their_name(ok):
+    import torch
+
+    import relume_torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.Adam(model.parameters())
+    average = torch.optim.swa_utils.AveragedModel(model)
+    model(torch.randn(3, 2)).square().sum().backward()
+    optimizer.step()
+    pending = relume_torch.Gradients(model)
+    relume.save("a", {"m": model, "o": optimizer, "g": pending, "e": average, "r": relume.RNG()})
+    ok("convert", "a", "b", "--dtype", "float16")
+    assert {name[0] for name, dtype in dtypes("b").items() if dtype == "float16"} == {"m", "e"}
+    ok("export", "a", "weights.pt")
+    torch.testing.assert_close(dict(torch.load("weights.pt")), dict(average.module.state_dict()))
+
+
 def test_a_cast_keeps_infinities_and_nan(ok):
     relume.save("a", {"w": np.array([-np.inf, np.nan, 1.5], ml_dtypes.bfloat16)})
     ok("convert", "a", "b", "--dtype", "fp16")
@@ -189,6 +207,7 @@ def test_export_finds_the_weights(ok, state, options, expected):
         ({"model": {"w": w(1)}, "teacher": {"w": w(2)}}, "", "--item from model, teacher"),
         ({"model": {"w": w(1)}, "ema": [{"w": w(2)}, {"w": w(3)}]}, "", "from ema/0, ema/1"),
         ({"model": {"w": w(1)}, "ema": {"w": w(2)}}, "--ema 4", "no EMA '4'"),
+        ({"blocks": {"w": w(1)}, "embed": w(2)}, "", "--item from blocks, embed"),
         ({"model": {"w": w(1)}}, "--ema 0", "no EMA"),
         ({"model": {"w": w(1)}, "ema": {"shadow_params": [w(2)]}}, "", "--no-ema"),
         ({"model": {"w": w(1)}, "ema": {"w": np.ones(3)}}, "", "not the average"),

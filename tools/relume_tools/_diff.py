@@ -104,7 +104,8 @@ class _Comparison:
             ]
             yield Difference(path, "type", *names)
         elif _are_numbers(a, b):
-            gaps = self._measure([(np.array(a), np.array(b))])
+            gaps = Gaps(self.atol, self.rtol)
+            gaps.add(np.array(a), np.array(b))
             if gaps.differing:
                 yield Difference(path, "value", brief(a), brief(b), None, None, *gaps.largest)
         elif not _are_same(a, b):
@@ -122,17 +123,16 @@ class _Comparison:
             if (prints := (fingerprint(a), fingerprint(b)))[0] != prints[1]:
                 yield Difference(path, "fingerprint of omitted values", *prints)
         else:
-            boxes = Box.whole(a.shape).split(_ELEMENTS_READ_AT_ONCE)
-            gaps = self._measure((read(a, box), read(b, box)) for box in boxes)
+            gaps = self._measure(a, b)
             if gaps.differing:
                 counts = gaps.differing, prod(a.shape)
                 yield Difference(path, "values", None, None, *counts, *gaps.largest)
 
-    def _measure(self, pairs: Any) -> Gaps:
+    def _measure(self, a: Leaf, b: Leaf) -> Gaps:
         gaps = Gaps(self.atol, self.rtol)
-        for a, b in pairs:
-            gaps.add(a, b)
-            self.advance(a.nbytes)
+        for box in Box.whole(a.shape).split(_ELEMENTS_READ_AT_ONCE):
+            gaps.add(read(a, box), read(b, box))
+            self.advance(box.size * a.dtype.itemsize)
         self.largest = max(self.largest[0], gaps.largest[0]), max(self.largest[1], gaps.largest[1])
         return gaps
 
@@ -216,5 +216,7 @@ def diff(
     verdict += " beyond the tolerance" * (not found and max_abs > 0)
     terminal.say(f"{verdict}; {plural(compared, 'path')} in common.", bold=True)
     if max_abs:
-        terminal.say(f"Largest difference: {max_abs:.3g} absolute, {max_rel:.3g} relative.")
+        terminal.say(
+            f"Largest difference in arrays: {max_abs:.3g} absolute, {max_rel:.3g} relative."
+        )
     return bool(found)

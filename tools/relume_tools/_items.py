@@ -68,7 +68,7 @@ def is_training(key: object, node: Any) -> bool:
     roles = {leaf.role for leaf in leaves(node).values()}
     if "parameter" in roles:
         return False
-    if "slot" in roles or _is_optimizer(key, node):
+    if roles & {"slot", "gradient"} or _is_optimizer(key, node):
         return True
     if "buffer" in roles:
         return False
@@ -133,7 +133,7 @@ def holds_weights(tree: Any) -> Callable[[Keys, Leaf], bool]:
 
     def is_weight(keys: Keys, leaf: Leaf) -> bool:
         if leaf.role != "value":
-            return leaf.role != "slot"
+            return leaf.role in ("parameter", "buffer")
         # A bare scalar among the items is a counter or a rate.
         return id(leaf) not in training and (bool(leaf.shape) or len(keys) > 1 or "." in leaf.path)
 

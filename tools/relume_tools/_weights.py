@@ -64,7 +64,9 @@ def _choose_model(candidates: dict[Keys, Any]) -> Keys:
     named = [keys for keys in candidates if is_named_weights(keys[-1])]
     containers = [keys for keys, item in candidates.items() if children(item)]
     # A second tree of arrays may be the weights that are wanted, whatever the first is called.
-    likely = list(dict.fromkeys(models + named)) if models else containers or named or [*candidates]
+    # And beside a tree with no telling name, a lone array may be one more weight.
+    rivals = models or (containers if named else [*candidates])
+    likely = list(dict.fromkeys(rivals + named))
     if len(likely) > 1:
         raise ContractError(
             "it is unclear which item holds the weights; choose with --item from "

@@ -1,6 +1,5 @@
 """Folds adapters into the weights that they adapt."""
 
-import os
 import re
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,7 +24,7 @@ from relume_tools._lora._pairs import (
 from relume_tools._lora._peft import Layer, check_base_is_original, peft_updates, read_settings
 from relume_tools._lora._source import open_source
 from relume_tools._lora._update import Update, lazy_leaves
-from relume_tools._trees import DROP, flatten, is_array, label, nested, rewrite, segments
+from relume_tools._trees import DROP, children, flatten, is_array, label, nested, rewrite, segments
 
 
 def fuse_lora(
@@ -44,7 +43,8 @@ def fuse_lora(
     PEFT's wrappers are taken out of the names, so that the plain model loads the result.
 
     Args:
-        tree: A tree of arrays, such as Flax parameters or a `state_dict()`, or a checkpoint's path.
+        tree: A tree of arrays, such as Flax parameters or a `state_dict()`, which gives arrays of
+            the same kind. A model or a checkpoint's path gives NumPy arrays.
         adapters: The adapters, if they are not in `tree`: a tree, a checkpoint or a PEFT folder.
         config: For PEFT: a `LoraConfig`, a dict like one, or the path of `adapter_config.json`.
             By default it is the file in the folder of the adapters.
@@ -59,7 +59,7 @@ def fuse_lora(
         apart = None if adapters is None else open_source(adapters, stack, trust=trust)
         config = (apart or base).config if config is None else config
         fused = fuse(base.tree, apart and apart.tree, config, name, fan_in_fan_out, order)
-        return materialise(fused, read) if isinstance(tree, str | os.PathLike) else fused
+        return fused if children(tree) else materialise(fused, read)
 
 
 def fuse(

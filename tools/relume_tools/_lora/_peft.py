@@ -32,11 +32,11 @@ _KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 class Settings(msgspec.Struct):
     lora_alpha: float
     peft_type: str | None = None
-    r: int | None = None
+    r: float | None = None
     use_rslora: bool | None = None
     fan_in_fan_out: bool | None = None
     alpha_pattern: dict[str, float] | None = None
-    rank_pattern: dict[str, int] | None = None
+    rank_pattern: dict[str, float] | None = None
     init_lora_weights: bool | str | None = None
 
 
@@ -115,7 +115,7 @@ class Layer:
 
         if (expected := setting(settings.rank_pattern, settings.r)) not in (None, rank):
             raise ContractError(
-                f"{self.a.path} has rank {rank}, and the config says {expected}; "
+                f"{self.a.path} has rank {rank}, and the config says {expected:g}; "
                 "give the config that these adapters were trained with"
             )
         alpha: float = setting(settings.alpha_pattern, settings.lora_alpha)
