@@ -58,15 +58,12 @@ def _stateful(value: Any) -> Branch:
 
 def _member(value: Enum) -> Branch:
     def content(scope: Any) -> Fields:
-        if isinstance(scope.saved, dict) and is_plain(
-            saved := scope.saved.get("value", value.value)
-        ):
-            try:
+        saved = scope.saved.get("value") if isinstance(scope.saved, dict) else None
+        try:
+            if saved is not None and is_plain(saved):
                 type(value)(saved)
-            except ValueError:
-                raise ContractError(
-                    f"{type(value).__name__} no longer has the value {saved!r}"
-                ) from None
+        except ValueError:
+            raise ContractError(f"{type(value).__name__} has no member {saved!r} now") from None
         return Fields(value=value.value)
 
     return Branch(content, lambda fields: type(value)(fields["value"]))
