@@ -128,9 +128,19 @@ def test_saves_finish_at_exit_without_a_block(folder):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs RLIMIT_FSIZE")
-def test_a_failure_that_nobody_asked_about_fails_the_process(folder):
+@pytest.mark.parametrize(
+    "program",
+    [
+        "run.save(1, state); del run; print('trained')",
+        "import multiprocessing; context = multiprocessing.get_context('fork')\n"
+        "worker = context.Process(target=run.save, args=(1, state))\n"
+        "worker.start(); worker.join(); print('trained'); exit(worker.exitcode)",
+    ],
+    ids=["main", "forked"],
+)
+def test_a_failure_that_nobody_asked_about_fails_the_process(folder, program):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))\n"
-    ended = python(folder, limit + "run.save(1, state); del run; print('trained')")
+    ended = python(folder, limit + program)
     assert (ended.returncode, ended.stdout) == (1, "trained\n")
     assert "File too large" in ended.stderr and "step-1" in ended.stderr
 

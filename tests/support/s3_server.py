@@ -25,7 +25,8 @@ def _free_ports(count):
 
 
 def _seaweed(program, folder):
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]  # fmt: skip
+    parts = ("s3", "master", "volume", "filer")
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
     ports = _free_ports(len(names))
     identity = {
         "name": "tests",
@@ -80,13 +81,13 @@ def _is_listening(port):
 
 
 def make_bucket(client, name):
-    """The port opens before the storage behind it is ready, so this waits for a large write."""
+    """A new SeaweedFS fails or holds up parallel parts for a while, so this waits for some."""
     deadline = time.monotonic() + 180
     while True:
         try:
             if not client.exists(name):
                 client.call_s3("create_bucket", Bucket=name)
-            client.pipe_file(f"{name}/ready", bytes(2 << 20))
+            client.pipe_file(f"{name}/ready", bytes(24 << 20), chunksize=8 << 20)
             return
         except OSError:
             if time.monotonic() > deadline:

@@ -42,7 +42,7 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         # Modules read this attribute of a state dict to tell which release of them wrote it.
         if versions := getattr(checkpoint.get("state_dict"), "_metadata", None):
             checkpoint = checkpoint | {_MODULE_VERSIONS: versions}
-        relume.save(path, checkpoint, format="relume", overwrite=True, group=False)
+        _save(Location(path), checkpoint)
         # What a resume would stumble over should show now, while it can still be put right.
         needed = dict.fromkeys(key for key in checkpoint if key not in _HYPERPARAMETERS)
         if not (report := relume.check(path, needed, trust=True, group=False)):
@@ -83,6 +83,18 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
             (fs or os).rmdir(place.path)
 
 
+def _save(place: Location, checkpoint: dict[str, Any]) -> None:
+    if place.fs or place.size() is None:
+        relume.save(place, checkpoint, format="relume", overwrite=True, group=False)
+        return
+    # A run that began without relume has a file at last.ckpt, and no rename puts a folder over a
+    # file. The new checkpoint is whole before the old one goes.
+    beside = Location(f"{place}.new")
+    relume.save(beside, checkpoint, format="relume", overwrite=True, group=False)
+    place.remove()
+    place.publish(beside.path, overwrite=False)
+
+
 def _load(path: _Path, trust: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"trust": trust, "group": False}
     with relume.open(path, trust=trust) as saved:
@@ -98,5 +110,4 @@ def _load(path: _Path, trust: bool) -> dict[str, Any]:
             f"{path}: each object in {key} is given as a dict of its fields", stacklevel=3
         )
         del checkpoint[key]
-    checkpoint = relume.restore(path, checkpoint, **options)
-    return checkpoint | as_fields
+    return {**relume.restore(path, checkpoint, **options), **as_fields}

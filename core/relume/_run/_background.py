@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+_log = logging.getLogger("relume")
 _unclaimed: set["Pending"] = set()
 """The saves that are in flight, or that failed and have not told anyone yet."""
 
@@ -43,6 +44,8 @@ class Pending:
         except BaseException as error:
             error.add_note(f"This is the failure of the background save of {self._path}.")
             self._error = error
+            # The next call may be an hour away.
+            _log.error("the background save of %s failed: %r", self._path, error)
         finally:
             self._work = None
             self._done.set()
@@ -65,6 +68,9 @@ class Pending:
 def _join_all() -> None:
     for pending in list(_unclaimed):
         pending.join()
+    # A worker that multiprocessing forked may end without running any `atexit` hook.
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        _report_at_exit()
 
 
 @cache

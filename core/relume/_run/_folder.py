@@ -82,17 +82,18 @@ class Folder:
 
     def examine(self, step: int) -> Step:
         path = self.path(step)
-        if not self.is_committed(step):
-            return Step(step, path, "incomplete", "its save has not finished")
         try:
             with relume.open(self.at(step)) as checkpoint:
                 nbytes = sum(leaf.nbytes for leaf in checkpoint.record.stored)
                 status: Status = "complete" if checkpoint.format == "relume" else "unknown"
                 return Step(step, path, status, nbytes=nbytes, _notes=_notes(checkpoint.metadata))
-        except relume.CorruptError as error:
-            return Step(step, path, "damaged", str(error))
-        except relume.Error as error:
-            return Step(step, path, "unknown", str(error))
+        except (relume.Error, FileNotFoundError) as error:
+            # A writer may commit or prune the step at this very moment.
+            is_absent = isinstance(error, relume.NotFoundError | FileNotFoundError)
+            if not self.is_committed(step) or (is_absent and self.has_data(step)):
+                return Step(step, path, "incomplete", "its save has not finished")
+            status = "damaged" if isinstance(error, relume.CorruptError) else "unknown"
+            return Step(step, path, status, str(error))
 
     def remove(self, step: int) -> None:
         """Remove a checkpoint. Files that are not relume's stay, and so does their folder."""

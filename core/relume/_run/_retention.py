@@ -131,4 +131,6 @@ class Pruner:
         if step.status == "damaged":
             # An unreadable manifest with no data beside it may be another program's.
             return self._folder.has_data(step.step)
-        return step.status != "unknown"
+        if step.status == "incomplete":
+            return not self._folder.is_committed(step.step)
+        return step.status == "complete"

@@ -79,7 +79,6 @@ class Run:
             if not isinstance(raised, Exception | KeyboardInterrupt):
                 raise
             # What ended the job comes first, and it carries this failure with it.
-            _log.error("the last save to %s failed: %r", self._folder, error)
             raised.add_note(f"The last save to {self._folder} failed as well: {error!r}")
 
     def close(self) -> None:

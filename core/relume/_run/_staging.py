@@ -30,7 +30,7 @@ class _HostArray(Array):
         if (whole := self.copies.get(box)) is not None:
             return whole
         held = next(held for held in self.copies if held.intersect(box) == box)
-        return self.copies[held][box.slices(held)]
+        return np.asarray(self.copies[held][box.slices(held)])
 
 
 class Staging:

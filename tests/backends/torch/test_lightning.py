@@ -62,11 +62,10 @@ def fit(model, folder, *, with_relume=True, resume=None):
 def test_an_interrupted_fit_ends_as_an_unbroken_one(tmp_path, began_with_relume):
     unbroken = fit(Regression(0), tmp_path / "unbroken")
     plain = {} if began_with_relume else {"options": None}
+    folder = tmp_path / "interrupted"
     with pytest.raises(Interrupted):
-        fit(Regression(0, stop_at=7, **plain), tmp_path / "first", with_relume=began_with_relume)
-    folder = tmp_path / ("first" if began_with_relume else "second")
-    last = "last" if began_with_relume else tmp_path / "first" / "last.ckpt"
-    resumed = fit(Regression(1), folder, resume=last)
+        fit(Regression(0, stop_at=7, **plain), folder, with_relume=began_with_relume)
+    resumed = fit(Regression(1), folder, resume="last")
 
     assert (resumed.model.steps_taken, resumed.global_step) == (9, 15)
     for state_of in (
