@@ -58,6 +58,10 @@ class SavedTree:
 
     def find_loosely(self, path: str, tail: str = "") -> Entry | None:
         """Find a path whichever way its boundaries are spelt. `tail` settles a tie."""
+        keys = path.split("/")
+        for depth in range(len(keys)):
+            if holder := self.terminals.get("/".join(keys[:depth])):
+                self.open_list(holder)
         if not self._by_loose_path:
             for entry in self.entries.values():
                 self._by_loose_path.setdefault(loosen(entry.path), []).append(entry)
