@@ -32,7 +32,7 @@ def make_state():
     optimizer = keras.optimizers.AdamW(rate, gradient_accumulation_steps=WINDOW, use_ema=True)
     x = np.random.default_rng(0).normal(size=(40, 8)).astype("float32")
     data = tf.data.Dataset.from_tensor_slices((x, x.sum(axis=1, keepdims=True)))
-    batches = iter(data.shuffle(40).repeat().batch(8))
+    batches = iter(data.shuffle(40, seed=0).repeat().batch(8))
     return {"model": model, "optimizer": optimizer, "batches": batches, "rng": relume.RNG()}
 
 

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,7 @@ _LARGE_BYTES = 1 << 20
 
 class _TensorFlowArray(Array):
     framework = "tf"
-    staging = "whole"
+    staging: Literal["none", "whole", "chunks"] = "whole"
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: str, value: Any = None) -> None:
         super().__init__(shape, np.dtype(dtype), value)
@@ -39,7 +39,7 @@ class _TensorFlowArray(Array):
             # A scalar of one of ml_dtypes' types fails to give a view.
             return np.asarray(tensor if self.shape else tensor.numpy())
         if _is_host(self._device) or not self._by_parts:
-            return np.asarray(tensor)[box.slices()]
+            return _view(np.asarray(tensor), box)
         with tf.device(self._device):
             return np.asarray(tf.slice(tensor, box.offset, box.shape))
 
@@ -50,7 +50,7 @@ class NewTensor(_TensorFlowArray):
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: str, value: Any = None) -> None:
         super().__init__(shape, dtype, device, value)
         self._made: Any = None
-        if self._by_parts and _is_host(device):
+        if self._by_parts and _is_host(device) and device.startswith("/job:localhost/"):
             self.staging = "none"
 
     def objection(self, leaf: Leaf) -> str | None:
@@ -67,7 +67,7 @@ class NewTensor(_TensorFlowArray):
         if self._made is None:
             with tf.device(self._device):
                 self._made = tf.raw_ops.Empty(shape=self.shape, dtype=tf.as_dtype(self.dtype))
-        return _writable(self._made)[box.slices()]
+        return _view(_writable(self._made), box)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         if self.staging == "none":
@@ -101,8 +101,9 @@ class Variable(_TensorFlowArray):
 
     def __init__(self, replicas: Sequence[Any], value: Any) -> None:
         first = replicas[0]
-        shape = first.shape if first.shape.is_fully_defined() else first.read_value().shape
-        super().__init__(tuple(shape), _numpy_dtype(first), first.device, value)
+        shape: Any = (None,) if first.shape.rank is None else tuple(first.shape)
+        shape = tuple(first.read_value().shape) if None in shape else shape
+        super().__init__(shape, _numpy_dtype(first), first.device, value)
         self._handles = [replica.handle for replica in replicas]
         self._type = first.dtype
         self._memory: NDArray[Any] | None = None
@@ -114,16 +115,12 @@ class Variable(_TensorFlowArray):
         return self._part(self._read(), box)
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        if self.staging != "none":
-            return super().buffer(box)
-        if self._memory is None:
-            # A variable shares its memory with the tensors that were read from it or assigned to
-            # it. Sparse access, even to no rows, makes it take a copy if any of them is alive.
-            self._read_in_place()
-            no_rows = np.empty(0, np.int64)
-            tf.raw_ops.ResourceGather(resource=self._handles[0], indices=no_rows, dtype=self._type)
-            self._memory = _writable(self._read())
-        return self._memory[box.slices()]
+        if self.staging == "none" and self._memory is None:
+            self._memory = self._own_memory()
+            self.staging = "chunks" if self._memory is None else "none"
+        if self.staging == "none" and self._memory is not None:
+            return _view(self._memory, box)
+        return super().buffer(box)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         if self.staging == "none":
@@ -146,6 +143,16 @@ class Variable(_TensorFlowArray):
             self._assign(self._memory)
         self._memory = None
         return self.value
+
+    def _own_memory(self) -> NDArray[Any] | None:
+        """Give the variable's memory, shared with nothing. A remote variable has none here."""
+        # A variable shares its memory with the tensors that were read from it or assigned to it.
+        # Sparse access, even to no rows, makes it take a copy if any of them is alive.
+        self._read_in_place()
+        no_rows = np.empty(0, np.int64)
+        tf.raw_ops.ResourceGather(resource=self._handles[0], indices=no_rows, dtype=self._type)
+        memory = _writable(self._read())
+        return memory if np.may_share_memory(memory, np.asarray(self._read())) else None
 
     def _assign(self, values: NDArray[Any]) -> None:
         for handle in self._handles:
@@ -186,6 +193,11 @@ def _numpy_dtype(value: Any) -> Any:
 
 def _is_host(device: str) -> bool:
     return "CPU:" in device
+
+
+def _view(whole: NDArray[Any], box: Box) -> NDArray[Any]:
+    part: NDArray[Any] = whole[box.slices()]
+    return part
 
 
 def _writable(tensor: Any) -> NDArray[Any]:

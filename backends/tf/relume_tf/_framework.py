@@ -32,7 +32,7 @@ class TensorFlow:
 
         from relume_tf import _arrays, _resources
 
-        kind = kind_of(type(value))
+        kind = kind_of(value)
         if kind is None and isinstance(value, tf.Tensor):
             if tf.is_symbolic_tensor(value):
                 raise UnsupportedError("this tensor has no value; call relume outside tf.function")
@@ -58,7 +58,7 @@ class TensorFlow:
 
 
 def _describe_stateful(value: object) -> Array | Branch | None:
-    kind = kind_of(type(value))
+    kind = kind_of(value)
     if kind is Kind.VARIABLE:
         return describe_variable(value)
     if kind is Kind.OPTIMIZER:

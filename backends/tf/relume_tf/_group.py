@@ -3,7 +3,7 @@
 import base64
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +14,7 @@ from relume.plugin import Group, Mailbox
 from relume_tf import _private
 from relume_tf._resources import first_line
 
-_PATIENCE_MS = 20
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 5.0
 
 
 class Workers:
@@ -69,19 +69,14 @@ class _CoordinationStore(Mailbox):
             self._context.delete_config_key_value(_name(key))
 
     def _wait_for(self, key: str, deadline: float) -> bytes | None:
-        patience = _PATIENCE_MS
         while True:
-            with self._reaching():
-                try:
-                    text = self._context.get_config_key_value(_name(key), patience)
-                    return base64.b64decode(text[1:])
-                except tf.errors.DeadlineExceededError:
-                    pass
-            if patience > 500 and time.monotonic() >= deadline:
+            # Even a key that is there takes a round trip, and no signal interrupts a wait.
+            seconds = min(max(deadline - time.monotonic(), _SHORTEST_WAIT), _LONGEST_WAIT)
+            with self._reaching(), suppress(tf.errors.DeadlineExceededError):
+                text = self._context.get_config_key_value(_name(key), int(seconds * 1000))
+                return base64.b64decode(text[1:])
+            if time.monotonic() >= deadline:
                 return None
-            # The wait holds the interpreter's lock, so other threads need a turn between two.
-            time.sleep(patience / 1000)
-            patience = min(2 * patience, 640)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

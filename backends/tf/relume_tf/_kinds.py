@@ -4,6 +4,7 @@ import sys
 from enum import Enum, auto
 from functools import cache
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 
 class Kind(Enum):
@@ -39,30 +40,33 @@ _CLASSES = (
 )
 
 
-@cache
-def kind_of(cls: type) -> Kind | None:
-    libraries = _libraries(cls)
-    for kind, library, name in _CLASSES:
-        if library in libraries and issubclass(cls, attrgetter(name)(sys.modules[library])):
-            return kind
-    return None
+class _Lineage(NamedTuple):
+    kind: Kind | None
+    libraries: frozenset[str]
+    keras_classes: frozenset[str]
 
 
-def is_a(value: object, name: str) -> bool:
+def kind_of(value: Any) -> Kind | None:
+    return _lineage(value.__class__).kind
+
+
+def is_a(value: Any, name: str) -> bool:
     """Say whether this is an instance of the class of that name, in Keras or in tf_keras."""
-    return name in _library_classes(type(value))
+    return name in _lineage(value.__class__).keras_classes
 
 
-def is_from(value: object, library: str) -> bool:
-    return library in _libraries(type(value))
-
-
-@cache
-def _library_classes(cls: type) -> frozenset[str]:
-    ours = ("keras.", "tf_keras.")
-    return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith(ours))
+def is_from(value: Any, library: str) -> bool:
+    return library in _lineage(value.__class__).libraries
 
 
 @cache
-def _libraries(cls: type) -> frozenset[str]:
-    return frozenset(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+def _lineage(cls: type) -> _Lineage:
+    bases = [(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__]
+    libraries = frozenset(library for library, _ in bases)
+    kinds = (
+        kind
+        for kind, library, name in _CLASSES
+        if library in libraries and issubclass(cls, attrgetter(name)(sys.modules[library]))
+    )
+    keras_classes = frozenset(name for library, name in bases if library in ("keras", "tf_keras"))
+    return _Lineage(next(kinds, None), libraries, keras_classes)

@@ -35,7 +35,8 @@ def describe_model(model: Any) -> Branch:
 def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
     layers = [part.value for part in parts if part.kind is Kind.LAYER]
     parameters = {id(v) for layer in layers for v in _private.own_variables(layer)[0]}
-    models = {id(part.model): part.model for part in parts if part.model is not None}
+    held = [part for part in parts if part.kind is Kind.VARIABLE and part.model is not None]
+    models = {id(part.model): part.model for part in held}
     training = {id(v) for model in models.values() for v in model.trainable_variables}
     values: dict[Keys, Any] = {}
     for keys, value, kind, model in parts:
@@ -49,7 +50,8 @@ def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
                 values[keys].model = model
         elif kind is Kind.LAYER:
             values |= {(*keys, name): state for name, state in _other_state(value).items()}
-            _expect_optimizer(value, scope)
+            if not scope.restoring:
+                _warn_of_losses(value, scope)
         elif kind in (Kind.OPTIMIZER, Kind.RESOURCE):
             values[keys] = value
     return values
@@ -88,9 +90,16 @@ def _adopt(layer: Any, state: dict[str, list[Any]]) -> None:
         layer.set_vocabulary(state["tokens"], idf_weights=state.get("idf"))
 
 
-def _expect_optimizer(layer: Any, scope: Scope) -> None:
+def _warn_of_losses(layer: Any, scope: Scope) -> None:
+    for name in ("save_own_variables", "save_assets"):
+        method = getattr(type(layer), name, None)
+        if method and not method.__module__.startswith(("keras.", "tf_keras.")):
+            scope.warn(
+                f"{type(layer).__name__}.{name} is not called; whatever it stores beyond "
+                "variables must be an item of its own"
+            )
     optimizer = getattr(layer, "optimizer", None) if is_a(layer, "Model") else None
-    if not scope.restoring and kind_of(type(optimizer)) and _private.has_stepped(optimizer):
+    if kind_of(optimizer) and _private.has_stepped(optimizer):
         scope.expect(
             optimizer,
             "the model's optimizer has taken steps, and is not saved with it; to resume training, "
@@ -99,10 +108,13 @@ def _expect_optimizer(layer: Any, scope: Scope) -> None:
 
 
 def _check_built(model: Any, parts: list[Part], scope: Scope) -> None:
-    if kind_of(type(model)) is Kind.LAYER and not model.built and not model.weights:
+    if kind_of(model) is not Kind.LAYER or model.built:
+        return
+    variables = sum(part.kind is Kind.VARIABLE for part in parts)
+    if variables == sum(is_a(part.value, "SeedGenerator") for part in parts):
         leaves: list[object] = []
         materialise(scope.saved, leaves.append)
-        if len(leaves) > sum(part.kind is Kind.VARIABLE for part in parts):
+        if len(leaves) > variables:
             raise ContractError(
                 "it is not built, so it has no variables to fill; give it an Input, or call it on "
                 "a batch first"

@@ -67,6 +67,8 @@ class _Optimizer:
     def rebuild(self, restored: Any) -> object:
         self._outermost._prepare()
         set_options(self._optimizer, restored["options"])
+        if self._schedule is not None and restored["schedule"] == self._saved["schedule"]:
+            self._optimizer.learning_rate = self._schedule
         if self._unused is not None:
             parameters = [array.value for array in self._parameters.values()]
             start_over(self._optimizer, self._unused, parameters, spare=self._saved["variables"])
@@ -253,8 +255,6 @@ class _Optimizer:
 
     def _configure(self) -> None:
         optimizer = self._optimizer
-        if self._schedule is not None:
-            optimizer.learning_rate = self._schedule
         if self._builds and _private.positions(optimizer) is None:
             set_options(optimizer, self._saved["options"])
             known = [keys for keys in self._parameters if keys in self._recorded]

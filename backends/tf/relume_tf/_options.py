@@ -17,7 +17,7 @@ _NOT_OPTIONS = ("name", "learning_rate", "jit_compile")
 def options_of(owner: Any) -> dict[str, Any]:
     """Give the plain entries of `get_config` that are also attributes, and so can be set."""
     try:
-        config = (_private.with_fixed_rate(owner) if kind_of(type(owner)) else owner).get_config()
+        config = (_private.with_fixed_rate(owner) if kind_of(owner) else owner).get_config()
     except (NotImplementedError, AttributeError):
         # A schedule of the user's own need not have one.
         config = {}
@@ -42,7 +42,7 @@ def unused_twin(optimizer: Any, options: dict[str, Any]) -> Any:
 
 def schedule_of(optimizer: Any) -> dict[str, Any] | None:
     rate = _private.learning_rate(optimizer)
-    if kind_of(type(rate)) is Kind.VARIABLE:
+    if kind_of(rate) is Kind.VARIABLE:
         return None
     return {"class": type(rate).__name__, "options": options_of(rate)}
 

@@ -182,6 +182,20 @@ def element_spec(iterator: Any) -> Any:
     return getattr(iterator, "_iterator", iterator).element_spec
 
 
+def repeated_shuffle_seeds(iterator: Any) -> list[tuple[int, int]]:
+    """Give the seeds of each shuffle that a later `repeat` starts again. (0, 0) is no seed."""
+    seeds = []
+    waiting = [(getattr(iterator, "_iterator", iterator)._dataset, False)]
+    while waiting:
+        dataset, repeated = waiting.pop()
+        if repeated and hasattr(dataset, "_seed2"):
+            seeds.append((int(dataset._seed), int(dataset._seed2)))
+        repeated = repeated or type(dataset).__name__ == "_RepeatDataset"
+        if dataset is not None:
+            waiting += [(source, repeated) for source in dataset._inputs()]
+    return seeds
+
+
 def object_graph() -> Any:
     """Give an empty message of the kind that describes the objects in a checkpoint."""
     from tensorflow.core.protobuf import trackable_object_graph_pb2

@@ -17,8 +17,15 @@ def describe_iterator(iterator: Any) -> Branch:
     trusted: list[bool] = []
 
     def content(scope: Scope) -> dict[str, object]:
+        saved = scope.saved if isinstance(scope.saved, dict) else {}
+        # The state covers the pass under way. Each later one takes its order from the pipeline.
+        seeds = _private.repeated_shuffle_seeds(iterator)
+        if (0, 0) in seeds or saved.get("seeds", seeds) != seeds:
+            scope.warn(
+                "after a restore, each pass but the one under way is shuffled differently; give "
+                "shuffle a fixed seed="
+            )
         if scope.restoring:
-            saved = scope.saved if isinstance(scope.saved, dict) else {}
             if saved.get("elements") != elements or not isinstance(saved.get("state"), Leaf):
                 raise ContractError(
                     f"it gave {saved.get('elements')!a} when saved, and now gives {elements}; "
@@ -36,6 +43,7 @@ def describe_iterator(iterator: Any) -> Branch:
             ) from error
         return {
             "elements": elements,
+            "seeds": seeds,
             "holds_datasets": _EMBEDDED_GRAPH in state,
             "state": np.frombuffer(state, np.uint8),
         }

@@ -28,7 +28,7 @@ class Members:
         held = dict(_private.attributes(optimizer))
         for name, value in zip(tidy([*held]), held.values(), strict=True):
             items = value if isinstance(value, list | tuple) else [value]
-            kinds = {kind_of(type(item)) for item in items if item is not None}
+            kinds = {kind_of(item) for item in items if item is not None}
             if kinds == {Kind.OPTIMIZER}:
                 self.inner += [item for item in items if not any(item is o for o in self.inner)]
             elif kinds == {Kind.VARIABLE} and items is not value:

@@ -47,7 +47,7 @@ class _Walk:
         self._open: set[int] = set()
 
     def visit(self, value: Any, keys: Keys, model: Any) -> None:
-        kind = kind_of(type(value))
+        kind = kind_of(value)
         if kind is None:
             self._visit_container(value, keys, model)
         elif id(value) in self._seen:
@@ -69,7 +69,7 @@ class _Walk:
             return
         self._open.add(id(value))
         if isinstance(value, set | frozenset):
-            if any(kind_of(type(item)) for item in value):
+            if any(kind_of(item) for item in value):
                 raise UnsupportedError(f"its set {keys[-1]!r} has no stable order; use a list")
         else:
             for key, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -101,12 +101,12 @@ class _Walk:
 def _may_hold_state(value: object) -> bool:
     if isinstance(value, list | tuple | dict | set | frozenset):
         return bool(value)
-    return kind_of(type(value)) is not None
+    return kind_of(value) is not None
 
 
 def _name_variables(trained: list[Any], others: list[Any]) -> Iterator[tuple[str | int, Any]]:
     """Give keys to variables that `add_weight` made and no attribute holds."""
-    variables = [v for v in (*trained, *others) if kind_of(type(v)) is Kind.VARIABLE]
+    variables = [v for v in (*trained, *others) if kind_of(v) is Kind.VARIABLE]
     numbered: list[tuple[int, Any]] = []
     counts: Counter[str] = Counter()
     for variable in variables:

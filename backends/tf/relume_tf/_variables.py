@@ -1,7 +1,9 @@
 """A variable of TensorFlow or Keras in a tree, with a leaf for each replica if they differ."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import cache
+from importlib import import_module
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,8 +58,8 @@ def describe_variable(variable: Any) -> Array | Branch:
     """Describe a variable that no model holds."""
     trainable = bool(variable.trainable)
     role: Role = "parameter" if trainable else "value"
-    if len(replicas_of(variable)) < 2 or trainable:
-        return variable_content(variable, role, trainable)
+    if trainable or len(replicas_of(variable)) < 2:
+        return cast("Array | Branch", variable_content(variable, role, trainable))
     return Branch(
         lambda scope: variable_content(variable, role, trainable, scope, scope.saved),
         lambda _: variable,
@@ -71,19 +73,19 @@ def variable_content(
     replicas = replicas_of(variable)
     if not replicas:
         return VariableArray(variable, _backend_array(_native(variable)), role, trainable)
-    from relume_tf import _arrays, _resources
+    if replicas[0].dtype.name == "string":
+        from relume_tf._resources import describe_text
 
-    if replicas[0].dtype == "string":
-        return _resources.describe_text(variable)
+        return describe_text(variable)
+    arrays = _tensorflow_arrays()
 
     def array(copies: Sequence[Any]) -> Array:
-        return VariableArray(variable, _arrays.Variable(copies, variable), role, trainable)
+        return VariableArray(variable, arrays.Variable(copies, variable), role, trainable)
 
     before = saved.get(REPLICAS) if isinstance(saved, dict) else None
     if role in ("parameter", "slot") or scope is None or (len(replicas) == 1 and not before):
         return array(replicas)
-    apart, summed = [array([replica]) for replica in replicas], _arrays.is_summed(replicas[0])
-    summed = summed or _arrays.is_summed(_native(variable))
+    apart, summed = [array([replica]) for replica in replicas], arrays.is_summed(_native(variable))
     if not scope.restoring:
         alike = not summed and all(_equal(apart[0], other) for other in apart[1:])
         return array(replicas) if alike else Fields({REPLICAS: apart})
@@ -103,11 +105,13 @@ def variable_content(
 def replicas_of(variable: Any) -> Sequence[Any]:
     """Give the `tf.Variable` on each local device, or none on another backend of Keras."""
     native = _native(variable)
-    if not is_from(native, "tensorflow"):
-        return ()
-    from relume_tf import _arrays
+    return _tensorflow_arrays().replicas_of(native) if is_from(native, "tensorflow") else ()
 
-    return _arrays.replicas_of(native)
+
+@cache
+def _tensorflow_arrays() -> Any:
+    """Import TensorFlow only on meeting one of its variables, since Keras may run without it."""
+    return import_module("relume_tf._arrays")
 
 
 def _native(variable: Any) -> Any:

@@ -86,10 +86,11 @@ def test_an_id_does_not_depend_on_which_weight_was_made_trainable(path, names):
     assert np.array_equal(np.stack(restored), np.stack(saved))
 
 
-def test_an_unbuilt_model_is_refused(path):
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_an_unbuilt_model_is_refused(path, library):
     relume.save(path, {"model": keras.Sequential([keras.Input((4,)), layers.Dense(2)])})
     with pytest.raises(relume.ContractError, match="not built"):
-        relume.restore(path, {"model": keras.Sequential([layers.Dense(2)])})
+        relume.restore(path, {"model": library.Sequential([library.layers.Dense(2)])})
 
 
 def test_a_set_of_layers_is_refused(path):
@@ -109,6 +110,15 @@ def test_leaving_out_a_compiled_models_optimizer_warns(tmp_path, recwarn):
     assert not recwarn.list
     with pytest.warns(UserWarning, match=r"add model\.optimizer to the state"):
         relume.save(tmp_path / "alone", {"model": model})
+
+
+def test_a_layer_that_saves_itself_warns(path):
+    class Counting(keras.Layer):
+        def save_own_variables(self, store):
+            store["calls"] = 3
+
+    with pytest.warns(UserWarning, match=r"Counting\.save_own_variables is not called"):
+        relume.save(path, {"layer": Counting()})
 
 
 def test_what_preprocessing_layers_learn(path):
@@ -163,11 +173,11 @@ def test_tf_keras_resumes_exactly(path, graph):
         model = tf_keras.Sequential([tf_keras.Input((4,)), *stack, tf_keras.layers.Dense(2)])
         model.layers[0].trainable = False
         model = tf_keras.Model(model.inputs, model.outputs) if graph else model
-        model.compile(tf_keras.optimizers.Adam(), "mse")
+        model.compile(tf_keras.optimizers.Adam(), "mse", ["mae"], run_eagerly=True)
         return {"model": model, "optimizer": model.optimizer}
 
     state = make()
-    train(*state.values(), [0, 1])
+    state["model"].fit(*batch(0), epochs=2, verbose=0)
     relume.save(path, state)
     leaves = relume.open(path).leaves
     in_model = [(leaf.role, leaf.trainable) for leaf in leaves.values() if leaf.keys[0] == "model"]

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import keras
 import pytest
@@ -8,8 +9,9 @@ import relume
 from relume_tf import _private
 
 
-def shuffled():
-    return tf.data.Dataset.range(12).shuffle(12).repeat(3).map(lambda x: x * 2).batch(2).prefetch(2)
+def shuffled(seed=1):
+    passes = tf.data.Dataset.range(12).shuffle(12, seed).repeat(3)
+    return passes.map(lambda x: x * 2).batch(2).prefetch(2)
 
 
 def rest(iterator):
@@ -24,6 +26,18 @@ def test_an_iterator_gives_the_same_remaining_batches(path, iterate):
     assert rest(relume.restore(path, {"data": iterate(shuffled())})["data"]) == rest(iterator)
 
 
+def test_a_shuffle_that_cannot_be_repeated_warns(tmp_path):
+    tf.random.set_seed(None)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        relume.save(tmp_path / "seeded", {"data": iter(shuffled())})
+        relume.restore(tmp_path / "seeded", {"data": iter(shuffled())})
+    with pytest.warns(UserWarning, match="fixed seed"):
+        relume.restore(tmp_path / "seeded", {"data": iter(shuffled(2))})
+    with pytest.warns(UserWarning, match="fixed seed"):
+        relume.save(tmp_path / "unseeded", {"data": iter(shuffled(None))})
+
+
+@pytest.mark.filterwarnings("ignore:.*fixed seed")
 def test_iterators_that_cannot_be_saved_or_do_not_fit(path):
     generated = tf.data.Dataset.from_generator(lambda: [1], tf.int32)
     stateful = tf.data.Dataset.range(3).map(lambda x: tf.random.uniform(()))
@@ -39,7 +53,7 @@ def test_iterators_that_cannot_be_saved_or_do_not_fit(path):
 def test_graphs_in_an_iterators_buffer_need_trust(path):
     def windows():
         dataset = tf.data.Dataset.range(8).map(lambda x: tf.data.Dataset.from_tensors([x]))
-        return iter(dataset.shuffle(4).flat_map(lambda inner: inner))
+        return iter(dataset.shuffle(4, 1).flat_map(lambda inner: inner))
 
     iterator = windows()
     next(iterator)

@@ -44,7 +44,7 @@ def write_graph(record: Record) -> bytes:
         return variables.get(owner)
 
     def children_of(tree: Any) -> dict[str, int]:
-        items = tree.items() if isinstance(tree, dict) else ()
+        items: Any = tree.items() if isinstance(tree, dict) else ()
         items = enumerate(tree) if isinstance(tree, list | tuple | deque) else items
         found = {_printable(key): add(child) for key, child in items}
         children = {name: child for name, child in found.items() if child is not None}

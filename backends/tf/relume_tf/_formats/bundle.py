@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from relume import CorruptError, ExistsError, NotFoundError, UnsupportedError
@@ -209,4 +209,5 @@ class _Tensor(Array):
         self._reader, self._key = reader, key
 
     def get(self, box: Box) -> NDArray[Any]:
-        return self._reader.whole(self._key)[box.slices()]
+        part: NDArray[Any] = self._reader.whole(self._key)[box.slices()]
+        return part
