@@ -1,6 +1,7 @@
 """Puts relume and its peers through the same faults. It fails if relume breaks a promise."""
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -12,8 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
 
 from peers import PEERS
 
-import relume
-from fault_trials import Relume, failures, injection, power, processes
+from fault_trials import Relume, failures, injection, make_state, power, processes
 
 OURS = {"bit_flips": 1000, "kills": 200, "full_disks": 50, "races": 50}
 THEIRS = {"bit_flips": 60, "kills": 20, "full_disks": 10, "races": 10}
@@ -64,9 +64,11 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS])
     parser.add_argument("--folder", help="where to write; the default is the temporary folder")
     arguments, began = parser.parse_args(), time.perf_counter()
-    relume.backends()
+    logging.getLogger("relume").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         folder = Path(scratch).resolve() / "trial"
+        # One save here imports all that the forked trials need.
+        Relume().save(folder, make_state(0, 64))
         print_row("Tool", *(name.replace("_", " ").capitalize() for name in OURS))
         print_row(*["---"] * (len(OURS) + 1))
         ours = {name: getattr(processes, name)(Relume(), folder, n) for name, n in OURS.items()}

@@ -148,10 +148,10 @@ def test_a_member_that_an_enum_has_lost_is_refused_before_anything_changes(path)
     assert not caught.value.modified
 
 
-def test_one_model_in_two_places_never_takes_two_values_silently(path):
-    relume.save(path, {"a": Model(w=Immutable([1])), "b": Model(w=Immutable([2]))})
-    one = Model(w=Immutable([0]))
-    with pytest.raises(relume.ContractError):
+def test_one_model_in_two_places_never_takes_two_sets_of_weights(path):
+    relume.save(path, {"a": Model(w=np.ones(1)), "b": Model(w=np.full(1, 2.0))})
+    one = Model(w=np.zeros(1))
+    with pytest.raises(relume.ContractError, match="tied"):
         relume.restore(path, {"a": one, "b": one})
 
 

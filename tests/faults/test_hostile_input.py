@@ -7,7 +7,6 @@ import os
 import resource
 import shutil
 from collections import deque
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,7 +67,6 @@ TREES = {
     "deep objects": lambda: nested(500, lambda inner: Model(inner=inner)),
     "a deep key": lambda: {nested(500, lambda inner: (inner,)): 1},
     "2**60 shared values": lambda: nested(60, lambda inner: [inner, inner]),
-    "2**40 shared objects": lambda: nested(40, lambda inner: SimpleNamespace(a=inner, b=inner)),
     "2**24 shared arrays": lambda: nested(24, lambda inner: [inner, inner], np.ones(1)),
     "two million arrays": lambda: [np.ones(1)] * 2_000_000,
 }

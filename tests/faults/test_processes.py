@@ -114,7 +114,8 @@ def fork_while_listing(path):
 
 
 def run_everything(folder):
-    relume.backends()
+    # One save here imports all that the forked trials need.
+    relume.save(folder / "warm-up", make_state(0, 64))
     trials = {"bit_flips": 60, "kills": 8, "full_disks": 4, "races": 3}
     results = {
         name: getattr(processes, name)(Relume(), folder / name, n) for name, n in trials.items()
