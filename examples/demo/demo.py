@@ -1,4 +1,4 @@
-"""Kills a training run in mid-window, resumes it, and compares it with one that was never stopped."""
+"""Kills a training run in mid-window, resumes it, and compares it with an unbroken one."""
 
 import signal
 import subprocess

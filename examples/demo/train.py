@@ -1,4 +1,4 @@
-"""Trains a small transformer on text.txt. Run it again, and it goes on from where it was stopped."""
+"""Trains a small transformer on text.txt. Run it again, and it goes on from where it stopped."""
 
 import argparse
 import math

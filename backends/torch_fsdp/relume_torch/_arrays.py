@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cached_property
+from contextlib import ExitStack, nullcontext
 from operator import sub
 from typing import Any
 
@@ -22,28 +23,19 @@ from relume_torch._layouts import Layout
 _MAX_PINNED_BYTES = 32 << 20
 
 
-class _Memory:
-    """Lends a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it ever after."""
+class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The memory from an address on. `Tensor.numpy` would forbid resizing a tensor ever after."""
 
-    __slots__ = ("__array_interface__", "_storage")
-
-    def __init__(self, tensor: torch.Tensor, shape: tuple[int, ...], width: int) -> None:
-        self._storage = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"V{width}",
-            "shape": shape,
-            "strides": None
-            if tensor.is_contiguous()
-            else tuple(n * width for n in tensor.stride()),
-        }
+    __slots__ = ("owner",)
 
 
 def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
-    return np.asarray(_Memory(tensor, shape, dtype.itemsize)).view(dtype)
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor.untyped_storage()
+    strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
+    return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 class _TorchArray(Array):
@@ -104,7 +96,11 @@ class StagedArray(HostArray):
         return torch.empty(box.shape, dtype=self.value.dtype, device="cpu", pin_memory=pin)
 
     def get(self, box: Box) -> NDArray[Any]:
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with ExitStack() as context:
+            if self._stream:
+                # A new thread's device is the first one, which may not be this rank's.
+                context.enter_context(torch.cuda.device(self._stream.device))
+                context.enter_context(torch.cuda.stream(self._stream))
             host = self._stage(box).copy_(self.value.detach()[box.slices()])
         return _host_view(host, box.shape, self.dtype)
 
@@ -140,29 +136,24 @@ class PiecedArray(_TorchArray):
         self.dtype, self.variant = AS_NUMPY[dtype]
         self.staging = "none" if layout.device.type == "cpu" else "chunks"
         self._layout, self._native_dtype, self._install = layout, dtype, install
+        self._tensor = self.value = tensor
         if tensor is not None:
-            self.value = self._tensor = tensor
             self.storage = layout.memory_of(tensor)
-            # A device's stream is taken note of on the caller's thread.
-            self._pieces = self._cut()
+            self._pieces = [local_array(view) for view in layout.cut(tensor)]
 
-    @cached_property
-    def _tensor(self) -> torch.Tensor:
-        # An inference tensor could never be trained.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            return self._layout.allocate(self._native_dtype)
-
-    @cached_property
-    def _pieces(self) -> list[HostArray]:
-        return self._cut()
-
-    def _cut(self) -> list[HostArray]:
-        return [local_array(view) for view in self._layout.cut(self._tensor)]
+    def _made(self) -> torch.Tensor:
+        if self._tensor is None:
+            # An inference tensor could never be trained.
+            is_inferring = torch.is_inference_mode_enabled()
+            with torch.inference_mode(False) if is_inferring else nullcontext():
+                self._tensor = self._layout.allocate(self._native_dtype)
+            self._pieces = [local_array(view) for view in self._layout.cut(self._tensor)]
+        return self._tensor
 
     def _locate(self, box: Box) -> tuple[HostArray, Box]:
+        if self.boxes[0] == box:
+            return self._pieces[0], self._pieces[0].boxes[0]
         for own, piece in zip(self.boxes, self._pieces, strict=True):
-            if own == box:
-                return piece, piece.boxes[0]
             if own.intersect(box):
                 return piece, Box(tuple(map(sub, box.offset, own.offset)), box.shape)
         raise ValueError(f"this process does not hold {box}")
@@ -172,6 +163,7 @@ class PiecedArray(_TorchArray):
         return piece.get(part)
 
     def buffer(self, box: Box) -> NDArray[Any]:
+        self._made()
         piece, part = self._locate(box)
         return piece.buffer(part)
 
@@ -180,8 +172,10 @@ class PiecedArray(_TorchArray):
         piece.put(part, buffer)
 
     def finish(self) -> object:
-        increment_version([self._tensor, *(piece.value for piece in self._pieces)])
-        return self._install(self._tensor) if self._install else self._tensor
+        tensor = self._made()
+        if tensor is self.value:
+            increment_version([tensor, *(piece.value for piece in self._pieces)])
+        return self._install(tensor) if self._install else tensor
 
     def like(self, leaf: Leaf) -> Array:
         return PiecedArray(self._layout.with_shape(leaf.shape), dtype_of(leaf))

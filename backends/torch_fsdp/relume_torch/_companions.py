@@ -35,7 +35,7 @@ class Companions:
             return self.new(member, name, leaf, leaf.shape, dtype_of(leaf), present)
 
         reusable = None if isinstance(member, FlatMember) else present
-        return self._offer(saved, reusable, array_for, real_device(member.parameter.device))
+        return self._offer(saved, reusable, array_for, member.parameter.device)
 
     def offer_whole(self, saved: object, present: object, device: torch.device) -> object:
         return self._offer(saved, present, partial(whole_array, device), device)
@@ -60,22 +60,24 @@ class Companions:
     def _offer(
         self, saved: object, present: object, array_for: Callable[[Leaf], Array], on: torch.device
     ) -> object:
-        target = blank(saved, array_for, on)
-        if isinstance(target, Array) and isinstance(present, torch.Tensor):
-            return self._reuse(present, target)
+        if type(saved) is Leaf:
+            return self._reuse(present, saved) or array_for(saved)
+        target = blank(saved, array_for, real_device(on))
         # The present value stands in for a plain one, so that `keep` has something to keep.
         parts = present if type(present) is tuple else (present,)
         is_plain = target is None or (type(target) is tuple and not any(target))
         return present if is_plain and all(type(part) in _SCALARS for part in parts) else target
 
-    def _reuse(self, tensor: torch.Tensor, new: Array) -> Array:
-        if tensor.layout is not torch.strided or tensor.shape != new.shape or tensor.is_meta:
-            return new
-        old = dense_array(tensor)
-        if (old.dtype, old.variant) != (new.dtype, new.variant) or old.storage in self._in_use:
-            return new
-        self._in_use.add(old.storage)
-        return old
+    def _reuse(self, tensor: object, leaf: Leaf) -> Array | None:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+            return None
+        if tensor.shape != leaf.shape or tensor.dtype != dtype_of(leaf) or tensor.is_meta:
+            return None
+        array = dense_array(tensor)
+        if array.storage in self._in_use or (array.distributed and leaf.name != leaf.path):
+            return None
+        self._in_use.add(array.storage)
+        return array
 
     def _flat_companion(
         self, member: FlatMember, name: Hashable, present: object, dtype: torch.dtype

@@ -64,9 +64,8 @@ def describe_gradients(item: Gradients) -> Branch:
 def _entries(model: nn.Module) -> Iterator[_Entry]:
     """Give each parameter once, under its first name."""
     flattened = flattened_members(_private_sharding.flat_groups(model))
-    hidings, seen = _private_sharding.hidings(model), set()
+    surveyed, seen = _unreduced.survey(model), set()
     for prefix, module in named_modules(model):
-        _private_sharding.reshard(module)
         for name, (member, group) in flattened.get(module, {}).items():
             if id(member.identity) not in seen:
                 seen.add(id(member.identity))
@@ -77,10 +76,7 @@ def _entries(model: nn.Module) -> Iterator[_Entry]:
             if parameter is None or id(parameter) in seen or is_taken(parameter, flattened):
                 continue
             seen.add(id(parameter))
-            if _private_sharding.is_fully_sharded(module) and not hidings:
-                raise UnsupportedError("Gradients needs the module that fully_shard was given")
-            places = _unreduced.places_of(parameter, hidings.get(id(parameter)))
-            yield _Entry(prefix + name, Member(parameter), places, True)
+            yield _Entry(prefix + name, Member(parameter), surveyed.get(id(parameter)), True)
 
 
 def _list(model: nn.Module) -> Fields:

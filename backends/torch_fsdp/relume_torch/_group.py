@@ -64,6 +64,8 @@ class _StoreMailbox(Mailbox):
         self._store, self._token, self._session = store, secrets.token_hex(8), ""
         self._introducing = threading.Lock()
         self._parts: dict[str, int] = {}
+        self._awaited: list[int] = []
+        """The ranks last seen to be absent. The store's host may leave because of them."""
 
     def group(self, timeout: float) -> Group:
         return _IntroducedGroup(self, super().group(timeout), self.rank, self.size, timeout)
@@ -75,21 +77,21 @@ class _StoreMailbox(Mailbox):
         token, and then a digest of all the tokens it sees. A digest that equals this rank's own
         covers this rank's token, and so cannot be left over.
         """
-        ranks, absent = range(self.size), []
+        ranks = range(self.size)
         for _ in _polls(timeout, longest=0.02 + self.size / 200):
-            with self._introducing, self._reaching_store(absent):
+            with self._introducing, self._reaching_store():
                 if self._session:
                     return
                 self._store.set(f"token/{self.rank}", self._token)
                 tokens = [self._peek(f"token/{rank}") for rank in ranks]
                 digest = xxh3_128_hexdigest(repr(tokens).encode())
                 self._store.set(f"seen/{self.rank}", digest)
-                absent[:] = [r for r in ranks if self._peek(f"seen/{r}") != digest.encode()]
+                absent = [r for r in ranks if self._peek(f"seen/{r}") != digest.encode()]
+                # A rank that came and gave up before a third one came has an older digest.
+                absent = self._awaited = [rank for rank in absent if not tokens[rank]] or absent
                 if not absent:
                     self._session = digest
                     return
-        # A rank that came and gave up before a third one came has an older digest.
-        absent = [rank for rank in absent if tokens[rank] is None] or absent
         raise GroupError(
             f"{_name(absent)} did not join within {timeout:g} s: it died, hung or never made the "
             "call. Call it on every rank, or pass group=False to act alone"
@@ -106,8 +108,7 @@ class _StoreMailbox(Mailbox):
 
     def collect(self, keys: Sequence[str], timeout: float) -> list[bytes | None]:
         found: list[bytes | None] = [None] * len(keys)
-        awaited: list[int] = []
-        with self._reaching_store(awaited):
+        with self._reaching_store():
             for patient in _polls(timeout, longest=0.02):
                 for index, key in enumerate(keys):
                     if found[index] is None:
@@ -115,8 +116,9 @@ class _StoreMailbox(Mailbox):
                         # One absent key is reason enough to wait, which spares the store.
                         if found[index] is None and patient:
                             break
-                if not patient and len(keys) == self.size:
-                    awaited[:] = [rank for rank, message in enumerate(found) if message is None]
+                if len(keys) == self.size and not (patient and None in found):
+                    absent = {rank for rank, message in enumerate(found) if message is None}
+                    self._awaited = sorted(absent - {self.rank})
                 if None not in found:
                     break
         return found
@@ -143,11 +145,11 @@ class _StoreMailbox(Mailbox):
         return None if value == _NOTHING else value
 
     @contextmanager
-    def _reaching_store(self, awaited: Sequence[int] = ()) -> Iterator[None]:
+    def _reaching_store(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            waiting = f" while waiting for {_name(awaited)}" if awaited else ""
+            waiting = f" while waiting for {_name(self._awaited)}" if self._awaited else ""
             raise GroupError(
                 f"the job's store was lost{waiting}; its host, usually rank 0, has died or left"
             ) from error
@@ -167,10 +169,10 @@ class _IntroducedGroup:
 
 
 def _polls(timeout: float, *, longest: float) -> Iterator[bool]:
-    """Pace a wait. It gives False about once a second, and for the last look."""
+    """Pace a wait. It gives False now and then, and for the last look."""
     began = thorough = time.monotonic()
     while (now := time.monotonic()) < began + timeout:
-        patient = now < thorough + 1
+        patient = now < thorough + min(5.0, timeout / 4)
         thorough = thorough if patient else now
         yield patient
         time.sleep(min(longest, 0.0002 + (now - began) / 8))

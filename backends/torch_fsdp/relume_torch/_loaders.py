@@ -51,6 +51,7 @@ def _take_up(pairs: list[tuple[torch.Generator, torch.Tensor]], start: Callable[
     """Go on with an epoch, and undo the draws that the unbroken run made when it began."""
     with torch.random.fork_rng(devices=()):
         iterator = start()
+        _private.end_finished_epoch(iterator)
     _set_states(pairs)
     return iterator
 
@@ -68,5 +69,5 @@ def _check_loader(saved: object, loader: Any, generators: int) -> None:
     workers = _private.saved_workers(saved)
     if workers not in (None, loader.num_workers):
         raise ContractError(
-            f"it was saved with {workers} workers, and has {loader.num_workers}; use the same number"
+            f"it was saved with {workers} workers, and has {loader.num_workers}; use as many"
         )

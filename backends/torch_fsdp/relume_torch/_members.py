@@ -34,6 +34,7 @@ class Member:
     def __init__(self, parameter: torch.Tensor) -> None:
         self.parameter = parameter
         self.identity: object = parameter
+        self._layout: Layout | None = None
         self.shape = None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
     def describe(self, companion: object) -> object:
@@ -45,7 +46,8 @@ class Member:
         """Place a new companion of this shape. `allocate` gives one that members share."""
         if self.shape is None:
             return Layout(shape, self.parameter.device)
-        return layout_of(self.parameter).with_shape(shape)
+        self._layout = self._layout or layout_of(self.parameter)
+        return self._layout.with_shape(shape)
 
 
 class FlatMember(Member):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ class MeshLayout(Layout):
 def _boxes(
     shape: tuple[int, ...], splits: tuple[Split, ...]
 ) -> tuple[tuple[Box, ...], tuple[Box, ...], tuple[int, ...]]:
-    """Give a rank's boxes in the whole, the same boxes in its local tensor, and that one's shape."""
+    """Give a rank's boxes in the whole and in its local tensor, and that tensor's shape."""
     held: dict[int, NDArray[Any]] = {}
     for axis, strides, count, index in splits:
         indices = held[axis] if axis in held else np.arange(shape[axis])
@@ -112,7 +112,7 @@ def _chunk(indices: NDArray[Any], count: int, number: int) -> NDArray[Any]:
 def _runs(indices: NDArray[Any]) -> list[tuple[int, int, int]]:
     """Give the first index, the position and the length of each run of consecutive indices."""
     edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
-    return [(int(indices[a]), a, b - a) for a, b in zip(edges, edges[1:], strict=False) if b > a]
+    return [(int(indices[a]), a, b - a) for a, b in pairwise(edges) if b > a]
 
 
 def is_unreduced(tensor: DTensor) -> bool:

@@ -15,13 +15,14 @@ from torch.optim import LBFGS, Optimizer
 
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Keys, Scope, Stage, dig, nest, spell
-from relume_torch import _foreign_optimizers, _private
+from relume_torch import _binding, _private
 from relume_torch._companions import Companions
 from relume_torch._members import Member, members_of
 from relume_torch._tensors import is_instance
 from relume_torch._values import class_name, given
 
 _NOT_OPTIONS = ("params", "param_names")
+_HOST = torch.device("cpu")
 _COUNTERS = ("step", "mu_product")
 _UNLIKE = (
     "FSDP1 flattens {} with parameters that have taken another number of steps; use "
@@ -111,7 +112,7 @@ class _Optimizer:
         self._is_foreign = "class" not in saved
         if self._is_foreign:
             members = list(self._members(scope))
-            places, order = _foreign_optimizers.bind(self._holder, members, scope)
+            places, order = _binding.bind_foreign(self._holder, members, scope)
             fields = Fields()
         else:
             members = list(self._members(scope, saved.get("group_of")))
@@ -159,7 +160,7 @@ class _Optimizer:
             raise ContractError("LBFGS needs the same parameters in the same order as when saved")
         known = [(index, dig(saved.get("group_of"), keys), keys) for index, keys, _ in members]
         pairs = [(now, before, spell(keys)) for now, before, keys in known if before is not None]
-        return _foreign_optimizers.pair_groups(pairs, saved["param_groups"], self._groups, scope)
+        return _binding.pair_groups(pairs, saved["param_groups"], self._groups, scope)
 
     def _offer_options(self, index: int, saved: dict[Any, Any]) -> Branch:
         group = self._groups[index]
@@ -176,7 +177,7 @@ class _Optimizer:
         return Branch(content, rebuild, Stage.OPTIMIZER)
 
     def _option(self, saved: object, present: object) -> object:
-        device = present.device if isinstance(present, torch.Tensor) else torch.device("cpu")
+        device = present.device if isinstance(present, torch.Tensor) else _HOST
         return self._companions.offer_whole(saved, present, device)
 
     def _offer_slots(self, member: Member, saved: Any, options: dict[str, Any]) -> Branch:
@@ -192,6 +193,9 @@ class _Optimizer:
         def content(scope: Scope) -> Fields:
             if not isinstance(saved, dict):
                 raise ContractError(f"it should hold a parameter's slots, and is {saved!a}")
+            # Another library may use torch's names for slots of its own shapes.
+            if member.shape is not None and (self._is_foreign or self._name.startswith("torch.")):
+                _binding.check_shapes(member.shape, saved)
             return Fields((name, offer(name, part)) for name, part in saved.items())
 
         def rebuild(slots: Fields) -> None:
@@ -257,7 +261,11 @@ def _options(group: dict[Any, Any]) -> dict[Any, Any]:
 
 def _taken(restored: Fields, saved: dict[Any, Any]) -> dict[Any, Any]:
     """Drop what `keep` left unread, where the target had nothing to keep."""
-    return {key: part for key, part in restored.items() if part is not None or saved[key] is None}
+    return {
+        key: part
+        for key, part in restored.items()
+        if (part is not None or saved[key] is None) and not isinstance(part, Branch)
+    }
 
 
 def _as_slot(described: object) -> object:

@@ -39,6 +39,13 @@ def hides_its_values(tensor: torch.Tensor) -> bool:
     return dispatches or hasattr(tensor, "local_shards")
 
 
+def as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Give the values as the model's class. `as_subclass` would give a view of them."""
+    if type(values) is type(model):
+        return values.requires_grad_(model.requires_grad)
+    return torch.Tensor._make_subclass(type(model), values, model.requires_grad)
+
+
 def can_swap(tensor: torch.Tensor) -> bool:
     return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
 
@@ -139,8 +146,14 @@ def around_next_start(loader: Any, wrap: Callable[[Callable[[], Any]], Any] | No
         loader._get_iterator = start_once
 
 
+def end_finished_epoch(iterator: Any) -> None:
+    """A lazy sampler would apply the position of a finished epoch to the next, and skip it all."""
+    if iterator._finished:
+        next(iterator._sampler_iter, None)
+
+
 def saved_workers(position: dict[str, Any]) -> int | None:
-    """Give the number of workers in a StatefulDataLoader's state, or None before its first epoch."""
+    """Give the number of workers in a StatefulDataLoader's state, if it had started."""
     if "_snapshot" in position:
         return len(position["_snapshot"]["_worker_snapshots"])
     return 0 if "_num_yielded" in position else None

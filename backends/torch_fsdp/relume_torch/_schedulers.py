@@ -6,20 +6,22 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from relume import ContractError, UnsupportedError
-from relume.plugin import Branch, Scope, Stage
+from relume.plugin import Branch, Fields, Scope, Stage
 from relume_torch import _private
-from relume_torch._values import class_name
+
+_KIND = "torch.optim.lr_scheduler:"
 
 
 def describe_scheduler(scheduler: LRScheduler) -> Branch:
-    def content(scope: Scope) -> dict[str, object]:
-        state = {"class": _full_name(scheduler), **scheduler.state_dict()}
+    def content(scope: Scope) -> Fields:
+        state, name = Fields(scheduler.state_dict()), _full_name(scheduler)
+        state.kind = _KIND + name
         if scope.restoring:
-            _check_scheduler(scope.saved, state)
+            _check_scheduler(scope.saved, state, name)
         return state
 
     def rebuild(state: dict[str, Any]) -> object:
-        scheduler.load_state_dict({name: part for name, part in state.items() if name != "class"})
+        scheduler.load_state_dict(dict(state))
         return scheduler
 
     return Branch(content, rebuild, Stage.STATE, replaced=True)
@@ -27,26 +29,25 @@ def describe_scheduler(scheduler: LRScheduler) -> Branch:
 
 def _full_name(scheduler: object) -> str:
     inner = ", ".join(map(_full_name, _private.inner_schedulers(scheduler)))
-    name = class_name(scheduler).removeprefix("torch.optim.")
-    return f"{name}({inner})" if inner else name
+    return f"{type(scheduler).__name__}({inner})" if inner else type(scheduler).__name__
 
 
-def _check_scheduler(saved: object, own: dict[str, Any]) -> None:
+def _check_scheduler(saved: object, own: Fields, name: str) -> None:
     if not isinstance(saved, dict):
-        raise ContractError(f"the target is a {own['class']}, and no scheduler was saved there")
-    if "class" in saved:
-        if saved["class"] != own["class"]:
+        raise ContractError(f"the target is a {name}, and no scheduler was saved there")
+    if kind := getattr(saved, "kind", ""):
+        if kind != own.kind:
             raise ContractError(
-                f"it was saved from a {saved['class']!a}, and the target is a {own['class']!a}; "
+                f"it was saved from a {kind.removeprefix(_KIND)!a}, and the target is a {name!a}; "
                 "build the same scheduler"
             )
     else:
-        # Another tool's file names no class. Releases of torch differ in private settings only.
-        settings = {str(name) for name in saved if not str(name).startswith("_")} - {"verbose"}
-        expected = {name for name in own if not name.startswith("_")} - {"class"}
+        # A bare state_dict names no class. Releases of torch differ in private settings only.
+        settings = {str(key) for key in saved if not str(key).startswith("_")} - {"verbose"}
+        expected = {key for key in own if not key.startswith("_")}
         if settings - expected and expected - settings:
             raise ContractError(
-                f"it was saved with the settings {sorted(settings)!a}, and a {own['class']} has "
+                f"it was saved with the settings {sorted(settings)!a}, and a {name} has "
                 f"{sorted(expected)}; build the same scheduler"
             )
     before, now = saved.get("base_lrs"), own.get("base_lrs")

@@ -13,7 +13,7 @@ from torch import nn
 
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box, Branch
-from relume_torch import _private
+from relume_torch import _private, _private_sharding
 from relume_torch._arrays import PiecedArray, local_array
 from relume_torch._dtypes import AS_NUMPY
 from relume_torch._layouts import Layout
@@ -54,25 +54,30 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
 
 
 def dense_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype not in AS_NUMPY:
-        raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise UnsupportedError("it is a nested or opaque tensor; save it as dense tensors")
+    local = tensor
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
             return lazy_array(tensor, (0,))
-        if is_dtensor(tensor) and not tensor.is_meta:
-            return PiecedArray(layout_of(tensor), tensor.dtype, tensor)
-        if not is_dtensor(tensor) and _private.hides_its_values(tensor):
+        if is_dtensor(tensor):
+            local = _private_sharding.local_part(tensor)
+        if _private.hides_its_values(local):
             raise UnsupportedError(
-                f"it is a {type(tensor).__name__}, a tensor subclass whose values relume cannot "
+                f"it is a {type(local).__name__}, a tensor subclass whose values relume cannot "
                 "capture; give the model that owns it, or convert it to a plain tensor"
             )
-    if tensor.is_meta:
+    if local.dtype not in AS_NUMPY:
+        raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
+    if local.layout is not torch.strided or local.is_nested:
+        raise UnsupportedError("it is a nested or opaque tensor; save it as dense tensors")
+    if local.is_meta:
         return _MetaArray(tensor)
-    if not tensor.is_contiguous() and _overlaps_itself(tensor):
+    if not local.is_contiguous() and _overlaps_itself(local):
+        if local is not tensor:
+            raise UnsupportedError("it is an expanded DTensor; make it contiguous")
         # An expanded tensor cannot hold arbitrary values, so it is given memory of its own.
         return CopiedArray(local_array(tensor), partial(_repoint, tensor))
+    if local is not tensor:
+        return PiecedArray(layout_of(tensor), tensor.dtype, tensor)
     return local_array(tensor)
 
 
@@ -107,9 +112,7 @@ class _MetaArray(PiecedArray):
 
     def _swap_in(self, values: torch.Tensor) -> object:
         tensor = self.value
-        if type(values) is not type(tensor):
-            values = values.as_subclass(type(tensor))
-        values.requires_grad_(tensor.requires_grad)
+        values = _private.as_kind_of(values, tensor)
         values.__dict__.update(tensor.__dict__)
         torch.utils.swap_tensors(tensor, values)
         return tensor

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Fields, Scope
@@ -155,8 +156,42 @@ class FlatPlaces(Places):
         self._group.put_unreduced(place, gradient)
 
 
-def places_of(parameter: torch.Tensor, hiding: Hiding | None) -> Places | None:
-    return _MeshPlaces(parameter, hiding) if is_dtensor(parameter) else None
+class _UsedPlaces(Places):
+    """With `find_unused_parameters`, DDP reduces only what it saw a backward pass reach."""
+
+    def __init__(self, parameter: torch.Tensor, wrapper: DistributedDataParallel) -> None:
+        self._parameter, self._wrapper = parameter, wrapper
+
+    def _found(self) -> dict[str, torch.Tensor]:
+        is_pending = not self._wrapper.require_forward_param_sync
+        is_used = is_pending and self._parameter.grad is not None
+        return {"used": torch.ones((), dtype=torch.bool, device="cpu")} if is_used else {}
+
+    def _expected(self, place: str) -> _Expected | None:
+        return _Expected(None, None, torch.device("cpu")) if place == "used" else None
+
+    def _put(self, place: str, gradient: torch.Tensor) -> None:
+        # Only its hook can make the note, and outside a forward pass the hook does nothing else.
+        parameter, pending = self._parameter, self._parameter.grad
+        parameter.grad = None
+        parameter.backward(torch.zeros_like(parameter))  # type: ignore[no-untyped-call]
+        parameter.grad = pending
+        self._wrapper.require_forward_param_sync = False
+
+
+def survey(model: nn.Module) -> dict[int, Places]:
+    """Give the places of each parameter that has any, by its id. FSDP1's are not among them."""
+    places: dict[int, Places] = {}
+    hidings = _private_sharding.hidings(model)
+    for module in model.modules():
+        _private_sharding.reshard(module)
+        if _private_sharding.is_fully_sharded(module) and not hidings:
+            raise UnsupportedError("Gradients needs the module that fully_shard was given")
+        for parameter in filter(is_dtensor, module.parameters(recurse=False)):
+            places[id(parameter)] = _MeshPlaces(parameter, hidings.get(id(parameter)))
+        if isinstance(module, DistributedDataParallel) and module.find_unused_parameters:
+            places |= {id(own): _UsedPlaces(own, module) for own in module.parameters()}
+    return places
 
 
 def clear(model: nn.Module) -> None:

@@ -62,6 +62,6 @@ def given(value: object) -> Callable[[Scope], object]:
 
 
 def class_name(value: object) -> str:
-    """Name a class so that it stays the same when a script becomes a module, or torch moves it."""
+    """Name an optimizer's class in a way that survives a move to another module."""
     kind = type(value)
     return f"torch.optim.{kind.__name__}" if kind.__module__.startswith("torch.") else kind.__name__

@@ -14,6 +14,7 @@ LOADERS = {
     "own generator": lambda: {"shuffle": True, "generator": torch.Generator()},
     "distributed": lambda: {"sampler": DistributedSampler(DATA, 2, 1)},
     "stateful distributed": lambda: {"sampler": StatefulDistributedSampler(DATA, 2, 1)},
+    "persistent workers": lambda: {"shuffle": True, "num_workers": 1, "persistent_workers": True},
     "workers": lambda: {"shuffle": True, "num_workers": 1},
 }
 
@@ -48,6 +49,16 @@ def test_the_same_batches_and_draws_remain(path, name, moment):
     # A save straight after a restore must lose nothing either.
     relume.save(path, relume.restore(path, build(name, 1)), overwrite=True)
     assert before + list(batches(relume.restore(path, build(name, 2)))) == unbroken
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_save_between_two_epochs(path, name):
+    list((saved := build(name, 0))["loader"])
+    saved["epoch"] = 1
+    relume.save(path, saved)
+    expected = list(batches(saved))
+    assert list(batches(relume.restore(path, build(name, 1)))) == expected
 
 
 def test_another_number_of_workers_is_refused(path):

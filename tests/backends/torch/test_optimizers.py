@@ -160,6 +160,17 @@ def test_a_new_parameter_is_refused_unless_it_is_kept(path):
     assert by_name(relume.restore(path, target, keep=["**/3"])) == own | by_name(saved)
 
 
+def test_a_kept_layer_of_another_shape_does_not_get_the_old_slots(path):
+    relume.save(path, train(build(0)))
+    model = build(1)["model"]
+    model[2] = nn.Linear(3, 7, bias=False)
+    target = {"model": model, "optimizer": optim.AdamW(model.parameters())}
+    with pytest.raises(relume.ContractError, match=r"state/model/2.weight.*\(3, 3\).*\(7, 3\)"):
+        relume.restore(path, target, keep=["model/2"])
+    relume.restore(path, target, keep=["**/model/2"])
+    assert len(target["optimizer"].state) == 2
+
+
 def test_an_optimizer_needs_its_model_in_the_state(path):
     with pytest.raises(relume.ContractError, match="put the model"):
         relume.save(path, {"optimizer": build(0)["optimizer"]})

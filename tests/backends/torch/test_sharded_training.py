@@ -13,6 +13,7 @@ from torch.distributed.fsdp import (
     MixedPrecision,
     MixedPrecisionPolicy,
     ShardingStrategy,
+    StateDictType,
     fully_shard,
 )
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -33,7 +34,7 @@ CPU = torch.device("cpu")
 
 
 class Net(nn.Module):
-    """Its shards are uneven, and some are empty. It has a tie and a parameter that is never used."""
+    """It has uneven and empty shards, a tie, and a parameter that is never used."""
 
     def __init__(self):
         super().__init__()
@@ -142,10 +143,8 @@ def local_bits(state):
 def resume_in_place(folder, cases):
     for kind, pattern in cases:
         path = folder / f"{kind}-{pattern}"
-        unbroken = build(kind, 0)
+        unbroken, first = build(kind, 0), build(kind, 0)
         train(unbroken, 0, 9, pattern)
-
-        first = build(kind, 0)
         train(first, 0, 5, pattern)
         relume.save(path, first)
         train(first, 5, 9, pattern)
@@ -165,13 +164,11 @@ def resume_in_place(folder, cases):
         train(first, 5, 9, pattern)
         assert local_bits(first) == local_bits(unbroken), f"{path.name}: a rollback drifts"
 
-        train(fresh, 9, 11, pattern)
-        relume.restore(path, {key: fresh[key] for key in ("model", "optimizer")})
-        clean = relume.restore(path, {k: v for k, v in build(kind, 1).items() if k != "gradients"})
-        for state in (fresh, clean):
-            state["gradients"] = Gradients(state["model"])
-            train(state, 6, 9, pattern)
-        assert local_bits(fresh) == local_bits(clean), f"{path.name}: stale gradients survive"
+        train(fresh, 9, 10, pattern)
+        for state in (fresh, unbroken):
+            relume.restore(path, {key: state[key] for key in ("model", "optimizer")})
+            train(state, 8, 9, pattern)
+        assert local_bits(fresh) == local_bits(unbroken), f"{path.name}: stale gradients survive"
     return True
 
 
@@ -211,6 +208,8 @@ def reshard(folder, sources, kinds):
         for kind in kinds:
             state = relume.restore(folder / source, build(kind, 1))
             relume.save(folder / f"{source}-as-{kind}-{dist.get_world_size()}", state)
+    flat = relume.restore(folder / "fsdp1-rrr", build("fsdp1", 1))
+    relume.save(folder / f"flat-{dist.get_world_size()}", flat)
     for source in ("fsdp2-uur", "fsdp2-bf16-fp32-uur", "ddp-uur", "fsdp1-uur", "fsdp1-orig-rur"):
         state = build(source[:-4], 1)
         before = local_bits(state)
@@ -231,6 +230,7 @@ def test_each_mode_resumes_bit_for_bit_and_reduced_state_reshards(saved):
     for size in (1, 3):
         kinds = ["plain", "fsdp2", "fsdp1-orig"]
         assert launch(size, reshard, saved, sources, kinds) == [True] * size
+        assert arrays(saved / f"flat-{size}") == arrays(saved / "fsdp1-rrr")
         for source in sources:
             for kind in kinds:
                 assert arrays(saved / f"{source}-as-{kind}-{size}") == arrays(saved / source)
@@ -255,6 +255,31 @@ def test_a_plain_model_gets_the_values_that_torch_itself_gathers(path, kind, siz
     model = relume.restore(path, build("plain", 1))["model"]
     found = {name: bits([p, p.grad]) for name, p in model.named_parameters() if name != "unused"}
     assert found == expected
+
+
+def expert_used_once(path):
+    class Experts(nn.ModuleList):
+        def forward(self, index):
+            return self[index](torch.ones(2) + dist.get_rank()).sum()
+
+    def build_experts():
+        torch.manual_seed(0)
+        experts = Experts(nn.Linear(2, 2) for _ in range(3))
+        return DistributedDataParallel(experts, find_unused_parameters=True)
+
+    unbroken, resumed = build_experts(), build_experts()
+    with unbroken.no_sync():
+        unbroken(dist.get_rank()).backward()
+    relume.save(path, {"gradients": Gradients(unbroken)})
+    relume.restore(path, {"gradients": Gradients(resumed)})
+    for model in (unbroken, resumed):
+        model(1).backward()
+    return [bits([p.grad for p in model.parameters()]) for model in (unbroken, resumed)]
+
+
+def test_ddp_reduces_a_gradient_that_only_one_rank_had_before_the_save(path):
+    (unbroken, first), (_, second) = launch(2, expert_used_once, path)
+    assert unbroken == first == second
 
 
 def special_cases(folder):
@@ -295,6 +320,11 @@ def special_cases(folder):
         relume.save(folder / "half", {"model": half, "gradients": Gradients(half)})
 
     flat = build("fsdp1-orig", 0)["model"]
+    with (
+        FSDP1.state_dict_type(flat, StateDictType.SHARDED_STATE_DICT),
+        pytest.raises(relume.UnsupportedError, match=r"ShardedTensor.*the model that owns it"),
+    ):
+        relume.save(folder / "pieces", flat.state_dict())
     with pytest.raises(relume.UnsupportedError, match="FullyShardedDataParallel module itself"):
         relume.save(folder / "inner", {"model": flat.module.head})
     with FSDP1.summon_full_params(flat), pytest.raises(relume.UnsupportedError, match="summon"):

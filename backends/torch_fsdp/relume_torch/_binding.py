@@ -1,4 +1,4 @@
-"""Binds an ordinary `optimizer.state_dict()`, from another tool's file, to the target's parameters."""
+"""Pairs an optimizer's parameters and groups with saved ones, in relume's layout or torch's."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ from relume_torch._values import class_name
 Members = Sequence[tuple[int, Keys, Member]]
 
 _IMPLEMENTATION = {"params", "foreach", "fused", "capturable", "differentiable", "maximize"}
+_ELEMENTWISE = {
+    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
+    *("momentum_buffer", "prev", "square_avg", "step_size", "sum", "variance"),
+}
 
 
-def bind(
+def bind_foreign(
     optimizer: Optimizer, members: Members, scope: Scope
 ) -> tuple[dict[Keys, Keys], dict[int, int]]:
-    """Give where each parameter's slots are under `state`, and the saved index of each group."""
+    """In an ordinary `state_dict`, find each parameter's key and each group's index."""
     groups, state = scope.saved["param_groups"], scope.saved.get("state") or {}
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in groups):
         raise ContractError("its param_groups do not list their parameters as torch's do")
@@ -41,9 +45,8 @@ def bind(
         chosen = _by_position(entries, members, scope)
     spelling = {str(key): key for key in state}
     places: dict[Keys, Keys] = {}
-    for (_, keys, member), (_, key, _) in zip(members, chosen, strict=True):
+    for (_, keys, _), (_, key, _) in zip(members, chosen, strict=True):
         places[keys] = (spelling.get(str(key), key),)
-        _check_shapes(spell(keys), member.shape, state.get(*places[keys]), optimizer)
     pairs = [(own[0], saved[0], spell(own[1])) for own, saved in zip(members, chosen, strict=True)]
     order = pair_groups(pairs, groups, optimizer.param_groups, scope)
     for now, before in order.items():
@@ -99,6 +102,8 @@ def _by_name(entries: list[tuple[int, Any, Any]], members: Members) -> list[tupl
 def _by_position(
     entries: list[tuple[int, Any, Any]], members: Members, scope: Scope
 ) -> list[tuple[int, Any, Any]]:
+    if any(member.is_packed for _, _, member in members):
+        raise ContractError("the file names no parameters, and FSDP1 has changed their positions")
     if len(entries) != len(members):
         raise ContractError(
             f"it was saved with {len(entries)} parameters, and has {len(members)}; give it the "
@@ -108,22 +113,15 @@ def _by_position(
     return entries
 
 
-def _check_shapes(
-    name: str, shape: tuple[int, ...] | None, slots: Any, optimizer: Optimizer
-) -> None:
-    if shape is None or not isinstance(slots, dict) or isinstance(optimizer, torch.optim.LBFGS):
-        return
-    is_torch = class_name(optimizer).startswith("torch.")
-    for slot, leaf in slots.items():
-        if not isinstance(leaf, Leaf) or leaf.shape in ((), shape):
-            continue
-        # A factored moment is its parameter's shape with one axis reduced.
-        sizes = zip(leaf.shape, shape, strict=False)
-        factored = slot in ("row_var", "col_var") and all(n in (1, own) for n, own in sizes)
-        if not factored and (is_torch or slot in ("exp_avg", "momentum_buffer")):
+def check_shapes(shape: tuple[int, ...], slots: dict[Any, Any]) -> None:
+    """Refuse slots of torch's own optimizers that belong to a parameter of another shape."""
+    factored = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, *shape[-1:])}
+    for name, leaf in slots.items():
+        expected = shape if name in _ELEMENTWISE else factored.get(name)
+        if isinstance(leaf, Leaf) and expected not in (None, leaf.shape):
             raise ContractError(
-                f"the saved {slot!a} of {name} has the shape {leaf.shape}, and the parameter has "
-                f"{shape}; give it the same parameters in the same order"
+                f"the saved {name} has the shape {leaf.shape}, and its parameter has {shape}; give "
+                "the optimizer the same parameters in the same order, or name it in keep="
             )
 
 
@@ -136,8 +134,8 @@ def _check_class(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any
             alien.add("decoupled_weight_decay")
     if alien:
         raise ContractError(
-            f"it was saved from another class than {class_name(optimizer)}, to judge by the options "
-            f"{sorted(alien)}; build the same optimizer, or leave it out of the target"
+            f"it was saved from another class than {class_name(optimizer)}, to judge by the "
+            f"options {sorted(alien)}; build the same optimizer, or leave it out of the target"
         )
 
 
