@@ -2,9 +2,9 @@
 
     python examples/fsdp_from_ema.py make-sources pretrained
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/fsdp_from_ema.py \\
-        train runs/tuned --start pretrained/checkpoint --ema 1
+        train runs/tuned --weights pretrained/checkpoint --ema 1
 
-`--start pretrained/iter_1000` takes iter_1000_reg_model.pt and iter_1000_ema_model.pt instead.
+`--weights pretrained/iter_1000` takes iter_1000_reg_model.pt and iter_1000_ema_model.pt instead.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Start an FSDP model from an EMA.")
     parser.add_argument("action", choices=["make-sources", "train"])
     parser.add_argument("folder")
-    parser.add_argument("--start", default="pretrained/checkpoint")
+    parser.add_argument("--weights", default="pretrained/checkpoint")
     parser.add_argument("--ema", type=int, default=0)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
@@ -91,7 +91,7 @@ def main() -> None:
         make_sources(Path(options.folder))
         return
     dist.init_process_group("gloo")
-    train(options.folder, options.start, options.ema, options.steps)
+    train(options.folder, options.weights, options.ema, options.steps)
     dist.destroy_process_group()
 
 

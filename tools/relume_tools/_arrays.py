@@ -87,7 +87,7 @@ def narrow(values: NDArray[Any], dtype: np.dtype[Any], path: str) -> NDArray[Any
         # Some pairs of small dtypes have no cast of their own.
         wide = values.astype(np.float32) if values.dtype.itemsize < 4 else values
         result = wide.astype(dtype, copy=False)
-        limit = float(ml_dtypes.finfo(dtype).max)
+        limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         if not wide.size or (float(wide.max()) <= limit and float(wide.min()) >= -limit):
             return result
         finite = np.isfinite(wide)

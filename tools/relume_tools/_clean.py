@@ -63,7 +63,7 @@ def clean(checkpoint: Checkpoint, output: str, *, write: bool, keep_rng: bool) -
         if leaf.omitted:
             raise ContractError(f"{leaf.path} was omitted from {where}, so it has no values")
         # A read-only array would come back from the pickle read-only.
-        return np.require(read(leaf), requirements="WE")
+        return np.require(read(leaf), requirements="W")
 
     plain = materialise(cleaned, lambda leaf: values(checkpoint.record.owner(leaf)))
     with location.staged(overwrite=True) as scratch, open(scratch, "wb") as file:

@@ -98,11 +98,11 @@ class _Comparison:
         if isinstance(a, Leaf) and isinstance(b, Leaf):
             yield from self._leaves(path, a, b)
         elif type(a) is not type(b) and not (self.ignore_dtype and _are_numbers(a, b)):
-            names = [
+            first, second = (
                 _describe(x) if isinstance(x, Leaf | _Container) else type(x).__name__
                 for x in (a, b)
-            ]
-            yield Difference(path, "type", *names)
+            )
+            yield Difference(path, "type", first, second)
         elif _are_numbers(a, b):
             gaps = Gaps(self.atol, self.rtol)
             gaps.add(np.array(a), np.array(b))
@@ -201,7 +201,8 @@ def diff(
         ties = [_ties(side, left.keys() & right.keys()) for side in (left, right)]
         for path in sorted(ties[0].keys() | ties[1].keys()):
             if ties[0].get(path) != ties[1].get(path):
-                found.append(Difference(path, "tied to", *(t.get(path, "nothing") for t in ties)))
+                first, second = (side.get(path, "nothing") for side in ties)
+                found.append(Difference(path, "tied to", first, second))
     max_abs, max_rel = comparison.largest
     if as_json:
         entries = [{k: v for k, v in asdict(one).items() if v is not None} for one in found]

@@ -111,11 +111,9 @@ def write(
     with terminal.progress("Writing", stored_bytes(tree)) as advance:
         state = metered(tree, advance)
         relume.save(path, state, format=format, metadata=metadata, overwrite=overwrite, group=False)
-    announce(path, tree)
+    announce(path, tree, Location(path).size() or stored_bytes(tree))
 
 
-def announce(path: str, tree: Any, tail: str = "") -> None:
+def announce(path: str, tree: Any, nbytes: int, tail: str = "") -> None:
     arrays = terminal.plural(len(leaves(tree)), "array")
-    terminal.say(
-        f"Wrote {terminal.place(path)}: {arrays}, {terminal.size(stored_bytes(tree))}{tail}."
-    )
+    terminal.say(f"Wrote {terminal.place(path)}: {arrays}, {terminal.size(nbytes)}{tail}.")

@@ -12,7 +12,7 @@ from relume_tools._items import holds_weights, is_ema, is_training, items
 from relume_tools._terminal import array_type, brief, count, plural, size
 from relume_tools._trees import children, first_rank, flatten, label, leaves
 
-_ROWS_ON_A_TERMINAL = 40
+_ROWS_ON_A_TERMINAL = 30
 _DEEPEST_FITTED = 10
 _RUN_NOTES = "relume.run"
 

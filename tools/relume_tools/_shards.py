@@ -68,4 +68,4 @@ def write_shards(path: str, tree: Any, *, limit: int, overwrite: bool) -> None:
         for location in written if len(files) > 1 else ():
             location.remove()
         raise
-    announce(path, flat, f" in {terminal.plural(len(files), 'file')}")
+    announce(path, flat, total, f" in {terminal.plural(len(files), 'file')}")

@@ -22,7 +22,7 @@ def verify(path: str, *, trust: bool, as_json: bool) -> bool:
     except CorruptError as error:
         if not as_json:
             raise
-        unknown = {"format": None, "checksums": None, "damaged_leaves": []}
+        unknown: dict[str, object] = {"format": None, "checksums": None, "damaged_leaves": []}
         terminal.print_json({"path": path, "ok": False, "damage": [str(error)], **unknown})
         return False
     stored = checkpoint.record.stored

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Box
 from relume_tools._arrays import Computed, is_floating, narrow, read
 
 
@@ -57,9 +58,9 @@ def lazy_leaves(updates: list[Update]) -> list[Leaf]:
     compute, lock = lru_cache(maxsize=3)(Update.compute), Lock()
 
     def lazy(update: Update) -> Leaf:
-        def get(box: Any) -> NDArray[Any]:
+        def get(box: Box) -> NDArray[Any]:
             with lock:
-                return compute(update)[box.slices()]
+                return np.asarray(compute(update)[box.slices()])
 
         array = Computed(update.base, update.base.dtype, get)
         return replace(update.base, array=array, tied_to=None, variant="")
