@@ -34,7 +34,7 @@ class Died(Failure):
 def warm_up(backend: str) -> None:
     """Begin the imports that the other processes need, while this one does its own."""
     if _FORKS:
-        _context.set_forkserver_preload([*modules(backend), "relume_conformance._worker"])
+        _context.set_forkserver_preload([*modules(backend), "relume_conformance._preload"])
         forkserver.ensure_running()
 
 

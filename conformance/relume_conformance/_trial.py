@@ -6,10 +6,10 @@ import shutil
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import hypothesis
 import numpy as np
@@ -22,7 +22,7 @@ from relume_conformance._subject import Subject
 T = TypeVar("T")
 
 HANG_SECONDS = 300
-_SHRINKING_SECONDS = 15
+_SHRINKING_SECONDS = 8
 _CASE_CHARACTERS = 4000
 
 
@@ -68,18 +68,40 @@ class Trial:
                 self.end_example()
 
     def for_all(
-        self, cases: SearchStrategy[T], body: Callable[[T], object], *, cost: int = 1
+        self,
+        cases: SearchStrategy[T],
+        body: Callable[[T], object],
+        *,
+        always: Iterable[Any] = (),
+        cost: int = 1,
     ) -> None:
-        """Run generated cases. A body of a higher cost gets that many times fewer."""
+        """Run generated cases, then the fixed ones. A costly body gets that many times fewer."""
 
         def run(settings: hypothesis.settings) -> None:
             test = hypothesis.given(cases)(lambda case: self.each([case], body))
             hypothesis.seed(self.seed)(settings(test))()
 
-        self.explore(run, cost)
+        self.explore(run, self.share(cost))
+        for case in always:
+            if self._fails(body, case):
+                # Hypothesis shrinks only what it generated.
+                with suppress(_OutOfTime):
+                    while case := next((c for c in _parts(case) if self._fails(body, c)), None):
+                        pass
+                raise Failure(self.problem)
 
-    def explore(self, run: Callable[[hypothesis.settings], None], cost: int) -> None:
-        wanted, before = -(-self.examples // cost), self.ran
+    def _fails(self, body: Callable[[T], object], case: T) -> bool:
+        try:
+            self.each([case], body)
+        except Failure:
+            return True
+        return False
+
+    def share(self, cost: int) -> int:
+        return -(-self.examples // cost)
+
+    def explore(self, run: Callable[[hypothesis.settings], None], wanted: int) -> None:
+        before = self.ran
         # Each setting is given, so that no profile that something has loaded can weaken it.
         settings = hypothesis.settings(
             max_examples=wanted, stateful_step_count=8, phases=[Phase.generate, Phase.shrink],
@@ -110,6 +132,22 @@ class Trial:
     def end_example(self) -> None:
         self.ran += 1
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _parts(case: Any) -> Iterator[Any]:
+    """Give a dict or a list with less in it, at any depth, but never with nothing."""
+    if type(case) not in (dict, list):
+        return
+
+    def made_of(items: list[tuple[Any, Any]]) -> Any:
+        return dict(items) if type(case) is dict else [value for _, value in items]
+
+    items = list(case.items() if type(case) is dict else enumerate(case))
+    if half := len(items) // 2:
+        yield from (made_of(items[:half]), made_of(items[half:]))
+        yield from (made_of(items[:at] + items[at + 1 :]) for at in range(len(items)))
+    for at, (key, value) in enumerate(items):
+        yield from (made_of([*items[:at], (key, part), *items[at + 1 :]]) for part in _parts(value))
 
 
 def explain(error: BaseException) -> str:

@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,8 @@ from relume_conformance._processes import warm_up
 from relume_conformance._report import Result, Task
 from relume_conformance._subject import Subject, roles
 from relume_conformance._trial import HANG_SECONDS, Trial, explain
+
+_distributions = cache(packages_distributions)
 
 
 def serve(scratch: str) -> None:
@@ -69,5 +72,11 @@ def _prepare(backend: str) -> dict[str, str]:
                 _ = subject.kit
             _ = subject.implementation
         for name in subject.spec.requires:
-            versions[name] = str(getattr(sys.modules.get(name), "__version__", "unknown"))
+            versions |= _versions_of(name)
     return versions
+
+
+def _versions_of(module: str) -> dict[str, str]:
+    if own := getattr(sys.modules.get(module), "__version__", None):
+        return {module: str(own)}
+    return {name: version(name) for name in _distributions().get(module, ())}

@@ -53,9 +53,8 @@ def _values(case: list[Held]) -> list[NDArray[Any]]:
 def _over_arrays(trial: Trial, check: Any, *, cost: int = 1) -> None:
     places, dtypes = trial.subject.kit.places, kit_dtypes(trial.subject)
     held = st.builds(Held, strategies.arrays(st.sampled_from(dtypes)), st.integers(0, places - 1))
-    trial.for_all(st.lists(held, min_size=1, max_size=3), check, cost=cost)
     hard = [[Held(values, place) for values in hard_arrays(dtypes)] for place in range(places)]
-    trial.each(hard, check)
+    trial.for_all(st.lists(held, min_size=1, max_size=3), check, always=hard, cost=cost)
 
 
 def bits(trial: Trial) -> None:
@@ -129,9 +128,8 @@ def placement(trial: Trial) -> None:
     kit = trial.subject.kit
     places = range(kit.places)
     trial.once(told_apart)
-    trial.each([[(old, new) for old in places for new in places]], check)
-    place = st.sampled_from(places)
-    trial.for_all(st.lists(st.tuples(place, place), min_size=1), check, cost=5)
+    moves = [(old, new) for old in places for new in places]
+    trial.for_all(st.lists(st.sampled_from(moves), min_size=1), check, always=[moves], cost=5)
     trial.note = f"among {kit.places} places" if kit.places > 1 else "this machine has one place"
 
 
@@ -217,5 +215,5 @@ def global_generators(trial: Trial) -> None:
     if trial.lacks("random"):
         trial.once(withheld)
     else:
-        trial.each([(1, 1)], check)
-        trial.for_all(st.tuples(st.integers(0, 2**30), st.integers(0, 3)), check, cost=4)
+        cases = st.tuples(st.integers(0, 2**30), st.integers(0, 3))
+        trial.for_all(cases, check, always=[(1, 1)], cost=4)

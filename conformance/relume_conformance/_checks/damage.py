@@ -64,9 +64,9 @@ def is_detected(trial: Trial) -> None:
         where = _inflict(harm, stored.path)
         with refused(relume.CorruptError, f"restoring after a {where}"):
             stored.restore(unlike([*stored.arrays.values()]))
-        with refused(relume.CorruptError, f"verifying after a {where}"):
-            with relume.open(stored.path) as damaged:
-                damaged.verify()
+        request = f"verifying after a {where}"
+        with refused(relume.CorruptError, request), relume.open(stored.path) as damaged:
+            damaged.verify()
 
     # The middle of the largest file is inside the largest array.
     trial.each([Harm("cut", 0), *([] if unchecked else [Harm("flip", 0)])], corrupt)

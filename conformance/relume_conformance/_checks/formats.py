@@ -74,8 +74,7 @@ def structure(trial: Trial) -> None:
 
     if not is_read_only(trial):
         check = exactly if trial.subject.declares("contract") else exactly_or_not_at_all
-        trial.each([small_state(0), *hard_trees()], check)
-        trial.for_all(strategies.trees(), check)
+        trial.for_all(strategies.trees(), check, always=hard_trees())
 
 
 def _accepts(trial: Trial, path: Any, state: object) -> bool:
@@ -102,8 +101,7 @@ def bits(trial: Trial) -> None:
             same(state, relume.load(path), "the loaded state")
 
     promised = promised_dtypes(trial.subject)
-    trial.for_all(_some_arrays(trial), check)
-    trial.each([hard_arrays(promised), [noise(0, _LARGE)]], check)
+    trial.for_all(_some_arrays(trial), check, always=[hard_arrays(promised), [noise(0, _LARGE)]])
     if trial.subject.declares("write"):
         others = [dtype for dtype in DTYPES if dtype not in promised]
         trial.each(({"array": extremes(dtype)} for dtype in others), exactly_or_not_at_all)
@@ -116,9 +114,9 @@ def fills_target(trial: Trial) -> None:
         same(arrays, store(trial, arrays).restore(targets), "the restored arrays")
         same(arrays, targets, "the target's own arrays")
 
-    trial.for_all(st.tuples(_some_arrays(trial), st.sampled_from(list(STRIDES))), check, cost=2)
+    cases = st.tuples(_some_arrays(trial), st.sampled_from(list(STRIDES)))
     plain = [noise(0, (3, 4)), np.zeros(3, np.float32), noise(1, ())]
-    trial.each([(plain, strides) for strides in STRIDES], check)
+    trial.for_all(cases, check, always=[(plain, strides) for strides in STRIDES], cost=2)
 
 
 def travels(trial: Trial) -> None:
@@ -186,8 +184,9 @@ def keeps_contract(trial: Trial) -> None:
     if trial.lacks("contract"):
         refuses_save(trial, "a save with omit", trainable=[], omit=["big"])
         return
-    trial.each([(dict.fromkeys("ab", noise(0, (2,))), {"x": True, "y": False})], check)
-    trial.for_all(st.tuples(strategies.ties("abc"), strategies.masks("xy")), check, cost=4)
+    cases = st.tuples(strategies.ties("abc"), strategies.masks("xy"))
+    mixed = dict.fromkeys("ab", noise(0, (2,))), {"x": True, "y": False}
+    trial.for_all(cases, check, always=[mixed], cost=4)
 
 
 def _sharing(arrays: dict[str, Any]) -> list[list[bool]]:
@@ -212,8 +211,7 @@ def lazy_view(trial: Trial) -> None:
         one = stored._replace(arrays={name: stored.arrays[name]})
         same([stored.arrays[name]], one.restore([relume.Build(build)]), "the built array")
 
-    trial.each([[2, 2, 0, 1, 2]], check)
-    trial.for_all(st.lists(st.integers(0, 2), min_size=1), check, cost=5)
+    trial.for_all(st.lists(st.integers(0, 2), min_size=1), check, always=[[2, 2, 0, 1, 2]], cost=5)
 
 
 def no_side_effect(trial: Trial) -> None:
@@ -231,8 +229,7 @@ def no_side_effect(trial: Trial) -> None:
         same(values, [*stored.read().values()], "what was saved before the arrays changed")
 
     if not is_read_only(trial):
-        trial.each([hard_arrays([])], check)
-        trial.for_all(_some_arrays(trial), check, cost=5)
+        trial.for_all(_some_arrays(trial), check, always=[hard_arrays([])], cost=5)
 
 
 def remote(trial: Trial) -> None:

@@ -50,9 +50,10 @@ def gathers(trial: Trial) -> None:
         job(trial.subject).call(_gather, trial.subject, rounds)
 
     messages = st.lists(st.binary(max_size=20), min_size=_SIZE, max_size=_SIZE)
-    trial.for_all(st.lists(st.tuples(st.sampled_from("ab"), messages), min_size=1), check)
+    rounds = st.lists(st.tuples(st.sampled_from("ab"), messages), min_size=1)
     large = [noise(rank, (5 << 20,), "uint8").tobytes() for rank in range(_SIZE)]
-    trial.each([[("a", [b"", b"\0\xff\0"]), ("a", [b"1", b""])], [("a", large)]], check)
+    fixed = [[("a", [b"", b"\0\xff\0"]), ("a", [b"1", b""])], [("a", large)]]
+    trial.for_all(rounds, check, always=fixed)
 
 
 def _gather(rank: int, subject: Subject, rounds: list[Round]) -> None:

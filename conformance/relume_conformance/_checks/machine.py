@@ -94,7 +94,7 @@ def any_sequence(trial: Trial) -> None:
 
     if is_read_only(trial):
         return
-    trial.explore(run, cost=4)
+    trial.explore(run, trial.share(4))
     scripted = _Machine(trial)
     for step in _SCRIPT:
         scripted.take(*step)

@@ -45,24 +45,24 @@ def _model(kit: Any, seed: int, mask: dict[str, bool]) -> Any:
 
 
 def trainable_ids(trial: Trial) -> None:
-    def check(case: tuple[dict[str, bool], dict[str, bool]]) -> None:
-        before, now = case
-        path = checkpoint_of(trial, {"model": _model(kit, 0, before)})
-        leaves = {name: found[0] for name, found in _leaves(path, new_weights(0)).items()}
+    def check(case: tuple[int, dict[str, bool], dict[str, bool]]) -> None:
+        seed, before, now = case
+        path = checkpoint_of(trial, {"model": _model(kit, seed, before)})
+        leaves = {name: found[0] for name, found in _leaves(path, new_weights(seed)).items()}
         flags = {name: leaf.trainable for name, leaf in leaves.items()}
         same(dict.fromkeys(NAMES) if unknown else before, flags, "what the checkpoint says trains")
-        target = _model(kit, 1, now)
+        target = _model(kit, seed + 1, now)
         changed = [leaves[name].path for name in NAMES if before[name] != now[name] and not unknown]
         if changed:
             with refused(relume.ContractError, "a change in what trains", *changed):
                 relume.restore(path, {"model": target})
         restored = relume.restore(path, {"model": target}, check_trainable=not changed)
-        same(new_weights(0), weights_of(kit, restored["model"]), "the restored weights")
+        same(new_weights(seed), weights_of(kit, restored["model"]), "the restored weights")
 
     kit, unknown = trial.subject.kit, trial.lacks("trainable")
     frozen = [{name: name != one for name in NAMES} for one in NAMES]
-    trial.each([(frozen[0], frozen[0]), (frozen[0], frozen[1])], check)
-    trial.for_all(st.tuples(strategies.masks(NAMES), strategies.masks(NAMES)), check, cost=2)
+    cases = st.tuples(st.integers(0, 2**30), strategies.masks(NAMES), strategies.masks(NAMES))
+    trial.for_all(cases, check, always=[(0, frozen[0], now) for now in frozen[:2]], cost=2)
 
 
 def ties(trial: Trial) -> None:

@@ -25,6 +25,8 @@ from relume_conformance._subject import Subject
 from relume_conformance._trial import Trial
 
 _MEETING_SECONDS = 60
+_SIDES = (3, 1100)
+"""The second makes an array of over 4 MiB."""
 
 
 class Reshard(NamedTuple):
@@ -65,8 +67,8 @@ def any_layout(trial: Trial) -> None:
         stored = store(trial, [array])
         _each_part_is_restored(case, lambda target: stored.restore([target]))
 
-    trial.each([_crossed(3), _crossed(1100)], check)
-    trial.for_all(_reshards(trial.subject, st.integers(1, 2)), check, cost=2)
+    cases = _reshards(trial.subject, st.integers(1, 2))
+    trial.for_all(cases, check, always=map(_crossed, _SIDES), cost=2)
 
 
 @dataclass
@@ -116,8 +118,8 @@ def several_writers(trial: Trial) -> None:
     if trial.lacks("sharded"):
         trial.once(lambda: _on_threads(2, partial(withheld, trial.path())))
         return
-    trial.each([_crossed(3), _crossed(1100)], check)
-    trial.for_all(_reshards(trial.subject, st.integers(2, 3)), check, cost=2)
+    cases = _reshards(trial.subject, st.integers(2, 3))
+    trial.for_all(cases, check, always=map(_crossed, _SIDES), cost=2)
 
 
 class Move(NamedTuple):
@@ -147,10 +149,10 @@ def resharding(trial: Trial) -> None:
         return
     crossed = Move(noise(0, (4, 8)), 0, 1)
     trial.each([crossed], lambda move: require(check(move) > 1, "it was saved as one shard"))
-    trial.each([Move(noise(0, (5, 2)), 0, 1), Move(noise(0, (1, 4)), 0, None)], check)
+    uneven = [Move(noise(0, (5, 2)), 0, 1), Move(noise(0, (1, 4)), 0, None)]
     sides, axes = st.sampled_from([4, 8, 2, 1, 5]), st.sampled_from([0, 1, None])
     values = strategies.arrays(st.sampled_from(kit_dtypes(subject)), st.tuples(sides, sides))
-    trial.for_all(st.builds(Move, values, axes, axes), check)
+    trial.for_all(st.builds(Move, values, axes, axes), check, always=uneven)
     trial.note = f"in {job(subject).size} processes"
 
 

@@ -91,20 +91,14 @@ def continues(trial: Trial) -> None:
         state = _begin(kit, run)
         path, expected = checkpoint_of(trial, state), _finish(kit, state)
         whole = relume.load(checkpoint_of(trial, state))
-        try:
-            resumed = relume.restore(path, _other(kit, run, steps_of_target))
-        except relume.ContractError as error:
-            # Not every optimizer can be made to forget that it was ever used.
-            if run.steps or not steps_of_target or error.modified:
-                raise
-            return
+        resumed = relume.restore(path, _other(kit, run, steps_of_target))
         same(expected, _finish(kit, resumed), "the weights two windows after a restore")
         same(whole, relume.load(checkpoint_of(trial, resumed)), "the whole state by then")
 
     kit = trial.subject.kit
     trial.once(lambda: _kit_is_telling(kit))
-    trial.each([(_MID_WINDOW, 0), (Run(1, 2), 3), (Run(1, 0), 0), (Run(1, 0), 3)], check)
-    trial.for_all(st.tuples(_RUNS, st.integers(0, 3)), check, cost=4)
+    fixed = [(_MID_WINDOW, 0), (Run(1, 2), 3), (Run(1, 0), 0), (Run(1, 0), 3)]
+    trial.for_all(st.tuples(_RUNS, st.integers(0, 3)), check, always=fixed, cost=4)
 
 
 def travels(trial: Trial) -> None:
@@ -171,8 +165,7 @@ def no_side_effect(trial: Trial) -> None:
     def check(run: Run) -> None:
         _undisturbed_by(trial.subject.kit, run, lambda state: checkpoint_of(trial, state), "a save")
 
-    trial.each([Run(1, 0), Run(1, 2), _MID_WINDOW], check)
-    trial.for_all(_RUNS, check, cost=10)
+    trial.for_all(_RUNS, check, always=[Run(1, 0), Run(1, 2), _MID_WINDOW], cost=10)
 
 
 def refusal_changes_nothing(trial: Trial) -> None:

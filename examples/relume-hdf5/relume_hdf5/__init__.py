@@ -1,0 +1,1 @@
+"""HDF5 checkpoints for relume: `relume.save("run.hdf5", state)`."""

@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import broken_backends
+
+SUPPORT = Path(broken_backends.__file__).parents[1]
+
+
+@pytest.fixture
+def python_with(tmp_path):
+    """Run Python in a folder of its own, with these broken backends installed."""
+
+    def run(backends, *arguments):
+        (site := tmp_path / "site").mkdir()
+        path = os.pathsep.join(map(str, [broken_backends.install(site, backends), SUPPORT]))
+        return subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"PYTHONPATH": path},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+
+    return run

@@ -1,0 +1,47 @@
+"""The pages about the contract say what the code does."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import relume.plugin
+from relume_conformance import Kit, strategies
+from relume_conformance._checks import CLAUSES
+from relume_conformance._subject import CAPABILITIES
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "relume-hdf5"
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_the_contract_and_the_suite_have_the_same_clauses():
+    written = re.findall(r"^\*\*(\d+\.\d+) (.+?)\.\*\*", page("contract"), re.MULTILINE)
+    assert written == [(clause.number, clause.title) for clause in CLAUSES.values()]
+
+
+def test_the_contract_defines_each_capability():
+    defined = re.findall(r"^\| `(\w+)` \|", page("contract"), re.MULTILINE)
+    assert defined == [name for names in CAPABILITIES.values() for name in names]
+
+
+def test_the_capability_table_is_fresh():
+    script = ROOT / "conformance" / "capabilities.py"
+    assert page("capabilities") == subprocess.check_output([sys.executable, script], text=True)
+
+
+def test_the_tutorial_quotes_the_example_as_it_is():
+    sources = [file.read_text() for file in [*EXAMPLE.rglob("*.py"), EXAMPLE / "pyproject.toml"]]
+    pattern = r"(?:<!-- not run: part of the example -->\n```python|```toml)\n(.*?)```"
+    quotes = re.findall(pattern, page("backends"), re.DOTALL)
+    assert len(quotes) >= 4
+    assert [quote for quote in quotes if not any(quote in source for source in sources)] == []
+
+
+def test_the_tutorial_covers_the_public_names():
+    methods = [name for name in vars(Kit) if not name.startswith("_")]
+    names = [*relume.plugin.__all__, *strategies.__all__, *methods]
+    assert [name for name in names if not re.search(rf"`{name}\b", page("backends"))] == []
