@@ -100,6 +100,8 @@ FORGERIES = {
     "a huge inline array": set_value(["ndarray", "<U1", [2**40], ""]),
     "a huge array of nothing": set_value(["ndarray", "|V0", [2**60], ""]),
     "an array of objects": set_value(["ndarray", "|O", [1], "QUFBQUFBQUE="]),
+    "a character beyond Unicode": set_value(["scalar", "<U1", [], "/////w=="]),
+    "an array of them": set_value(["ndarray", "<U1", [1], "/////w=="]),
     "deep nesting": set_value(nested(300, lambda inner: ["list", [inner]])),
     "deep complex numbers": set_value(nested(300, lambda inner: ["complex", 0, inner])),
 }
