@@ -107,8 +107,8 @@ class _Capture:
         self._inside.add(id(node.value))
         try:
             return self._walk.open(node, _SaveScope(node.path, self))
-        except ContractError as error:
-            raise ContractError(f"{node.label}: {error}") from error
+        except (ContractError, UnsupportedError) as error:
+            raise node.blame(error) from error
 
     def _open_models(self, node: Node) -> None:
         if node.array:

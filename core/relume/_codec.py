@@ -216,5 +216,7 @@ def _decode_value(tag: str, parts: list[Any]) -> Any:
         case "ndarray" | "scalar", [descr, list(shape), str(data)]:
             dtype = dtype_named(descr) if str(descr).isidentifier() else descr_to_dtype(descr)
             array = np.frombuffer(b64decode(data), dtype).reshape(shape).copy()
+            if "U" in str(descr):
+                array.tolist()  # NumPy finds a character beyond Unicode only when it is used.
             return array if tag == "ndarray" else array[()]
     raise ValueError(f"unknown or malformed value {tag!r}")

@@ -68,7 +68,7 @@ def decode_manifest(data: bytes, where: object, storage: Any = Any) -> tuple[Rec
         return record, msgspec.json.decode(body.storage, type=storage)
     except (
         *(ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError),
-        *(struct.error, msgspec.MsgspecError),
+        *(struct.error, SystemError, msgspec.MsgspecError),
     ) as error:
         cause = ascii(str(error)[:200])[1:-1]
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error

@@ -115,9 +115,7 @@ class Matcher:
             plan.refuse(node, error)
             plan.passed_over.add(node.path)
         except (UnsupportedError, UntrustedError) as error:
-            if not node.path or str(error).startswith(node.path):
-                raise
-            raise type(error)(f"{node.label}: {error}") from error
+            raise node.blame(error) from error
 
     def _leave(self, node: Node, wanted: str, kept: bool) -> None:
         self.plan.passed_over |= {wanted, node.path}

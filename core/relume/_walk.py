@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from relume import _registry
 from relume._dtypes import name_of
-from relume._errors import UnsupportedError
+from relume._errors import Error, UnsupportedError
 from relume._items import Build
 from relume._numpy import NumpyArray
 from relume._objects import describe_object
@@ -72,6 +73,13 @@ class Node:
     @property
     def label(self) -> str:
         return self.path or "the root"
+
+    def blame(self, error: Error) -> Error:
+        """Give an error like this one that starts with the node's path."""
+        named = not self.path or re.match(
+            rf"{re.escape(self.path)}(/|:| is | has | holds )", str(error)
+        )
+        return type(error)(str(error) if named else f"{self.path}: {error}")
 
     def walk(self) -> Iterator[Node]:
         yield self
@@ -194,7 +202,7 @@ class Walk:
                 if (described := framework.describe(value)) is not None:
                     return described
         except UnsupportedError as error:
-            raise UnsupportedError(f"{node.label}: {error}") from error
+            raise node.blame(error) from error
         return describe_object(value)
 
     def _claimants(self, kind: type) -> list[Framework]:
