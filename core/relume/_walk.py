@@ -76,9 +76,8 @@ class Node:
 
     def blame(self, error: Error) -> Error:
         """Give an error like this one that starts with the node's path."""
-        named = not self.path or re.match(
-            rf"{re.escape(self.path)}(/|:| is | has | holds )", str(error)
-        )
+        opening = rf"{re.escape(self.path)}(/|:| is | has | holds )"
+        named = not self.path or re.match(opening, str(error))
         return type(error)(str(error) if named else f"{self.path}: {error}")
 
     def walk(self) -> Iterator[Node]:
