@@ -77,7 +77,7 @@ class DcpFormat:
 
         class Writer(FileSystemWriter):
             def storage_meta(self) -> Any:
-                return StorageMeta(str(location), self.save_id, modules=[_MARK])
+                return StorageMeta(location.name, self.save_id, modules=[_MARK])
 
         tensors = tensors_of(record)
         state, names = _for_dcp(record, lambda leaf: tensors[record.owner(leaf)], loadable)
