@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -80,7 +81,7 @@ class Companions:
         return array
 
     def _flat_companion(
-        self, member: FlatMember, name: Hashable, present: object, dtype: torch.dtype
+        self, member: Any, name: Hashable, present: object, dtype: torch.dtype
     ) -> torch.Tensor:
         key, shape = (id(member.parameter), name), member.companion_shape
         if key not in self._flat:

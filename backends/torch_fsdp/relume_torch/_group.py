@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -45,7 +46,7 @@ class Distributed:
         else:
             return None
         assert native is not None
-        store = dist.PrefixStore(f"relume/{name}", native.get_group_store())
+        store = dist.PrefixStore(f"relume/{name}", native.get_group_store())  # type: ignore[attr-defined]
         known = self._mailboxes.setdefault(native, {})
         return known.setdefault(name, _StoreMailbox(store, rank, size)).group(timeout)
 
@@ -59,7 +60,7 @@ def _outsider() -> GroupError:
 class _StoreMailbox(Mailbox):
     """It polls: a blocking call would hold the store's one connection against other threads."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._store, self._token, self._session = store, secrets.token_hex(8), ""
         self._introducing = threading.Lock()
@@ -141,7 +142,7 @@ class _StoreMailbox(Mailbox):
     def _peek(self, key: str) -> bytes | None:
         # `get` would block on a key that is withdrawn after a `check`. This never blocks, and
         # writes nothing: it gives the expected value back for a key that is absent.
-        value: bytes = self._store.compare_set(key, _NOTHING, _NOTHING)  # type: ignore[arg-type]
+        value: bytes = self._store.compare_set(key, _NOTHING, _NOTHING)
         return None if value == _NOTHING else value
 
     @contextmanager

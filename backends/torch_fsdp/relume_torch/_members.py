@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from relume_torch._tensors import dense_array, layout_of
 
 Allocate = Callable[[torch.dtype], torch.Tensor]
 
-_OWNERS = WeakIdKeyDictionary()
+_OWNERS: Any = WeakIdKeyDictionary()
 """The flat parameter and index of each of FSDP1's original parameters, which do not know them."""
 
 

@@ -24,6 +24,8 @@ Split = tuple[int, int, int, int]
 
 class MeshLayout(Layout):
     distributed = True
+    local_shape: tuple[int, ...]
+    _local_boxes: Sequence[Box]
 
     def __init__(
         self,
@@ -119,7 +121,7 @@ def is_unreduced(tensor: DTensor) -> bool:
     return any(placement.is_partial() for placement in tensor.placements)
 
 
-def spell_placements(tensor: DTensor) -> list[str]:
+def spell_placements(tensor: Any) -> list[str]:
     return [repr(placement) for placement in tensor.placements]
 
 

@@ -16,6 +16,7 @@ from torch.optim import LBFGS, Optimizer
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Keys, Scope, Stage, dig, nest, spell
 from relume_torch import _binding, _private
+from relume_torch._binding import Members
 from relume_torch._companions import Companions
 from relume_torch._members import Member, members_of
 from relume_torch._tensors import is_instance
@@ -56,7 +57,7 @@ class _Optimizer:
     def _present(self) -> tuple[dict[Any, Any], list[dict[str, Any]], dict[Any, Any]]:
         """Give the slots by parameter, the groups, and whatever else the optimizer keeps."""
         if not self._is_custom:
-            state = self._holder.state
+            state: dict[Any, Any] = self._holder.state
             shared = {key: part for key, part in state.items() if not torch.is_tensor(key)}
             return state, self._optimizer.param_groups, {"state": shared} if shared else {}
         extra = dict(self._holder.state_dict())
@@ -76,6 +77,7 @@ class _Optimizer:
         return slots, groups, extra | ({"state": state} if state else {})
 
     def _members(self, scope: Scope, among: object = None) -> Iterator[tuple[int, Keys, Member]]:
+        taken: dict[Keys, object] = {}
         for index, group in enumerate(self._optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
                 for member in members_of(parameter):
@@ -84,6 +86,11 @@ class _Optimizer:
                             f"its parameter {position} of group {index}, of shape "
                             f"{tuple(parameter.shape)}, is in no model of this state; put the "
                             "model or the tensor that it trains in the state too"
+                        )
+                    if taken.setdefault(keys, member.identity) is not member.identity:
+                        raise ContractError(
+                            f"two of its parameters are read from {spell(keys)}, and only one can "
+                            "have that one's state; restore without the optimizer"
                         )
                     yield index, keys, member
 
@@ -126,28 +133,31 @@ class _Optimizer:
             (before, self._offer_options(now, saved["param_groups"][before]))
             for now, before in order.items()
         )
-        held = {id(p) for group in self._holder.param_groups for p in group["params"]}
-        offers, names = {}, dict[int, set[Any]]()
-        for index, keys, member in members:
-            if id(member.parameter) in held and index in order:
-                slots = dig(saved.get("state"), places[keys]) if member.is_here else None
-                own = set(slots) if isinstance(slots, dict) else set()
-                if member.is_packed and names.setdefault(id(member.parameter), own) != own:
-                    raise ContractError(_UNLIKE.format(spell(keys)))
-                if slots:
-                    options = self._groups[index] | saved["param_groups"][order[index]]
-                    offers[places[keys]] = self._offer_slots(member, slots, options)
-                elif self._is_foreign or dig(saved.get("group_of"), keys) is not None:
-                    self._slots.setdefault(member.parameter, {})
-        fields["state"] = nest(offers)
+        fields["state"] = nest(self._offer_state(saved, members, places, order))
         for key in saved.keys() - {"class", "group_of", "position_of", *fields}:
             hint = self._extra if key == "extra" else self._extra.get(key)
             fields[key] = Branch(given(hint), partial(self._take, key), replaced=True)
         return fields
 
-    def _check(
-        self, saved: dict[Any, Any], members: list[tuple[int, Keys, Member]], scope: Scope
-    ) -> dict[int, int]:
+    def _offer_state(
+        self, saved: Any, members: Members, places: dict[Keys, Keys], order: dict[int, int]
+    ) -> Iterator[tuple[Keys, Branch]]:
+        held = {id(p) for group in self._holder.param_groups for p in group["params"]}
+        names: dict[int, set[Any]] = {}
+        for index, keys, member in members:
+            if id(member.parameter) not in held:
+                continue
+            slots = dig(saved.get("state"), places[keys]) if member.is_here else None
+            own = set(slots) if isinstance(slots, dict) else set()
+            if member.is_packed and names.setdefault(id(member.parameter), own) != own:
+                raise ContractError(_UNLIKE.format(spell(keys)))
+            if slots:
+                options = self._groups[index] | saved["param_groups"][order[index]]
+                yield places[keys], self._offer_slots(member, slots, options)
+            elif self._is_foreign or dig(saved.get("group_of"), keys) is not None:
+                self._slots.setdefault(member.parameter, {})
+
+    def _check(self, saved: dict[Any, Any], members: Members, scope: Scope) -> dict[int, int]:
         """Give the saved index of each group. The core reports a parameter that either lacks."""
         if saved["class"] != self._name:
             raise ContractError(

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -46,7 +46,7 @@ def as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(type(model), values, model.requires_grad)
 
 
-def can_swap(tensor: torch.Tensor) -> bool:
+def can_swap(tensor: Any) -> bool:
     return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
 
 
@@ -63,12 +63,12 @@ def members(
 
 def customises_saving(module: nn.Module) -> bool:
     hooked = _has_hooks(module._state_dict_hooks, module._state_dict_pre_hooks)
-    return hooked or _overrides(type(module))[0] or "state_dict" in module.__dict__
+    return hooked or _overrides(cast(type, type(module)))[0] or "state_dict" in module.__dict__
 
 
 def customises_loading(module: nn.Module) -> bool:
     hooked = _has_hooks(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
-    return hooked or _overrides(type(module))[1]
+    return hooked or _overrides(cast(type, type(module)))[1]
 
 
 def _has_hooks(some: Mapping[int, Any], others: Mapping[int, Any]) -> bool:

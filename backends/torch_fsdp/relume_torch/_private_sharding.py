@@ -34,7 +34,9 @@ def reorders(tensor: Any) -> bool:
     return bool(spec.shard_order) and not spec.is_default_device_order(spec.shard_order)
 
 
-def assemble(local: Any, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+def assemble(
+    local: Any, mesh: Any, placements: Sequence[Any], shape: Sequence[int]
+) -> torch.Tensor:
     """Make a DTensor. `from_local` would move an offloaded part to the mesh's device."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

@@ -114,7 +114,7 @@ class _MetaArray(PiecedArray):
         tensor = self.value
         values = _private.as_kind_of(values, tensor)
         values.__dict__.update(tensor.__dict__)
-        torch.utils.swap_tensors(tensor, values)
+        torch.utils.swap_tensors(tensor, values)  # type: ignore[no-untyped-call]
         return tensor
 
 

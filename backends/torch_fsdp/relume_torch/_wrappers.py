@@ -9,8 +9,13 @@ from torch import nn
 from relume_torch import _private
 
 
+def _wrapped_attribute(module: object) -> str | None:
+    kind: type = type(module)
+    return _wrapped_by(kind)
+
+
 @cache
-def _wrapped_attribute(kind: type) -> str | None:
+def _wrapped_by(kind: type) -> str | None:
     # A wrapper's module is imported before any instance of it can exist.
     for module, name, attribute in _private.WRAPPERS:
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
@@ -19,7 +24,7 @@ def _wrapped_attribute(kind: type) -> str | None:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while attribute := _wrapped_attribute(type(module)):
+    while attribute := _wrapped_attribute(module):
         module = getattr(module, attribute)
     return module
 
@@ -38,7 +43,7 @@ def plain_name(module: nn.Module | None, key: str) -> str:
     kept = []
     for segment in key.split("."):
         # Some wrappers remove their own segment.
-        while (attribute := _wrapped_attribute(type(module))) not in (None, segment):
+        while (attribute := _wrapped_attribute(module)) not in (None, segment):
             module = getattr(module, str(attribute))
         if attribute is None:
             kept.append(segment)

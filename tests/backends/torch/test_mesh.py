@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -91,6 +92,7 @@ def step(state):
 
 def from_plain(folder, names):
     found = [bits(relume.restore(folder / name, build(1))) for name in names]
+    found.append(bits(relume.restore(folder / "plain.safetensors", build(1)["model"])))
     relume.save(folder / "omitted", state := step(build(0)), omit=["model/0"])
     relume.save(folder / "sharded", {"model": state["model"]})
     return found, bits(state)
@@ -103,6 +105,7 @@ def trained(tmp_path_factory):
     folder, state = tmp_path_factory.mktemp("mesh"), step(build(0))
     plain = {name: part.state_dict() for name, part in state.items()}
     torch.save(plain, folder / "plain.pt")
+    save_file(plain["model"], folder / "plain.safetensors")
     with pytest.warns(UserWarning, match="single process"):
         dcp.save(plain, checkpoint_id=folder / "dcp", no_dist=True)
     return folder, bits(state), *launch(3, from_plain, folder, ["plain.pt", "dcp"])[0]
@@ -110,7 +113,7 @@ def trained(tmp_path_factory):
 
 def test_a_sharded_job_starts_from_plain_files(trained):
     _, plain, found, _ = trained
-    assert found == [plain, plain]
+    assert found == [plain, plain, plain["model"]]
 
 
 def test_the_fingerprint_of_an_omitted_base_survives_resharding(trained):

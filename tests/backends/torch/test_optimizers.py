@@ -171,6 +171,17 @@ def test_a_kept_layer_of_another_shape_does_not_get_the_old_slots(path):
     assert len(target["optimizer"].state) == 2
 
 
+def test_state_follows_a_renamed_parameter_but_not_a_copied_one(path):
+    relume.save(path, saved := train(build(0)))
+    swap = {"model/1": "model/2", "model/2": "model/1"}
+    assert (
+        by_name(relume.restore(path, build(1), sources=swap))["1.weight"]
+        == by_name(saved)["2.weight"]
+    )
+    with pytest.raises(relume.ContractError, match="two of its parameters"):
+        relume.restore(path, build(1), sources={"model/1": "model/2"}, unexpected="ignore")
+
+
 def test_an_optimizer_needs_its_model_in_the_state(path):
     with pytest.raises(relume.ContractError, match="put the model"):
         relume.save(path, {"optimizer": build(0)["optimizer"]})

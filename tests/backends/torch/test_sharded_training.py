@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import (
@@ -71,6 +72,16 @@ def fsdp1(model, **options):
     return FSDP1(model, device_id=CPU, **options)
 
 
+def recomputed_and_partly_frozen(wrap, model):
+    model.block[0].requires_grad_(False)
+    model.block = checkpoint_wrapper(model.block)
+    return wrap(model)
+
+
+def hybrid_fsdp1(model):
+    return fsdp1(model, sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh(2, 2))
+
+
 def bf16(reduce_dtype):
     return partial(fsdp2, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype))
 
@@ -89,7 +100,10 @@ WRAPPERS = {
     "fsdp2-bf16-fp32": bf16(torch.float32),
     "hsdp": lambda model: fsdp2(model, mesh(2, 2)),
     "fsdp2-tp": with_tp,
+    "fsdp2-frozen": partial(recomputed_and_partly_frozen, fsdp2),
     "fsdp1": fsdp1,
+    "fsdp1-hybrid": hybrid_fsdp1,
+    "fsdp1-frozen": partial(recomputed_and_partly_frozen, partial(fsdp1, use_orig_params=True)),
     "fsdp1-orig": partial(fsdp1, use_orig_params=True),
     "fsdp1-zero2": partial(
         fsdp1, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP
@@ -190,9 +204,17 @@ TWO_RANKS = [
     ("fsdp2-bf16-fp32", "uur"),
     ("fsdp1-zero2", "uur"),
     ("fsdp1-bf16", "uur"),
+    ("fsdp1-frozen", "uur"),
+    ("fsdp2-frozen", "uur"),
     ("fsdp1-replicas", "uur"),
 ]
-FOUR_RANKS = [("hsdp", "rrr"), ("hsdp", "uur"), ("fsdp2-tp", "rrr"), ("fsdp2-tp", "uur")]
+FOUR_RANKS = [
+    ("hsdp", "rrr"),
+    ("hsdp", "uur"),
+    ("fsdp2-tp", "rrr"),
+    ("fsdp2-tp", "uur"),
+    ("fsdp1-hybrid", "uur"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -210,6 +232,8 @@ def reshard(folder, sources, kinds):
             relume.save(folder / f"{source}-as-{kind}-{dist.get_world_size()}", state)
     flat = relume.restore(folder / "fsdp1-rrr", build("fsdp1", 1))
     relume.save(folder / f"flat-{dist.get_world_size()}", flat)
+    zero = relume.restore(folder / "zero-rrr", build("zero", 1))
+    relume.save(folder / f"zero-{dist.get_world_size()}", zero)
     for source in ("fsdp2-uur", "fsdp2-bf16-fp32-uur", "ddp-uur", "fsdp1-uur", "fsdp1-orig-rur"):
         state = build(source[:-4], 1)
         before = local_bits(state)
@@ -230,6 +254,7 @@ def test_each_mode_resumes_bit_for_bit_and_reduced_state_reshards(saved):
     for size in (1, 3):
         kinds = ["plain", "fsdp2", "fsdp1-orig"]
         assert launch(size, reshard, saved, sources, kinds) == [True] * size
+        assert arrays(saved / f"zero-{size}") == arrays(saved / "zero-rrr")
         assert arrays(saved / f"flat-{size}") == arrays(saved / "fsdp1-rrr")
         for source in sources:
             for kind in kinds:
