@@ -101,10 +101,11 @@ class TestLargeLeaf:
     WHOLE = np.arange(7 * 331 * 1823, dtype="i4").reshape(7, 331, 1823)
 
     @pytest.fixture(scope="class")
-    def saved(self, tmp_path_factory):
+    @classmethod
+    def saved(cls, tmp_path_factory):
         path = tmp_path_factory.mktemp("large") / "checkpoint"
         halves = [Box((0, 0, 0), (7, 200, 1823)), Box((0, 200, 0), (7, 131, 1823))]
-        state = {"small": np.ones(4), "whole": self.WHOLE, "cut": Part(self.WHOLE, *halves)}
+        state = {"small": np.ones(4), "whole": cls.WHOLE, "cut": Part(cls.WHOLE, *halves)}
         relume.save(path, state)
         return path
 
