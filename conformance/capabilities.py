@@ -8,7 +8,7 @@ INTRODUCTION = """\
 
 What each built-in backend declares, and `hdf5`, which is the [example](backends.md). The
 [contract](contract.md#capabilities) defines each column. The conformance suite checks that what is
-marked works, and that what is not marked is withheld. `relume backends` shows your own installation.
+marked works, and that what is not marked is withheld. `relume backends` shows what you have.
 
 This page is generated: `python conformance/capabilities.py > docs/capabilities.md`."""
 

@@ -64,7 +64,7 @@ def _run(task: Task, scratch: Path) -> Result:
 def _prepare(backend: str) -> dict[str, str]:
     """Make the kits before anything else starts a framework, and give the frameworks' versions."""
     warm_up(backend)
-    versions = {}
+    versions: dict[str, str] = {}
     for subject in roles(backend):
         # Whatever fails here does so again in the clauses that need it.
         with suppress(BaseException):

@@ -57,7 +57,7 @@ class Kit:
         return array.device, getattr(array, "placements", None)
 
     def objects(self, seed: int) -> list[Any]:
-        sparse = torch.sparse_coo_tensor([[seed % 3]], [seed + 0.5], (3,), check_invariants=True)
+        sparse = (torch.eye(3)[seed % 3] * (seed + 0.5)).to_sparse()
         return [torch.Generator().manual_seed(seed), sparse]
 
     def observe(self, value: Any) -> object:
@@ -134,7 +134,7 @@ class GroupKit:
         os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in names if name.startswith("lo"))
         # Left to itself, the store would listen on every interface.
         listener = None if rank else socket.create_server(("127.0.0.1", ports[0])).detach()
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             *("127.0.0.1", ports[0], size, rank == 0, timedelta(seconds=120)),
             master_listen_fd=listener,
         )

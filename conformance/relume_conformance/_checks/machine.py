@@ -90,7 +90,7 @@ class _Machine(RuleBasedStateMachine):
 def any_sequence(trial: Trial) -> None:
     def run(settings: hypothesis.settings) -> None:
         machines = hypothesis.seed(trial.seed)(partial(_Machine, trial))
-        run_state_machine_as_test(machines, settings=settings)  # type: ignore[no-untyped-call]
+        run_state_machine_as_test(machines, settings=settings)  # type: ignore[arg-type]
 
     if is_read_only(trial):
         return
