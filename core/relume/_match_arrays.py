@@ -25,6 +25,7 @@ class ArrayMatcher:
         """The first name of each mutable storage, and its leaf, or None if it is kept."""
         self._parameters: dict[int, list[tuple[Node, list[Leaf]]]] = {}
         """The names of each object in the models, and the leaves that each is known by."""
+        self._unindexed: list[tuple[Node, Leaf | None, Leaf | None]] = []
         self._untied: dict[Leaf, dict[Leaf, Hashable]] = {}
 
     def match(self, node: Node, array: Array, wanted: str, entry: Entry | None, kept: bool) -> None:
@@ -108,28 +109,41 @@ class ArrayMatcher:
     def _identify(self, node: Node, array: Array, source: Leaf | None) -> None:
         """Note which saved leaves an array is known by, and compare its trainability."""
         plan = self._plan
-        own_entry = plan.saved.terminals.get(node.path)
-        own = own_entry.value if own_entry and type(own_entry.value) is Leaf else None
-        known_by = [leaf for leaf in (source, own) if leaf]
-        self._parameters.setdefault(id(array.value), []).append((node, known_by))
-        if source and array.role == "parameter":
-            storage = id(array.value) if array.storage is None else array.storage
-            self._untied.setdefault(plan.record.owner(source), {}).setdefault(source, storage)
+        own = source
+        if source is None or source.path != node.path:
+            entry = plan.saved.terminals.get(node.path)
+            own = entry.value if entry and type(entry.value) is Leaf else None
+        self._unindexed.append((node, source, own))
 
         trainable = array.trainable
         if plan.options.trainable is not None:
             named = plan.trainable.match(node.path) is not None
             trainable = named if trainable is None else trainable
-        before = known_by[-1].trainable if known_by else None
+        before = known.trainable if (known := own or source) else None
         if plan.options.check_trainable and None not in (trainable, before) and trainable != before:
             (plan.findings.now_trainable if trainable else plan.findings.now_frozen).append(
                 node.path
             )
 
+    def _index(self) -> None:
+        """Index the models' arrays by identity, which only an optimizer or the like asks for."""
+        for node, source, own in self._unindexed:
+            assert node.array
+            array, known_by = node.array, [leaf for leaf in (source, own) if leaf]
+            self._parameters.setdefault(id(array.value), []).append((node, known_by))
+            if source and array.role == "parameter":
+                storage = id(array.value) if array.storage is None else array.storage
+                self._untied.setdefault(self._plan.record.owner(source), {}).setdefault(
+                    source, storage
+                )
+        self._unindexed.clear()
+
     def identified(self) -> list[Array]:
+        self._index()
         return [array for names in self._parameters.values() if (array := names[0][0].array)]
 
     def id_of(self, parameter: object, among: object) -> Keys | None:
+        self._index()
         names = self._parameters.get(id(parameter))
         if not names:
             return None

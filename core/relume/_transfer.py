@@ -59,11 +59,13 @@ def _batches(loads: Sequence[Load]) -> Iterator[tuple[_Batch, bool]]:
         array, source = load.array, load.source
         converting = source.dtype is not array.dtype and source.dtype != array.dtype
         direct = array.staging == "none" and not converting
-        boxes = [box for box in array.boxes if 0 not in box.shape]
+        boxes = array.boxes
         width = array.dtype.itemsize + source.dtype.itemsize * converting
         if converting or array.staging == "chunks":
             boxes = [part for box in boxes for part in box.split(_STAGED_BYTES // width)]
         for box in boxes:
+            if 0 in box.shape:
+                continue
             if not direct:
                 if batch.staged and batch.staged + box.size * width > _STAGED_BYTES:
                     yield batch, False

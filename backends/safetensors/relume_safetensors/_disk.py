@@ -3,11 +3,12 @@
 import errno
 import os
 from contextlib import suppress
+from io import FileIO
 from threading import Lock
 
 from relume.plugin import Location
 from relume_safetensors._cache import is_cached
-from relume_safetensors._layout import ALIGNMENT
+from relume_safetensors._layout import ALIGNMENT, Places
 
 _DIRECT_FROM = 256 << 10
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
@@ -85,19 +86,23 @@ class DiskSource:
         self._path = location.path
 
     def read(
-        self, start: int, stop: int, scratch: memoryview, into: memoryview | None
-    ) -> memoryview:
-        """Give a range within one window: in `into` if that is quickest, or else in `scratch`."""
+        self, start: int, stop: int, scratch: memoryview, places: Places, *, again: bool
+    ) -> tuple[memoryview, bool]:
+        """Give a range within one window, and whether parts of it went to their places instead.
+
+        `again` says that the range will soon be wanted once more, so it is worth caching.
+        """
         with open(self._path, "rb", buffering=0) as file:
-            if stop - start >= _DIRECT_FROM and not is_cached(file.fileno(), start, stop):
+            large = stop - start >= _DIRECT_FROM
+            if large and not again and not is_cached(file.fileno(), start, stop):
                 with suppress(_Unavailable):
-                    return self._read_direct(start, stop, scratch)
-            data = scratch[: stop - start] if into is None else into
-            file.seek(start)
-            done = 0
-            while done < len(data) and (count := file.readinto(data[done:])):
-                done += count
-            return data if done == len(data) else data[:done]
+                    return self._read_direct(start, stop, scratch), False
+            file.seek(position := start)
+            for offset, place in [*places.items(), (stop, scratch[:0])]:
+                _fill(file, scratch[position - start : offset - start])
+                _fill(file, place)
+                position = offset + len(place)
+            return scratch[: stop - start], True
 
     def _read_direct(self, start: int, stop: int, scratch: memoryview) -> memoryview:
         if (descriptor := _open_direct(self._path, os.O_RDONLY)) is None:
@@ -113,6 +118,13 @@ class DiskSource:
         if done < stop - first:
             raise _Unavailable
         return scratch[start - first : stop - first]
+
+
+def _fill(file: FileIO, buffer: memoryview) -> None:
+    while buffer:
+        if not (count := file.readinto(buffer)):
+            raise EOFError
+        buffer = buffer[count:]
 
 
 class _Unavailable(Exception):

@@ -10,6 +10,8 @@ WINDOW = 4 << 20
 ALIGNMENT = 4096
 CHECKSUM_DIGITS = 16
 MAX_MANIFEST = 2 << 30
+Places = dict[int, memoryview]
+"""Memory of a target that bytes may be read straight into, by their start in a file, in order."""
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**58)]
 
 

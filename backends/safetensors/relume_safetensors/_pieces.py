@@ -35,15 +35,19 @@ class PieceIndex:
         self._raw = dict(zip(stored, storage.pieces, strict=True))
         self._sizes = np.array([file.size for file in self._files], np.int64)
         self._found: dict[tuple[Leaf, Box], list[Piece]] = {}
+        self._only: dict[Leaf, Piece] = {}
         self._tables: dict[Leaf, tuple[np.ndarray, np.ndarray, str]] = {}
 
     def overlapping(self, leaf: Leaf, box: Box) -> list[Piece]:
+        if only := self._only.get(leaf):
+            return [only] if 0 not in box.shape else []
         if (found := self._found.get((leaf, box))) is None:
             try:
                 found = self._search(leaf, box) if 0 not in box.shape else []
             except (ValueError, IndexError, msgspec.MsgspecError) as error:
                 raise self._malformed(f"where {leaf.name} is") from error
-            self._found[leaf, box] = found
+            if leaf in self._tables:
+                self._found[leaf, box] = found
         return found
 
     def _search(self, leaf: Leaf, box: Box) -> list[Piece]:
@@ -51,7 +55,8 @@ class PieceIndex:
         if leaf not in self._tables:
             pieces = _decode(self._raw[leaf])
             if len(pieces.rows) == 2 + 2 * axes:
-                return [self._only_piece(leaf, pieces)]
+                only = self._only[leaf] = self._only_piece(leaf, pieces, box)
+                return [only]
             self._tables[leaf] = self._table(leaf, pieces)
         rows, ends, checksums = self._tables[leaf]
         offsets, shapes = rows[:, 2 : 2 + axes], rows[:, 2 + axes :]
@@ -64,10 +69,11 @@ class PieceIndex:
             found.append(Piece(file, start, stop, held, checksums[ends[index] : ends[index + 1]]))
         return found
 
-    def _only_piece(self, leaf: Leaf, pieces: Pieces) -> Piece:
-        file, start, *place = pieces.rows
-        whole, stop = Box.whole(leaf.shape), start + prod(leaf.shape) * leaf.dtype.itemsize
-        if tuple(place) != whole.offset + whole.shape or stop > self._files[file].size:
+    def _only_piece(self, leaf: Leaf, pieces: Pieces, wanted: Box) -> Piece:
+        whole = wanted if wanted.shape == leaf.shape else Box.whole(leaf.shape)
+        file, start = pieces.rows[0], pieces.rows[1]
+        stop = start + prod(leaf.shape) * leaf.dtype.itemsize
+        if tuple(pieces.rows[2:]) != whole.offset + whole.shape or stop > self._files[file].size:
             raise ValueError
         if start % leaf.dtype.itemsize or len(pieces.checksums) != _digits(start, stop):
             raise ValueError

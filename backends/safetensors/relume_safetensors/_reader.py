@@ -13,11 +13,13 @@ from xxhash import xxh3_64_hexdigest
 from relume import CorruptError, NotFoundError
 from relume.plugin import Box, Leaf, Location, Reader, Request, decode_manifest
 from relume_safetensors._disk import DiskSource
-from relume_safetensors._layout import CHECKSUM_DIGITS, WINDOW, Storage, blocks
+from relume_safetensors._layout import CHECKSUM_DIGITS, WINDOW, Places, Storage, blocks
 from relume_safetensors._names import MANIFEST
 from relume_safetensors._pieces import Piece, PieceIndex
 from relume_safetensors._remote import RemoteSource
 from relume_safetensors._workers import run_all
+
+_PLACED_FROM = 64 << 10
 
 
 class _Block(Struct):
@@ -69,7 +71,8 @@ class DefaultReader(Reader):
                 todo += self._header_blocks(file)
             except CorruptError as error:
                 damage.append(error)
-        self._run([block for block in todo if block.file in usable], damage.append)
+        # A restore usually follows, and then finds the data in the page cache.
+        self._run([block for block in todo if block.file in usable], damage.append, again=True)
         return sorted(map(str, damage))
 
     def _check_size(self, file: int, leaf: Leaf | None) -> None:
@@ -99,7 +102,9 @@ class DefaultReader(Reader):
             found += cut
         return found
 
-    def _run(self, todo: list[_Block], report: Callable[[Exception], None]) -> None:
+    def _run(
+        self, todo: list[_Block], report: Callable[[Exception], None], again: bool = False
+    ) -> None:
         """Read each run of neighbouring blocks in one call, however many requests share it."""
         runs: list[list[_Block]] = []
         window, stop = None, 0
@@ -109,28 +114,34 @@ class DefaultReader(Reader):
                 runs.append([])
             runs[-1].append(block)
             stop = max(stop, block.stop)
-        run_all(partial(self._read_run, report), runs, self._source.threads)
+        run_all(partial(self._read_run, report, again), runs, self._source.threads)
 
     def _read_run(
-        self, report: Callable[[Exception], None], run: list[_Block], scratch: memoryview
+        self,
+        report: Callable[[Exception], None],
+        again: bool,
+        run: list[_Block],
+        scratch: memoryview,
     ) -> None:
         file, base = run[0].file, run[0].start
         source = self._source(self._folder / self._files[file].name)
-        into = _destination(run[0]) if len(run) == 1 else None
+        places = _places(run)
         try:
-            data = source.read(base, max(block.stop for block in run), scratch, into)
-        except FileNotFoundError:
-            report(self._damage(file, "is missing"))
+            stop = max(block.stop for block in run)
+            data, placed = source.read(base, stop, scratch, places, again=again)
+        except (FileNotFoundError, EOFError):
+            report(self._damage(file, "has been removed or cut short"))
             return
         for block in run:
-            values = data[block.start - base : block.stop - base]
+            place = places.get(block.start) if placed else None
+            values = place or data[block.start - base : block.stop - base]
             if (
                 xxh3_64_hexdigest(values) != block.checksum
                 or len(values) < block.stop - block.start
             ):
                 part = f"the data of {block.request[0].name}" if block.request else "its header"
                 report(self._damage(file, f"is damaged: {part} does not match its checksum"))
-            elif data is not into:
+            elif place is None:
                 _deliver(block, values)
 
 
@@ -158,6 +169,13 @@ def _parts(block: _Block) -> list[Box]:
     return list(
         block.piece.box.span((block.start - origin) // width, (block.stop - origin) // width)
     )
+
+
+def _places(run: list[_Block]) -> Places:
+    if len({block.start for block in run}) < len(run):
+        return {}
+    large = [block for block in run if block.stop - block.start >= _PLACED_FROM]
+    return {block.start: place for block in large if (place := _destination(block))}
 
 
 def _destination(block: _Block) -> memoryview | None:
