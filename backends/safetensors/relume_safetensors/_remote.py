@@ -6,7 +6,7 @@ from threading import Lock
 from typing import Any
 
 from relume.plugin import Location
-from relume_safetensors._layout import WINDOW
+from relume_safetensors._layout import WINDOW, Places
 
 _MAX_PARTS = 10_000
 _MIN_WINDOWS_PER_PART = 2
@@ -122,8 +122,8 @@ class RemoteSource:
         self._location = location
 
     def read(
-        self, start: int, stop: int, scratch: memoryview, into: memoryview | None
-    ) -> memoryview:
+        self, start: int, stop: int, scratch: memoryview, places: Places, *, again: bool
+    ) -> tuple[memoryview, bool]:
         location = self._location
         with _turns if str(location).partition(":")[0] in _ONE_CONNECTION else nullcontext():
             data = location.read(start, stop - start)
@@ -133,4 +133,4 @@ class RemoteSource:
                     errno.EIO,
                     f"{location} sent {len(data):,} bytes for a range of {stop - start:,}",
                 )
-        return memoryview(data)
+        return memoryview(data), False
