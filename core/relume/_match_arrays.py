@@ -133,9 +133,8 @@ class ArrayMatcher:
             self._parameters.setdefault(id(array.value), []).append((node, known_by))
             if source and array.role == "parameter":
                 storage = id(array.value) if array.storage is None else array.storage
-                self._untied.setdefault(self._plan.record.owner(source), {}).setdefault(
-                    source, storage
-                )
+                owner = self._plan.record.owner(source)
+                self._untied.setdefault(owner, {}).setdefault(source, storage)
         self._unindexed.clear()
 
     def identified(self) -> list[Array]:

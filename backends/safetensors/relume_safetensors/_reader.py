@@ -19,7 +19,9 @@ from relume_safetensors._pieces import Piece, PieceIndex
 from relume_safetensors._remote import RemoteSource
 from relume_safetensors._workers import run_all
 
+Report = Callable[[Exception], None]
 _PLACED_FROM = 64 << 10
+_CROWDED = 256
 
 
 class _Block(Struct):
@@ -102,9 +104,7 @@ class DefaultReader(Reader):
             found += cut
         return found
 
-    def _run(
-        self, todo: list[_Block], report: Callable[[Exception], None], again: bool = False
-    ) -> None:
+    def _run(self, todo: list[_Block], report: Report, again: bool = False) -> None:
         """Read each run of neighbouring blocks in one call, however many requests share it."""
         runs: list[list[_Block]] = []
         window, stop = None, 0
@@ -114,11 +114,15 @@ class DefaultReader(Reader):
                 runs.append([])
             runs[-1].append(block)
             stop = max(stop, block.stop)
-        run_all(partial(self._read_run, report, again), runs, self._source.threads)
+        # Small blocks keep the interpreter busy, and more threads would only fight over it.
+        threads = (
+            2 if len(todo) > _CROWDED * len(runs) and not self._folder.fs else self._source.threads
+        )
+        run_all(partial(self._read_run, report, again), runs, threads)
 
     def _read_run(
         self,
-        report: Callable[[Exception], None],
+        report: Report,
         again: bool,
         run: list[_Block],
         scratch: memoryview,
