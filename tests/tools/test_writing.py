@@ -149,6 +149,8 @@ def test_commands_hold_a_few_leaves_at_a_time(ok):
 
 
 OPTIMIZER = {"state": {0: {"exp_avg": w(7)}}, "param_groups": [{"lr": 0.1}]}
+LIGHTNING = {"net.w": w(1), "net.b": w(1), "ema_net.w": w(2), "ema_net.b": w(2), "vae.x": w(3)}
+AVERAGED = {"params/w": 3, "batch_stats/w": 4}
 
 
 @pytest.mark.parametrize(
@@ -192,6 +194,38 @@ OPTIMIZER = {"state": {0: {"exp_avg": w(7)}}, "param_groups": [{"lr": 0.1}]}
             "",
             {"trainable/0": 2, "non_trainable/0": 3},
         ),
+        ({"state_dict": LIGHTNING}, "", {"net.w": 2, "net.b": 2, "vae.x": 3}),
+        ({"state_dict": LIGHTNING}, "--no-ema", {"net.w": 1, "net.b": 1, "vae.x": 3}),
+        ({"model": {"vq.w": w(1), "ema.w": w(2)}}, "", {"vq.w": 1, "ema.w": 2}),
+        ({"model": {"module._orig_mod.w": w(1)}}, "", {"w": 1}),
+        ({"model": {"module.w": w(1)}, "ema": {"w": w(2)}}, "", {"w": 2}),
+        ({"model": {"module.w": w(1)}, "ema": {"module.w": w(2)}}, "", {"w": 2}),
+        ({"model": {"module.w": w(1), "head.w": w(2)}}, "", {"module.w": 1, "head.w": 2}),
+        ({"model": {"module.w": w(1)}}, "--item model", {"module.w": 1}),
+        ({"model": {"w": w(1)}, "data": {"order": np.arange(3)}}, "", {"w": 1}),
+        (
+            {"Dense_0": {"kernel": w(1)}, "user_history": {"embedding": w(2)}},
+            "",
+            {"Dense_0/kernel": 1, "user_history/embedding": 2},
+        ),
+        (
+            {"params": {"w": w(1)}, "batch_stats": {"w": w(2)}}
+            | {"ema": {"params": {"w": w(3)}, "batch_stats": {"w": w(4)}}},
+            "",
+            AVERAGED,
+        ),
+        (
+            {"params": {"w": w(1)}, "batch_stats": {"w": w(2)}}
+            | {"ema_params": {"w": w(3)}, "ema_batch_stats": {"w": w(4)}},
+            "",
+            AVERAGED,
+        ),
+        (
+            {"params": {"w": w(3)}, "batch_stats": {"w": w(4)}}
+            | {"ema_params": {"w": w(5)}, "ema_batch_stats": {"w": w(6)}},
+            "--no-ema",
+            AVERAGED,
+        ),
     ],
 )
 def test_export_finds_the_weights(ok, state, options, expected):
@@ -218,6 +252,22 @@ def test_export_stops_where_it_is_unclear(run, state, options, message):
     relume.save("a", state)
     assert message in run("export", "a", "b", *options.split()).refusal()
     assert not Path("b").exists()
+
+
+def test_export_takes_an_optax_average_only_when_asked(run, ok):
+    optax = pytest.importorskip("optax")
+    dump({"params": {"w": w(1)}, "ema": optax.EmaState(np.array(3), {"w": w(2)})}, "a")
+    assert "debias" in run("export", "a", "b").refusal()
+    ok("export", "a", "b", "--ema", "ema")
+    ok("export", "a", "c", "--no-ema")
+    assert (values("b"), values("c")) == ({"w": 2}, {"w": 1})
+
+
+def test_export_mentions_an_ema_that_it_passes_over(ok):
+    relume.save("a", {"g": {"w": w(1)}, "d": {"w": w(2)}, "g_ema": {"w": w(3)}})
+    assert "--ema with g_ema" in ok("export", "a", "b", "--item", "g").out
+    ok("export", "a", "c", "--item", "g", "--ema", "g_ema")
+    assert (values("b"), values("c")) == ({"w": 1}, {"w": 3})
 
 
 def test_export_refuses_omitted_weights(run):
@@ -271,7 +321,7 @@ def test_clean_with_its_defaults(ok):
     assert sorted(os.listdir("weights")) == ["checkpoint.pkl", "gen_state.pkl"]
 
 
-@pytest.mark.parametrize("extra", [{}, {"ema_trainable": None}])
+@pytest.mark.parametrize("extra", [{}, {"ema_trainable": None}, {"ema_trainable": {"w": None}}])
 def test_clean_falls_back_on_trainable_and_keeps_rng(ok, extra):
     relume.save("c", {"trainable": {"w": w(1)}, "rng": w(5), 3: "x"} | extra)
     ok("clean", "c", "-o", "new/folder/out.pkl", "--keep-rng")
@@ -287,7 +337,11 @@ def test_clean_can_write_nothing(ok):
 
 def test_clean_refusals(run):
     assert "weights/checkpoint.pkl" in run("clean").refusal()
-    for state, message in [([w(1)], "should be a dict"), ({"non_trainable": w(1)}, "no weights")]:
+    for state, message in [
+        ([w(1)], "should be a dict"),
+        ({"non_trainable": w(1)}, "no weights"),
+        ({"trainable": {"layer": {}}}, "no weights"),
+    ]:
         dump(state)
         assert message in run("clean").refusal()
     dump({"trainable": w(1)})

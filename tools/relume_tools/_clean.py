@@ -13,7 +13,7 @@ from relume_tools import _terminal as terminal
 from relume_tools._arrays import read
 from relume_tools._files import keep_apart, stored_bytes
 from relume_tools._inspect import describe
-from relume_tools._trees import children, first_rank, leaves
+from relume_tools._trees import children, first_rank, flatten, leaves
 
 
 def _print_keys(title: str, state: dict[Any, Any]) -> None:
@@ -31,8 +31,8 @@ def _print_keys(title: str, state: dict[Any, Any]) -> None:
 
 
 def _is_present(value: Any) -> bool:
-    value = first_rank(value)
-    return value is not None and not (isinstance(value, dict | list | tuple) and not value)
+    parts = (part for _, part in flatten(value))
+    return any(part is not None and not isinstance(part, dict | list | tuple) for part in parts)
 
 
 def clean(checkpoint: Checkpoint, output: str, *, write: bool, keep_rng: bool) -> None:

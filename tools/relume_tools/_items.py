@@ -55,6 +55,8 @@ def has_parameters(node: Any) -> bool:
 
 def _is_optimizer(key: object, node: Any) -> bool:
     parts = children(node).keys()
+    if is_ema(key) and getattr(first_rank(node), "kind", "").endswith(":EmaState"):
+        return False
     return (
         bool(_OPTIMIZER.fullmatch(_name(key)))
         or bool(_TRAINING_CLASSES.match(getattr(first_rank(node), "kind", "")))
@@ -73,7 +75,9 @@ def is_training(key: object, node: Any) -> bool:
     if "buffer" in roles:
         return False
     if _TRAINING.fullmatch(_name(key)):
-        return True
+        # A layer may be called `user_history`. Gradients and callbacks hold kernels too.
+        is_layer = any(keys[-1:] in (("kernel",), ("embedding",)) for keys in leaves(node))
+        return not is_layer or bool(re.search("grad|callback", _name(key)))
     is_per_rank = isinstance(node, Ranked) and node.resize != "first"
     has_weights = any(leaf.shape and is_floating(leaf.dtype) for leaf in leaves(node).values())
     return not has_weights and (is_per_rank or bool(_COUNTERS.fullmatch(_name(key))))

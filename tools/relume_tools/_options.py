@@ -47,10 +47,10 @@ def _parsed_dtype(name: str) -> Any:
 def parsed_size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match or not (
-        size := float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]
+        size := int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
     ):
         raise typer.BadParameter(f"{text!r} is not a size, such as 500MB or 5GB")
-    return int(size)
+    return size
 
 
 def path_argument(metavar: str, help: str) -> Any:

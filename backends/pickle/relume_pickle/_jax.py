@@ -40,6 +40,7 @@ _OPTAX_MODULES = (
     *(f"transforms._{name}" for name in ("accumulation", "adding", "combining", "conditionality")),
     *("transforms._constraining", "transforms._masking"),
 )
+_KEY_TAGS = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}
 
 
 def _array(call: Call, unpickler: Unpickler) -> object:
@@ -55,8 +56,8 @@ def _array(call: Call, unpickler: Unpickler) -> object:
 def _key(call: Call, unpickler: Unpickler) -> object:
     fields = unpickler.fields(call)
     array, algorithm = fields["_base_array"], fields.get("_impl") or fields["impl"]
-    # The algorithm is a named tuple, in which the name follows a shape and four functions.
-    array.variant = "key:" + algorithm[5]
+    # In this named tuple a shape and four functions come before the name, or once only a tag.
+    array.variant = "key:" + _KEY_TAGS.get(algorithm[5], algorithm[5])
     return array
 
 
@@ -79,6 +80,7 @@ RULES = {
     "jax.experimental.array:_reconstruct_array": _array,
     "jax._src.device_array:reconstruct_device_array": _array,
     "jax._src.prng:PRNGKeyArray": _key,
+    "jax._src.prng:PRNGKeyArrayImpl": _key,
     "jax._src.random.prng:PRNGKeyArray": _key,
     "flax.core.frozen_dict:FrozenDict": _frozen_dict,
     **{

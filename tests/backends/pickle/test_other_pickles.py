@@ -191,6 +191,16 @@ def test_jax_flax_and_optax_read_without_them_and_restore_into_them(path):
     assert relume.restore(path, {"key": None})["key"] == saved["key"]
 
 
+@pytest.mark.parametrize("name", ["PRNGKeyArray", "PRNGKeyArrayImpl"])
+def test_a_key_of_an_older_jax_keeps_its_algorithm(path, name):
+    jax = pytest.importorskip("jax")
+    # As JAX 0.4.13 wrote it, with only a tag for the algorithm.
+    state = {"impl": ((2,), None, None, None, None, "fry"), "_base_array": np.uint32([0, 5])}
+    start = f"\x80\x02cjax._src.prng\n{name}\n)\x81".encode("latin-1")
+    path.write_bytes(start + pickle.dumps(state, 2)[2:-1] + b"b.")
+    assert relume.restore(path, jax.random.key(0)) == jax.random.key(5)
+
+
 def test_the_names_of_optax_states_are_those_of_optax():
     pytest.importorskip("optax")
     from relume_pickle._jax import _OPTAX_FIELDS, RULES
