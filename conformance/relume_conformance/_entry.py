@@ -51,6 +51,8 @@ def _run_aloud(tasks: list[Task]) -> list[Result]:
             if not results or results[-1].task.subject != task.subject:
                 print(task.subject)
             results.append(result := worker.run(task))
+            if result.status == "unrun":
+                raise CannotRun(result.problem)
             print(result.line(), flush=True)
             if result.failed:
                 print(indent(result.details(), " " * 7))
@@ -78,9 +80,11 @@ def tests(
         if obstacle:
             pytest.fail(obstacle, pytrace=False)
         result = worker.run(cases[clause])
-        print(result.line())
         if clause == [*cases][-1]:
             worker.close()
+        if result.status == "unrun":
+            pytest.fail(f"could not run: {result.problem}", pytrace=False)
+        print(result.line())
         if result.failed:
             pytest.fail(f"{result.task.clause} {result.task.title}: {result.details()}", False)
 

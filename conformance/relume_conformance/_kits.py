@@ -75,7 +75,11 @@ class Kit(Protocol):
 
 
 class GroupKit(Protocol):
-    """Starts a job of a distributed library."""
+    """Starts a job of a distributed library.
+
+    If its servers cannot be bound to 127.0.0.1, give the kit `listens_everywhere = True`. The ranks
+    then run in a network of their own, and where none can be had, the suite does not run.
+    """
 
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         """Make this process a rank of the job. There is a free port on 127.0.0.1 for each rank."""

@@ -15,7 +15,9 @@ from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from relume_conformance import _network
 from relume_conformance._compare import Failure
+from relume_conformance._runner import CannotRun
 from relume_conformance._subject import Subject, modules, roles
 from relume_conformance._trial import HANG_SECONDS, explain
 
@@ -92,7 +94,9 @@ def _obey(pipe: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = pipe.recv()
-            faulthandler.dump_traceback_later(HANG_SECONDS // 2, exit=True)
+            # The watchdog is a thread, and a process with two cannot change its network.
+            if function not in (_create_network, _enter_network):
+                faulthandler.dump_traceback_later(HANG_SECONDS // 2, exit=True)
             try:
                 reply = "", function(*arguments)
             except BaseException as error:
@@ -129,8 +133,31 @@ def job(subject: Subject) -> Crew:
             _jobs.popitem()[1].close()
         crew = _jobs[key] = Crew(2 if group else 1)
         if group:
+            if getattr(group.kit, "listens_everywhere", False):
+                _isolate(crew, group)
             crew.call(_join, group, _free_ports(crew.size))
     return _jobs[key]
+
+
+def _isolate(crew: Crew, group: Subject) -> None:
+    try:
+        creator = crew.call(_create_network)[0]
+        crew.call(_enter_network, creator)
+    except Failure as error:
+        cause = str(error).partition("\n")[0]
+        raise CannotRun(
+            f"the servers of {group.name!r} listen on every interface, so they need a private "
+            f"network, and none can be had here ({cause}); use Linux with user namespaces allowed"
+        ) from error
+
+
+def _create_network(rank: int) -> int | None:
+    return None if rank else _network.create()
+
+
+def _enter_network(rank: int, creator: int) -> None:
+    if rank:
+        _network.enter(creator)
 
 
 def _free_ports(count: int) -> list[int]:

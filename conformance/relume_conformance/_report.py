@@ -33,7 +33,7 @@ class Task(msgspec.Struct, frozen=True):
 class Result(msgspec.Struct):
     task: Task
     status: str
-    """`pass`, `fail`, or `undeclared` for a capability that was rightly withheld."""
+    """`pass`, `fail`, `undeclared` for a capability that was rightly withheld, or `unrun`."""
     ran: int = 0
     seconds: float = 0.0
     note: str = ""

@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis.strategies import SearchStrategy
 
 from relume_conformance._compare import Failure, require
+from relume_conformance._runner import CannotRun
 from relume_conformance._subject import Subject
 
 T = TypeVar("T")
@@ -121,6 +122,8 @@ class Trial:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
             body(case)
+        except CannotRun:
+            raise
         except BaseException as error:
             self._give_up = min(self._give_up, time.monotonic() + _SHRINKING_SECONDS)
             self.problem, self.case = explain(error), _show(case)

@@ -15,6 +15,7 @@ from relume_conformance._checks import CLAUSES
 from relume_conformance._compare import require
 from relume_conformance._processes import warm_up
 from relume_conformance._report import Result, Task
+from relume_conformance._runner import CannotRun
 from relume_conformance._subject import Subject, roles
 from relume_conformance._trial import HANG_SECONDS, Trial, explain
 
@@ -44,6 +45,8 @@ def _run(task: Task, scratch: Path) -> Result:
         versions = _prepare(task.backend)
         CLAUSES[task.clause].check(trial)
         require(trial.ran, "no example ran")
+    except CannotRun as error:
+        return Result(task, "unrun", problem=str(error))
     except BaseException as error:
         trial.problem = trial.problem or explain(error)
     passed = "undeclared" if trial.undeclared else "pass"

@@ -48,6 +48,13 @@ def test_a_fault_is_caught_by_its_clause(run, name):
     assert says in result.problem
 
 
+def test_ranks_that_listen_everywhere_share_a_network_of_their_own(run):
+    result = run("ListensEverywhere", "4.1")
+    if result.status == "unrun":
+        pytest.skip(result.problem)
+    assert result.status == "pass", result.details()
+
+
 def test_a_failing_case_is_shrunk(run):
     assert run("AssumesOneDevice", "3.5").case == "[(0, 1)]"
     assert run("DropsEmptyContainers", "2.2").case.endswith(": {}}")

@@ -52,10 +52,12 @@ def test_one_line_gives_pytest_an_item_for_each_clause(python_with, tmp_path):
     ("name", "status", "says"),
     [
         ("LacksItsFramework", 2, "needs no_such_framework; install relume-nothing[all]"),
+        ("CannotBeIsolated", 2, "need a private network, and none can be had"),
         ("HasNoRoles", 1, "offers no Framework, Format or Group"),
     ],
 )
-def test_what_cannot_be_tested_cannot_pass(python_with, name, status, says):
+def test_what_cannot_be_tested_cannot_pass(python_with, monkeypatch, name, status, says):
+    monkeypatch.setenv("THREAD_AFTER_FORK", "1")
     done = python_with([name], "-c", MAIN.format([name]))
     assert done.returncode == status
     assert says in done.stdout + done.stderr

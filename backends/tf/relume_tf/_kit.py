@@ -192,7 +192,8 @@ class KerasFileKit:
 
 
 class GroupKit:
-    """The ranks meet on 127.0.0.1, but TensorFlow's server always listens on every interface."""
+    listens_everywhere = True
+    """TensorFlow's server takes only the port from its address in the cluster."""
 
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}

@@ -1,9 +1,10 @@
 """A sound group on a shared folder, and one variant for each way in which groups go wrong."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock, Thread
 
 import relume
 from broken_backends.catalogue import backend
@@ -64,6 +65,43 @@ class ToyGroup:
 
     def all_gather(self, tag, data):
         return self.sound.all_gather(tag, data)
+
+
+def network():
+    return Path("/proc/self/ns/net").resolve().name
+
+
+# This module is imported before the ranks are forked.
+HOST_NETWORK = network()
+
+
+class ExposedKit(Kit):
+    listens_everywhere = True
+
+    def join(self, rank, size, ports):
+        own = network()
+        assert own != HOST_NETWORK, "it is on the host's network"
+        super().join(rank, size, ports)
+        assert set(JOINED[self.engine].group(60).all_gather("net", own.encode())) == {own.encode()}
+
+
+@backend()
+class ListensEverywhere(ToyGroup):
+    @classmethod
+    def roles(cls):
+        name = cls.__name__
+        return {"groups": (GroupSpec(name=name, factory=cls, kit=lambda: ExposedKit(name)),)}
+
+
+@backend()
+class CannotBeIsolated(ListensEverywhere):
+    """Its ranks begin with a second thread, so the system refuses them a network."""
+
+    @classmethod
+    def roles(cls):
+        if os.environ.get("THREAD_AFTER_FORK"):
+            os.register_at_fork(after_in_child=lambda: Thread(target=Event().wait).start())
+        return super().roles()
 
 
 @backend("4.1", "takes any object")
