@@ -44,7 +44,8 @@ def encode_manifest(record: Record, storage: object = None, *, checksums: bool =
             else:
                 leaf.checksum = checksum([leaf.read()])
     parts = {"metadata": encode(record.metadata), "tree": encode(record.tree), "storage": storage}
-    body = msgspec.json.encode(parts)[1:] + b"\n"
+    # With no line ending, a manifest survives tools that convert them, such as git on Windows.
+    body = msgspec.json.encode(parts)[1:]
     return _seal(body) + body
 
 
