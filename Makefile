@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 
+# Packages are compiled as they are first imported, which is worth it only if the result is kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint wheel bench faults
 
 demo: .venv-demo/ready

@@ -115,9 +115,8 @@ class DefaultReader(Reader):
             runs[-1].append(block)
             stop = max(stop, block.stop)
         # Small blocks keep the interpreter busy, and more threads would only fight over it.
-        threads = (
-            2 if len(todo) > _CROWDED * len(runs) and not self._folder.fs else self._source.threads
-        )
+        crowded = len(todo) > _CROWDED * len(runs) and not self._folder.fs
+        threads = 2 if crowded else self._source.threads
         run_all(partial(self._read_run, report, again), runs, threads)
 
     def _read_run(
