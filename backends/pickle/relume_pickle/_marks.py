@@ -29,7 +29,8 @@ def _is_opcodes(head: bytes) -> bool:
     """Protocols 0 and 1, which were Python 2's default, have no signature."""
     count = 0
     try:
-        for _ in pickletools.genops(head):
+        # pickletools takes a Python 2 string for ASCII, and those of arrays are not.
+        for _ in pickletools.genops(head.replace(b"\\x", b"xx")):
             count += 1
     except ValueError:
         return count >= 6

@@ -143,6 +143,13 @@ def _generator(call: Call, unpickler: Unpickler) -> object:
     return state[0] | ({"seeds": state[1]} if state[1] else {})
 
 
+def _old_generator(call: Call, unpickler: Unpickler) -> object:
+    """Before NumPy 1.17, the state of a `RandomState` was a tuple."""
+    name, key, position, has_gauss, gauss = unpickler.read(call.state)
+    state = {"key": key, "pos": position}
+    return {"bit_generator": name, "state": state, "has_gauss": has_gauss, "gauss": gauss}
+
+
 def _seeds(call: Call, unpickler: Unpickler) -> object:
     entropy, spawned, _, pool_size, key = unpickler.read(call.state)
     return {
@@ -159,6 +166,7 @@ RULES: dict[str, Callable[[Call, Unpickler], object]] = {
     "numpy:_frombuffer": _frombuffer,
     "numpy:ndarray": _ndarray,
     "numpy:scalar": _scalar,
+    "numpy.random:__RandomState_ctor": _old_generator,
     "numpy.random.bit_generator:__pyx_unpickle_SeedSequence": _seeds,
     **{
         f"numpy.random._pickle:__{kind}_ctor": _generator

@@ -124,6 +124,17 @@ def test_an_unknown_class_is_its_fields_and_fills_a_live_one(path, protocol):
     assert_exact(relume.restore(path, target), state)
 
 
+def test_the_default_protocol_of_python_2_with_binary_strings(path):
+    path.write_bytes(b"(dp1\nS'\\xc3\\xa9'\np2\nS'\\xff'\np3\ns.")
+    assert relume.load(path) == {"é": b"\xff"}
+
+
+def test_a_random_state_from_before_numpy_1_17(path):
+    state = pickle.dumps((saved := np.random.RandomState(1)).get_state(), 2)[2:-1]
+    path.write_bytes(b"\x80\x02cnumpy.random\n__RandomState_ctor\n)R" + state + b"b.")
+    assert relume.restore(path, np.random.RandomState(2)).random() == saved.random()
+
+
 def test_an_enum_is_its_value_even_as_a_key(path):
     found = relume.load(dump(path, {"mode": Mode.FAST, "costs": {Mode.FAST: 1}}))
     assert found == {"mode": {"value": "fast"}, "costs": {(f"{__name__}:Mode", "fast"): 1}}
