@@ -1,5 +1,6 @@
 """Every use of torch's private attributes, apart from those in `_private_sharding`."""
 
+import copyreg
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -25,6 +26,7 @@ WRAPPERS = (
 """The module and name of each class that wraps a model, and the attribute that holds the model."""
 
 EXTRA_STATE = "_extra_state"
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # These override loading only to upgrade the files of early releases.
 _UPGRADING = (
@@ -39,7 +41,7 @@ def hides_its_values(tensor: torch.Tensor) -> bool:
     return dispatches or hasattr(tensor, "local_shards")
 
 
-def as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+def _as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """Give the values as the model's class. `as_subclass` would give a view of them."""
     if type(values) is type(model):
         return values.requires_grad_(model.requires_grad)
@@ -47,7 +49,26 @@ def as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 
 
 def can_swap(tensor: Any) -> bool:
-    return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1 + tensor.requires_grad
+    return bool(tensor._use_count() <= 1 + tensor.requires_grad)
+
+
+def swap_in(tensor: Any, values: torch.Tensor) -> None:
+    """Give a tensor other values, on any device, while it stays the same object.
+
+    `swap_tensors` would drop its hooks, and refuses the weak references that an RNN holds.
+    """
+    hooks = {name: getattr(tensor, name) for name in _TENSOR_HOOKS}
+    grad_dtype = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+    values = _as_kind_of(values, tensor)
+    for slot in copyreg._slotnames(type(tensor)):  # type: ignore[attr-defined]
+        if hasattr(values, slot):
+            setattr(tensor, slot, getattr(values, slot))
+    torch._C._swap_tensor_impl(tensor, values)
+    if grad_dtype != tensor.dtype:
+        tensor.grad_dtype = grad_dtype
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(tensor, name, registered)
 
 
 def uncoalesced_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -105,17 +105,14 @@ class _MetaArray(PiecedArray):
     def objection(self, leaf: Leaf) -> str | None:
         if not _private.can_swap(self.value):
             return (
-                "it is on the meta device, and a view or a weak reference holds it there; drop "
+                "it is on the meta device, and a view or a graph holds it there; drop "
                 "those, or give it memory with to_empty()"
             )
         return super().objection(leaf)
 
     def _swap_in(self, values: torch.Tensor) -> object:
-        tensor = self.value
-        values = _private.as_kind_of(values, tensor)
-        values.__dict__.update(tensor.__dict__)
-        torch.utils.swap_tensors(tensor, values)  # type: ignore[no-untyped-call]
-        return tensor
+        _private.swap_in(self.value, values)
+        return self.value
 
 
 class CopiedArray(PiecedArray):

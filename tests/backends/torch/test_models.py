@@ -119,10 +119,26 @@ def test_a_meta_model_keeps_its_ties_its_attributes_and_its_optimizer(path):
     assert bits(target) == bits(saved)
 
 
+def test_a_meta_parameter_keeps_its_hooks_and_its_gradient_dtype(path):
+    relume.save(path, nn.Linear(2, 2))
+    model, calls = nn.Linear(2, 2, device="meta"), []
+    model.weight.register_hook(lambda gradient: calls.append("before"))
+    model.weight.register_post_accumulate_grad_hook(lambda parameter: calls.append("after"))
+    model.bias.grad_dtype = torch.float64
+    relume.restore(path, model)(torch.ones(2)).sum().backward()
+    assert (calls, model.bias.grad.dtype) == (["before", "after"], torch.float64)
+
+
+def test_a_meta_rnn_works_despite_its_weak_references(path):
+    relume.save(path, saved := nn.LSTM(2, 2))
+    model, x = relume.restore(path, nn.LSTM(2, 2, device="meta")), torch.ones(3, 2)
+    assert bits(model(x)) == bits(saved(x))
+
+
 def test_a_meta_tensor_that_a_view_holds_is_refused_before_any_change(path):
     relume.save(path, {"x": torch.ones(3)})
     view = (target := torch.empty(3, device="meta"))[1:]
-    with pytest.raises(relume.ContractError, match="a view or a weak reference"):
+    with pytest.raises(relume.ContractError, match="a view or a graph"):
         relume.restore(path, {"x": target})
     assert view.is_meta
 
