@@ -1,5 +1,7 @@
 """What steers an optimizer: schedulers of its rate, and the scaler of its loss."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +15,28 @@ _KIND = "torch.optim.lr_scheduler:"
 
 
 def describe_scheduler(scheduler: LRScheduler) -> Branch:
+    functions: dict[str, object] = {}
+
     def content(scope: Scope) -> Fields:
         state, name = Fields(scheduler.state_dict()), _full_name(scheduler)
+        # Functions are the program's and not the run's, as LambdaLR holds too.
+        functions.update({key: state.pop(key) for key in [*state] if _is_code(state[key])})
         state.kind = _KIND + name
         if scope.restoring:
             _check_scheduler(scope.saved, state, name)
         return state
 
     def rebuild(state: dict[str, Any]) -> object:
-        scheduler.load_state_dict(dict(state))
+        scheduler.load_state_dict({**state, **functions})
         return scheduler
 
     return Branch(content, rebuild, Stage.STATE, replaced=True)
+
+
+def _is_code(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_code, value))
+    return inspect.isroutine(value) or isinstance(value, partial)
 
 
 def _full_name(scheduler: object) -> str:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn, optim
@@ -104,3 +106,26 @@ def test_a_scaler_steps_straight_after_a_restore(path):
     assert bits(target["model"]) == bits(saved["model"])
     with pytest.raises(relume.ContractError, match="enabled=False"):
         relume.restore(path, scaled(enabled=False))
+
+
+@pytest.mark.parametrize("curve", [lambda step: 2.0**-step, partial(pow, 0.5)])
+def test_the_functions_of_a_custom_scheduler_stay_the_targets(path, curve):
+    class Curved(lr.LRScheduler):
+        def __init__(self, optimizer):
+            self.curve, self.curves = curve, [curve]
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [self.curve(self.last_epoch)]
+
+    def stepped():
+        optimizer = optim.SGD((model := nn.Linear(1, 1)).parameters())
+        state = {"model": model, "optimizer": optimizer, "scheduler": Curved(optimizer)}
+        optimizer.step()
+        return state
+
+    (saved := stepped())["scheduler"].step()
+    relume.save(path, saved)
+    scheduler = relume.restore(path, stepped())["scheduler"]
+    scheduler.step()
+    assert (scheduler.get_last_lr(), scheduler.curves) == ([0.25], [curve])
