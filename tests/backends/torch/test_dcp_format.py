@@ -63,6 +63,18 @@ def test_the_nesting_that_dcp_flattened_comes_back(path):
     assert_exact(relume.load(path), {"model": arrays, "groups": groups, "n": np.array(3)})
 
 
+def test_tensors_of_one_shape_keep_their_own_strides_and_checksums(path):
+    rows = {f"r{n}": torch.full((2, 2), 7, dtype=torch.uint8) + n for n in range(3)}
+    turned = {f"t{n}": (torch.arange(4, dtype=torch.uint8) + n).view(2, 2).T for n in range(3)}
+    dcp.save(state := rows | turned, checkpoint_id=path)
+    found = dict(sorted(relume.load(path).items()))
+    assert_exact(found, {name: tensor.numpy() for name, tensor in state.items()})
+    file = path / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(b"\x09" * 4, b"\x09" * 3 + b"\x08"))
+    with pytest.raises(relume.CorruptError, match=r"r2: .*CRC"):
+        relume.load(path)
+
+
 def test_neither_its_values_nor_its_metadata_run_code(path, tmp_path):
     dcp.save({"w": torch.ones(1), "trap": Trap(tmp_path / "sprung")}, checkpoint_id=path)
     metadata = pickle.loads((path / ".metadata").read_bytes())

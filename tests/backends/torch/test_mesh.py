@@ -92,7 +92,8 @@ def step(state):
 
 def from_plain(folder, names):
     found = [bits(relume.restore(folder / name, build(1))) for name in names]
-    found.append(bits(relume.restore(folder / "plain.safetensors", build(1)["model"])))
+    for name in ("plain.safetensors", "orbax"):
+        found.append(bits(relume.restore(folder / name, build(1)["model"])))
     relume.save(folder / "omitted", state := step(build(0)), omit=["model/0"])
     relume.save(folder / "sharded", {"model": state["model"]})
     return found, bits(state)
@@ -100,12 +101,17 @@ def from_plain(folder, names):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    import jax.numpy as jnp
+    import orbax.checkpoint as ocp
     import torch.distributed.checkpoint as dcp
 
     folder, state = tmp_path_factory.mktemp("mesh"), step(build(0))
     plain = {name: part.state_dict() for name, part in state.items()}
     torch.save(plain, folder / "plain.pt")
     save_file(plain["model"], folder / "plain.safetensors")
+    with ocp.StandardCheckpointer() as checkpointer:
+        arrays = {name: jnp.asarray(part.numpy()) for name, part in plain["model"].items()}
+        checkpointer.save(folder / "orbax", arrays)
     with pytest.warns(UserWarning, match="single process"):
         dcp.save(plain, checkpoint_id=folder / "dcp", no_dist=True)
     return folder, bits(state), *launch(3, from_plain, folder, ["plain.pt", "dcp"])[0]
@@ -113,7 +119,7 @@ def trained(tmp_path_factory):
 
 def test_a_sharded_job_starts_from_plain_files(trained):
     _, plain, found, _ = trained
-    assert found == [plain, plain, plain["model"]]
+    assert found == [plain, plain, plain["model"], plain["model"]]
 
 
 def test_the_fingerprint_of_an_omitted_base_survives_resharding(trained):

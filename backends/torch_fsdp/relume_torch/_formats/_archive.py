@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
@@ -13,12 +14,47 @@ from relume_torch._formats._rules import RULES, dtype_named, with_state_dicts
 MANIFEST = "relume.json"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DESCRIPTOR = struct.Struct("<4sI")
+"""What torch writes straight after a record: a signature, and the CRC."""
 
 
 class Archive(NamedTuple):
     tree: Any
     manifest: bytes | None
     has_checksums: bool
+    lone_start: int | None = None
+    """If it is one tensor whose data follows all that describes it, where that data starts."""
+
+
+class TensorArchives:
+    """Reads archives of one tensor each. Those that differ only in their data are parsed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[bytes, int, SpanArray]] = {}
+
+    def read(self, file: Span, kind: object) -> Any:
+        """`kind` is anything that is likely to be equal for such archives."""
+        if known := self._known.get(key := (kind, file.size)):
+            head, size, model = known
+            if file.part(0, len(head)).read() == head:
+                after = file.part(len(head) + size, _DESCRIPTOR.size)
+                signature, crc = _DESCRIPTOR.unpack(after.read())
+                if signature == b"PK\x07\x08":
+                    array = copy(model)
+                    array.span = file.part(len(head), size, crc=crc or None)
+                    return array
+        archive = read_archive(file, trust=False)
+        if archive.lone_start is not None:
+            model = copy(archive.tree)
+            # A span would hold its file open.
+            del model.span
+            model.storage = None
+            self._known[key] = (
+                file.part(0, archive.lone_start).read(),
+                archive.tree.span.size,
+                model,
+            )
+        return archive.tree
 
 
 def read_archive(file: Span, *, trust: bool) -> Archive:
@@ -42,6 +78,7 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
         raise ValueError("it is cut short, or the list at the end of its zip is broken") from error
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     records: dict[str, Span] = {}
+    starts: dict[str, int] = {}
 
     def record(name: str) -> Span:
         if name not in entries:
@@ -55,7 +92,7 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
         signature, *lengths = _LOCAL_HEADER.unpack(header.read())
         if signature != ZIP or entry.compress_type != ZIP_STORED:
             raise ValueError(f"the header of the record {name!r} is malformed")
-        start = entry.header_offset + header.size + sum(lengths)
+        start = starts[name] = entry.header_offset + header.size + sum(lengths)
         # torch can be told to leave the CRCs out, and it then writes zeros.
         return records.setdefault(name, file.part(start, entry.file_size, crc=entry.CRC or None))
 
@@ -68,7 +105,12 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
     tree = Unpickler(record("data.pkl"), RULES, storage).load(trusted)
     # The comment makes a damaged name of the manifest's record an error.
     is_own = MANIFEST in entries or archive.comment == MANIFEST.encode()
-    return Archive(tree, record(MANIFEST).read() if is_own else None, bool(entries["data.pkl"].CRC))
+    manifest = record(MANIFEST).read() if is_own else None
+    last = max(records, key=lambda name: entries[name].header_offset)
+    is_lone = type(tree) is SpanArray and tree.span is records[last]
+    return Archive(
+        tree, manifest, bool(entries["data.pkl"].CRC), starts.get(last) if is_lone else None
+    )
 
 
 def _read_legacy(file: Span, trusted: Callable[[], object] | None) -> Archive:

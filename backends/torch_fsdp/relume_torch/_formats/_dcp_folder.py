@@ -13,7 +13,7 @@ from relume import CorruptError, UnsupportedError
 from relume.foreign import Call, Span, SpanArray, Unpickler, file_in, parsing
 from relume.plugin import Array, Box, Location, tiles
 from relume_torch._formats import DCP_METADATA
-from relume_torch._formats._archive import read_archive
+from relume_torch._formats._archive import TensorArchives, read_archive
 from relume_torch._formats._rules import RULES, dtype_named
 
 _FILES_KEPT_OPEN = 64
@@ -57,6 +57,7 @@ class DcpFolder:
         self.file = lru_cache(_FILES_KEPT_OPEN)(
             lambda name: Span.open(file_in(folder, name, where))
         )
+        self._tensors = TensorArchives()
         rules = RULES | {"torch.distributed.checkpoint.metadata:MetadataIndex": _index}
         with parsing(where):
             tree = Unpickler(Span.open(where), rules).load()
@@ -75,8 +76,8 @@ class DcpFolder:
         with parsing(file.where):
             return file.part(place.offset, place.length)
 
-    def value(self, name: str, offset: tuple[int, ...] | None, *, trust: bool = False) -> Any:
-        span = self._span(self.metadata.storage_data[name, offset])
+    def _value(self, name: str, *, trust: bool) -> Any:
+        span = self._span(self.metadata.storage_data[name, None])
         return read_archive(span, trust=trust).tree
 
     def tensor(self, name: str) -> "ChunkedArray":
@@ -96,7 +97,8 @@ class DcpFolder:
         return ChunkedArray(shape, dtype, chunks, lambda box: self._chunk(name, box, dtype))
 
     def _chunk(self, name: str, box: Box, dtype: np.dtype[Any]) -> SpanArray:
-        array = self.value(name, box.offset)
+        span = self._span(self.metadata.storage_data[name, box.offset])
+        array = self._tensors.read(span, (box.shape, dtype))
         if type(array) is not SpanArray or (array.shape, array.dtype) != (box.shape, dtype):
             raise CorruptError(f"a chunk of {name!a} is not what {self.where} says that it is")
         return array
@@ -115,7 +117,7 @@ class DcpFolder:
                 if last in node:
                     raise ValueError(f"it holds {name!r} twice")
                 is_tensor = item.size is not None
-                node[last] = self.tensor(name) if is_tensor else self.value(name, None, trust=trust)
+                node[last] = self.tensor(name) if is_tensor else self._value(name, trust=trust)
         return {key: _with_lists(child) for key, child in root.items()}
 
     def close(self) -> None:
