@@ -1,13 +1,15 @@
 """Optimizers, with their state bound to parameter IDs.
 
 The saved tree is `class`, `param_groups` (the options of each group), and `group_of` and `state`,
-both arranged by ID so that the stages of a pipeline unite.
+both arranged by ID so that the stages of a pipeline unite. `position_of` is there if the order of
+the parameters matters, or is not that of `group_of`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from relume.plugin import Array, Branch, Fields, Keys, Scope, Stage, dig, nest, 
 from relume_torch import _binding, _private
 from relume_torch._binding import Members
 from relume_torch._companions import Companions
+from relume_torch._formats._optimizers import flatten
 from relume_torch._members import Member, members_of
 from relume_torch._tensors import is_instance
 from relume_torch._values import class_name, given
@@ -96,6 +99,7 @@ class _Optimizer:
 
     def _list(self, scope: Scope) -> Fields:
         members = list(self._members(scope))
+        self._expect_inner(scope)
         slots = {
             keys: Fields((name, _as_slot(member.describe(slot))) for name, slot in found.items())
             for _, keys, member in members
@@ -105,12 +109,23 @@ class _Optimizer:
         fields["param_groups"] = [Fields(_options(group)) for group in self._groups]
         fields["group_of"] = nest((keys, index) for index, keys, _ in members)
         fields["state"] = nest(slots)
-        if isinstance(self._optimizer, LBFGS):
-            # Its history is flat, so it depends on the order of the parameters.
+        if isinstance(self._optimizer, LBFGS) or _is_shuffled(members, fields["group_of"]):
             fields["position_of"] = nest((keys, n) for n, (_, keys, _) in enumerate(members))
         if self._extra:
             fields["extra"] = Branch(given(self._extra), dict, replaced=True)
         return fields
+
+    def _expect_inner(self, scope: Scope) -> None:
+        """A wrapper such as SAM may step another optimizer, and leave out that one's state."""
+        if self._is_custom and self._state:
+            return
+        for name, inner in vars(self._holder).items():
+            if isinstance(inner, Optimizer) and inner.state and inner.state is not self._state:
+                scope.expect(
+                    inner,
+                    f"the state of its inner optimizer {name!a} is not in its state_dict, so it "
+                    "is not saved; put that optimizer in the state too",
+                )
 
     def _offer(self, scope: Scope) -> Fields:
         saved = scope.saved
@@ -128,7 +143,7 @@ class _Optimizer:
             fields = Fields({"class": None})
             fields["group_of"] = nest((keys, index) for index, keys, _ in members)
             if "position_of" in saved:
-                fields["position_of"] = nest((keys, 0) for _, keys, _ in members)
+                fields["position_of"] = None
         fields["param_groups"] = Fields(
             (before, self._offer_options(now, saved["param_groups"][before]))
             for now, before in order.items()
@@ -164,8 +179,9 @@ class _Optimizer:
                 f"it was saved from a {saved['class']!a}, and the target is a {self._name!a}; "
                 "build the same optimizer, or leave it out of the target"
             )
-        if "position_of" in saved and any(
-            dig(saved["position_of"], keys) != n for n, (_, keys, _) in enumerate(members)
+        # Its history is flat, so it depends on the order of the parameters.
+        if isinstance(self._optimizer, LBFGS) and any(
+            dig(saved.get("position_of"), keys) != n for n, (_, keys, _) in enumerate(members)
         ):
             raise ContractError("LBFGS needs the same parameters in the same order as when saved")
         known = [(index, dig(saved.get("group_of"), keys), keys) for index, keys, _ in members]
@@ -250,6 +266,12 @@ class _Optimizer:
             for name in found.keys() & loaded.keys():
                 if isinstance(found[name], str) or _was_cast(found[name], loaded[name]):
                     loaded[name] = found[name]
+
+
+def _is_shuffled(members: Members, group_of: object) -> bool:
+    """Say whether arranging by ID has lost the order of the parameters within a group."""
+    listed = sorted(flatten(group_of), key=itemgetter(1))
+    return [keys for keys, _ in listed] != [keys for _, keys, _ in members]
 
 
 def _agree(some: dict[Any, Any], others: dict[Any, Any]) -> bool:

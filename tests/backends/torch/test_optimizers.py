@@ -263,3 +263,16 @@ def test_a_torch_file_that_does_not_fit_is_refused(path, make, words):
     save_with_torch(path, train(build(0)))
     with pytest.raises(relume.ContractError, match=words):
         relume.restore(path, build(1, make))
+
+
+def test_a_wrapper_that_hides_the_state_of_an_inner_optimizer_gets_a_warning(path, recwarn):
+    class Sharp(optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"rho": 0.1})
+            self.base = optim.Adagrad(self.param_groups)
+
+    state = {"model": (model := nn.Linear(1, 1)), "optimizer": Sharp(model.parameters())}
+    relume.save(path, state | {"base": state["optimizer"].base})
+    assert not recwarn
+    with pytest.warns(UserWarning, match="optimizer: .*inner optimizer 'base'"):
+        relume.save(path, state, overwrite=True)

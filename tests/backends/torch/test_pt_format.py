@@ -176,6 +176,41 @@ def test_the_default_torch_load_opens_what_we_write(tmp_path, mmap):
     assert_same(other.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 0, 2, 1), (0, 3, 1, 2)])
+def test_an_optimizer_that_we_write_loads_by_position_in_torch_and_by_id_here(
+    tmp_path, order, converted
+):
+    def make(order):
+        a, b = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+        found = [[*a.parameters(), *b.parameters()][index] for index in order]
+        groups = [{"params": found[:1], "lr": 0.5}, {"params": found[1:]}]
+        return {"a": a, "b": b, "opt": torch.optim.AdamW(groups)}
+
+    state, file = make(order), tmp_path / "a.pt"
+    state["b"](state["a"](torch.full((1,), 3.0))).square().backward()
+    state["a"].bias.grad = None
+    state["opt"].step()
+    if converted:
+        relume.save(tmp_path / "first", state)
+    relume.save(file, relume.open(tmp_path / "first").record.tree if converted else state)
+    expected = state["opt"].state_dict()
+    (optimizer := make(order)["opt"]).load_state_dict(torch.load(file)["opt"])
+    assert_same(optimizer.state_dict(), expected)
+
+    target = relume.restore(file, make((order[0], *order[:0:-1])), keep=["**/bias"])
+    for name in "ab":
+        assert_same(
+            target["opt"].state[target[name].weight], state["opt"].state[state[name].weight]
+        )
+
+
+def test_a_dict_that_only_has_an_optimizers_keys_is_written_as_it_is(tmp_path):
+    state = {"class": "a", "param_groups": [{}], "group_of": {"x": "y"}, "state": torch.ones(1)}
+    relume.save(tmp_path / "a.pt", state)
+    assert torch.load(tmp_path / "a.pt") == state
+
+
 def test_what_we_write_comes_back_exactly(tmp_path):
     relume.save(tmp_path / "a.pt", awkward_state(), metadata={"step": 3})
     assert_exact(found := relume.load(tmp_path / "a.pt"), awkward_state())

@@ -1,7 +1,7 @@
 """The files of `torch.save`. Reading them needs no torch.
 
 One that relume writes has a manifest as one more record in its zip. torch ignores it, and it
-brings back the plain values that torch's safe load would refuse.
+brings back the plain values that torch's safe load would refuse, and the IDs of optimizers' state.
 """
 
 from typing import Any
@@ -22,6 +22,7 @@ from relume.plugin import (
 )
 from relume_torch._formats import INDEX_SUFFIX, main_file
 from relume_torch._formats._archive import MANIFEST, Archive, read_archive
+from relume_torch._formats._optimizers import with_torch_optimizers
 
 
 class TorchFormat:
@@ -53,7 +54,8 @@ class TorchFormat:
             raise UnsupportedError("writing 'torch' needs torch; install relume[torch]") from error
         from relume_torch._formats._tensors import has_dtype, loadable, storage_errors, tensors_of
 
-        shown = set(in_order := _leaves(record))
+        shown: set[Leaf] = set()
+        materialise(record.tree, shown.add)
         for leaf in record.leaves.values():
             if leaf not in shown or not has_dtype(leaf):
                 what = f"is {leaf.variant or leaf.dtype}" if leaf in shown else "differs by rank"
@@ -62,31 +64,30 @@ class TorchFormat:
                 )
         tensors = tensors_of(record)
         tree = loadable(materialise(record.tree, lambda leaf: tensors[record.owner(leaf)]))
-        if len(_instances(tree, torch.Tensor)) != len(in_order):
+        tree = with_torch_optimizers(tree)
+        name_of = {id(tensor): leaf.name for leaf, tensor in tensors.items()}
+        names = [name_of[id(tensor)] for tensor in _instances(tree, torch.Tensor)]
+        if len(names) < len(shown):
             raise UnsupportedError("two keys of one dict are the same to torch; make them text")
+        manifest = encode_manifest(record, names, checksums=False)
         with location.staged(overwrite=overwrite) as path:
             with open(path, "wb") as file, storage_errors():
                 torch.save(tree, file)
             with ZipFile(path, "a") as archive:
                 archive.comment = MANIFEST.encode()
-                archive.writestr(f"archive/{MANIFEST}", encode_manifest(record, checksums=False))
+                archive.writestr(f"archive/{MANIFEST}", manifest)
 
 
 def _own(manifest: bytes, tree: Any, location: Location) -> Record:
-    record, _ = decode_manifest(manifest, location)
-    for leaf, array in zip(_leaves(record), _instances(tree, SpanArray), strict=True):
+    """The manifest names the stored leaf of each tensor in the file, in order."""
+    record, names = decode_manifest(manifest, location, list[str])
+    arrays = dict(zip(names, _instances(tree, SpanArray), strict=True))
+    for leaf in record.leaves.values():
+        array = arrays[record.owner(leaf).name]
         if (leaf.shape, leaf.dtype) != (array.shape, array.dtype):
             raise ValueError(f"{leaf.path} is not what was saved")
         leaf.array, array.storage = array, record.owner(leaf)
-    if any(leaf.array is None for leaf in record.leaves.values()):
-        raise ValueError("it lacks some of its arrays")
     return loose_record(record)
-
-
-def _leaves(record: Record) -> list[Leaf]:
-    leaves: list[Leaf] = []
-    materialise(record.tree, leaves.append)
-    return leaves
 
 
 def _instances(tree: Any, kind: type) -> list[Any]:
