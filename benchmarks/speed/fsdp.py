@@ -1,6 +1,7 @@
 """The large state under FSDP2 on two ranks, against DCP."""
 
 import json
+import socket
 from pathlib import Path
 
 import states
@@ -16,8 +17,11 @@ import relume
 
 
 def measure(folder: Path, rounds: int, device: str) -> Timings:
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    torch.multiprocessing.spawn(_rank, (store.port, folder, rounds), nprocs=2)
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    torch.multiprocessing.spawn(_rank, (port, folder, rounds), nprocs=2)
     timings = Timings()
     timings.seconds.update(json.loads(store.get("seconds")))
     timings.show()

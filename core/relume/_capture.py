@@ -12,7 +12,7 @@ from typing import Any
 from relume._collector import collecting
 from relume._digests import fingerprint, partial_fingerprint
 from relume._dtypes import name_of
-from relume._errors import ContractError, UnsupportedError, listing
+from relume._errors import ContractError, UnsupportedError, about, listing
 from relume._items import Build
 from relume._objects import kind_of
 from relume._paths import Keys, Patterns
@@ -69,10 +69,10 @@ class _SaveScope:
         return [node.array for node in self._capture.identified.values() if node.array]
 
     def expect(self, value: object, message: str) -> None:
-        self._capture.expected.append((value, f"{self.path}: {message}"))
+        self._capture.expected.append((value, about(self.path, message)))
 
     def warn(self, message: str) -> None:
-        warnings.warn(f"{self.path}: {message}", stacklevel=2)
+        warnings.warn(about(self.path, message), stacklevel=2)
 
 
 class _Capture:
@@ -219,6 +219,10 @@ class _Capture:
             for _, leaf in covered
             if leaf.trainable or leaf.role in ("buffer", "slot")
         }
+        useful = {text for text, leaf in covered if record.owner(leaf) in omitted}
+        if idle := {text for text, _ in covered} - useful - {None}:
+            text = f"omit= leaves out nothing under {listing(idle)}: no parameter there is frozen"
+            warnings.warn(text, stacklevel=5)
         for leaf in omitted:
             if leaf.array and not leaf.omitted:
                 parts = [partial_fingerprint(leaf.array, box) for box in leaf.array.boxes]

@@ -42,6 +42,10 @@ class GroupError(Error):
     """The ranks of a job did not meet, or did not agree."""
 
 
+def about(path: str, message: str) -> str:
+    return f"{path}: {message}" if path else message
+
+
 def listing(names: Iterable[object], limit: int = 50) -> str:
     """Join names for a message, and count those past the limit."""
     texts = [str(name) for name in names]

@@ -9,7 +9,7 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
-from relume._errors import ContractError, UnsupportedError, UntrustedError
+from relume._errors import ContractError, UnsupportedError, UntrustedError, about
 from relume._items import Build
 from relume._match_arrays import ArrayMatcher
 from relume._objects import is_data, is_data_object
@@ -51,7 +51,7 @@ class _RestoreScope:
         pass
 
     def warn(self, message: str) -> None:
-        self._matcher.plan.report.warnings.append(f"{self.path}: {message}")
+        self._matcher.plan.report.warnings.append(about(self.path, message))
 
 
 class Matcher:
