@@ -1,4 +1,5 @@
 import math
+import pickle
 from fractions import Fraction
 
 import ml_dtypes
@@ -144,3 +145,12 @@ def test_every_rank_is_compared(diff):
         return {"seed": relume.plugin.Ranked({0: np.ones(1), 1: np.full(1, second)}, 2, "ask")}
 
     assert kinds(diff(per_rank(2.0), per_rank(3.0))) == {"seed (rank 1)": "values"}
+
+
+def test_another_tool_may_spell_an_empty_container_otherwise(run, ok):
+    relume.save("a", {"empty": {}, "pair": {}, "full": {"x": 1}})
+    with open("b", "wb") as file:
+        pickle.dump({"empty": None, "pair": (), "full": None}, file)
+    assert [one["path"] for one in run("diff", "a", "b", "--json").json["differences"]] == [
+        "full/x"
+    ]

@@ -254,9 +254,11 @@ def test_export_stops_where_it_is_unclear(run, state, options, message):
     assert not Path("b").exists()
 
 
-def test_export_takes_an_optax_average_only_when_asked(run, ok):
+@pytest.mark.parametrize("is_own", [False, True])
+def test_export_takes_an_optax_average_only_when_asked(run, ok, is_own):
     optax = pytest.importorskip("optax")
-    dump({"params": {"w": w(1)}, "ema": optax.EmaState(np.array(3), {"w": w(2)})}, "a")
+    state = {"params": {"w": w(1)}, "ema": optax.EmaState(np.array(3), {"w": w(2)})}
+    relume.save("a", state) if is_own else dump(state, "a")
     assert "debias" in run("export", "a", "b").refusal()
     ok("export", "a", "b", "--ema", "ema")
     ok("export", "a", "c", "--no-ema")

@@ -55,12 +55,29 @@ def _places(node: Any, keys: Keys, rank: str) -> Iterator[tuple[Keys, str, Any]]
         yield keys, rank, node
 
 
+def _is_hollow(value: object) -> bool:
+    """Tools write an empty container in different ways: Orbax as None, and flax as a dict."""
+    return (
+        value is None or (type(value) in (tuple, list) and not value) or type(value) is _Container
+    )
+
+
 def _index(a: Record, b: Record) -> list[dict[object, tuple[str, Any]]]:
     """Give each side's paths and values, under keys that are equal for those to compare."""
     sides = [list(_places(record.tree, (), "")) for record in (a, b)]
     if a.foreign or b.foreign:
         # Another tool's file may flatten names, and need not know one container from another.
-        sides = [[place for place in side if type(place[2]) is not _Container] for side in sides]
+        containers = {
+            segments(keys) for side in sides for keys, _, value in side if type(value) is _Container
+        }
+        sides = [
+            [
+                place
+                for place in side
+                if not (_is_hollow(place[2]) and segments(place[0]) in containers)
+            ]
+            for side in sides
+        ]
         loose: list[dict[object, tuple[str, Any]]] = [
             {(segments(keys), rank): (label(keys) + rank, value) for keys, rank, value in side}
             for side in sides

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relume import ContractError, Leaf, NotFoundError
@@ -64,7 +64,8 @@ def _averages_of_part(keys: Keys, node: Any, names: set[Segments]) -> Averages:
 
 
 def _all_averages(model: Any, emas: dict[Keys, Any]) -> Averages:
-    names, found = {segments(keys) for keys in leaves(model)}, {}
+    names = {segments(keys) for keys in leaves(model)}
+    found: Averages = {}
     for keys, node in emas.items():
         found |= _averages(keys, node, names) or _averages_of_part(keys, node, names)
     return found
@@ -138,6 +139,11 @@ def _with_average(model: Weights, path: str, average: dict[Segments, Leaf]) -> W
     return Weights(tree, path, model.notes + [note] * bool(missing))
 
 
+def _as_weight(keys: Keys, value: Any) -> Any:
+    is_slot = isinstance(value, Leaf) and value.role == "slot"
+    return replace(value, role="value") if is_slot else value
+
+
 def prefer_ema(model: Weights | None, emas: dict[Keys, Any], wanted: str | None) -> Weights:
     for keys, node in emas.items():
         if wanted is None and getattr(node, "kind", "").startswith("optax."):
@@ -145,6 +151,7 @@ def prefer_ema(model: Weights | None, emas: dict[Keys, Any], wanted: str | None)
                 f"{label(keys)} is optax's state, which is too small early in a run unless debias "
                 f"was off; pass --ema {keys[-1]} to take it as it is, or --no-ema"
             )
+    emas = {keys: rewrite(node, _as_weight) for keys, node in emas.items()}
     if model is None:
         lone = {k: v for keys in emas for k, v in _lone_averages(keys, emas[keys]).items()}
         return Weights(lone[path := _choose_ema([*lone], wanted)], path)

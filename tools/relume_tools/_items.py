@@ -55,8 +55,6 @@ def has_parameters(node: Any) -> bool:
 
 def _is_optimizer(key: object, node: Any) -> bool:
     parts = children(node).keys()
-    if is_ema(key) and getattr(first_rank(node), "kind", "").endswith(":EmaState"):
-        return False
     return (
         bool(_OPTIMIZER.fullmatch(_name(key)))
         or bool(_TRAINING_CLASSES.match(getattr(first_rank(node), "kind", "")))
@@ -68,7 +66,8 @@ def _is_optimizer(key: object, node: Any) -> bool:
 def is_training(key: object, node: Any) -> bool:
     """Say whether an item is something that only training needs."""
     roles = {leaf.role for leaf in leaves(node).values()}
-    if "parameter" in roles:
+    kind = getattr(first_rank(node), "kind", "")
+    if "parameter" in roles or (is_ema(key) and kind.endswith(":EmaState")):
         return False
     if roles & {"slot", "gradient"} or _is_optimizer(key, node):
         return True

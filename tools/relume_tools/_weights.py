@@ -78,7 +78,7 @@ def _without_ema(key: object) -> str:
     return re.sub("^ema_|_ema$", "", str(key))
 
 
-def _companions(tree: Any, place: Keys, average: str | None) -> dict[str, tuple[Keys, Any]]:
+def _companions(tree: Any, place: Keys, average: str | None) -> dict[Any, tuple[Keys, Any]]:
     """Find the state that a functional model needs beside its weights, the average's if it can."""
     own, averaged = {}, {}
     for keys, node in items(tree):
