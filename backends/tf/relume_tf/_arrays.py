@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import Any, Literal
 
@@ -89,7 +90,7 @@ class NewTensor(_TensorFlowArray):
 
 class Tensor(NewTensor):
     def __init__(self, tensor: Any) -> None:
-        super().__init__(tuple(tensor.shape), _numpy_dtype(tensor), tensor.device, tensor)
+        super().__init__(tuple(tensor.shape), _numpy_dtype(tensor.dtype), tensor.device, tensor)
         self.replaces = tensor
 
     def get(self, box: Box) -> NDArray[Any]:
@@ -101,9 +102,8 @@ class Variable(_TensorFlowArray):
 
     def __init__(self, replicas: Sequence[Any], value: Any) -> None:
         first = replicas[0]
-        shape: Any = (None,) if first.shape.rank is None else tuple(first.shape)
-        shape = tuple(first.read_value().shape) if None in shape else shape
-        super().__init__(shape, _numpy_dtype(first), first.device, value)
+        shape = first.shape if first.shape.is_fully_defined() else first.read_value().shape
+        super().__init__(tuple(shape), _numpy_dtype(first.dtype), first.device, value)
         self._handles = [replica.handle for replica in replicas]
         self._type = first.dtype
         self._memory: NDArray[Any] | None = None
@@ -185,10 +185,11 @@ def is_summed(variable: Any) -> bool:
     )
 
 
-def _numpy_dtype(value: Any) -> Any:
-    if not value.dtype.is_numpy_compatible or value.dtype.is_quantized:
-        raise UnsupportedError(f"values of the dtype {value.dtype.name} cannot be stored")
-    return value.dtype.as_numpy_dtype
+@cache
+def _numpy_dtype(dtype: Any) -> Any:
+    if not dtype.is_numpy_compatible or dtype.is_quantized:
+        raise UnsupportedError(f"values of the dtype {dtype.name} cannot be stored")
+    return np.dtype(dtype.as_numpy_dtype)
 
 
 def _is_host(device: str) -> bool:

@@ -28,11 +28,14 @@ class Keras:
 
 class TensorFlow:
     def describe(self, value: Any) -> Array | Branch | None:
+        kind = kind_of(value)
+        if kind not in (None, Kind.RESOURCE):
+            return _describe_stateful(value)
+
         import tensorflow as tf
 
         from relume_tf import _arrays, _resources
 
-        kind = kind_of(value)
         if kind is None and isinstance(value, tf.Tensor):
             if tf.is_symbolic_tensor(value):
                 raise UnsupportedError("this tensor has no value; call relume outside tf.function")
@@ -40,8 +43,6 @@ class TensorFlow:
             return _resources.describe_text(value) if is_text else _arrays.Tensor(value)
         if kind is None:
             return _resources.describe_composite(value)
-        if kind is not Kind.RESOURCE:
-            return _describe_stateful(value)
         if isinstance(value, tf.random.Generator):
             return _random.describe_generator(value)
         if hasattr(value, "export"):

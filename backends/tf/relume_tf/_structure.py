@@ -4,9 +4,11 @@ Keras's own names and orders will not do: `variable.path` depends on how many la
 made, and a variable's place in `model.weights` depends on what is frozen.
 """
 
+import dataclasses
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from relume import UnsupportedError
@@ -15,6 +17,7 @@ from relume_tf import _private
 from relume_tf._kinds import Kind, is_a, kind_of
 
 _AUTOMATIC_NAME = re.compile(r"variable(?:_(\d+))?", re.IGNORECASE)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, Mapping)
 
 
 class Part(NamedTuple):
@@ -72,7 +75,7 @@ class _Walk:
             if any(kind_of(item) for item in value):
                 raise UnsupportedError(f"its set {keys[-1]!r} has no stable order; use a list")
         else:
-            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            for key, child in _children(value):
                 if _may_hold_state(child):
                     name = key if type(key) in (str, int) else str(key)
                     self.visit(child, (*keys, name), model)
@@ -99,9 +102,23 @@ class _Walk:
 
 
 def _may_hold_state(value: object) -> bool:
-    if isinstance(value, list | tuple | dict | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         return bool(value)
-    return kind_of(value) is not None
+    return kind_of(value) is not None or _is_record(value)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+
+
+def _children(container: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, _COLLECTIONS):
+        return enumerate(container)
+    if isinstance(container, SimpleNamespace):
+        return vars(container).items()
+    return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
 
 
 def _name_variables(trained: list[Any], others: list[Any]) -> Iterator[tuple[str | int, Any]]:

@@ -1,3 +1,7 @@
+import collections
+import dataclasses
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -190,3 +194,29 @@ def test_tf_keras_resumes_exactly(path, graph):
     for run in (state, other):
         train(*run.values(), [2, 3])
     assert bits(*other.values()) == bits(*state.values())
+
+
+@dataclasses.dataclass(slots=True)
+class Block:
+    held: object
+
+
+@pytest.mark.parametrize(
+    ("hold", "key"),
+    [
+        (lambda held: collections.deque([held]), "0"),
+        (lambda held: collections.UserList([held]), "0"),
+        (lambda held: collections.UserDict(held=held), "held"),
+        (lambda held: types.SimpleNamespace(held=held), "held"),
+        (Block, "held"),
+    ],
+)
+@pytest.mark.parametrize("owner", [tf.Module, keras.layers.Layer])
+def test_variables_in_containers_that_the_framework_does_not_track(path, owner, hold, key):
+    model, variable = owner(), tf.Variable(1.0)
+    model.block = hold(variable)
+    relume.save(path, {"model": model})
+    assert list(relume.open(path).leaves) == [f"model/block/{key}"]
+    variable.assign(2.0)
+    relume.restore(path, {"model": model})
+    assert variable.numpy() == 1
