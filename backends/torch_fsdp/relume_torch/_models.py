@@ -13,7 +13,7 @@ from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Scope
 from relume_torch import _private, _private_sharding, _unreduced
 from relume_torch._members import flattened_members, is_taken
-from relume_torch._tensors import CopiedArray, dense_array, lazy_array
+from relume_torch._tensors import CopiedArray, dense_array, is_instance, lazy_array, resized_array
 from relume_torch._values import given
 from relume_torch._wrappers import plain_name, unwrap
 
@@ -69,10 +69,10 @@ class _Model:
         for name, tensor in parameters.items():
             if tensor is not None and not is_taken(tensor, self._flattened):
                 self._parameters.append(tensor)
-                fields[prefix + name] = self._tensor(prefix + name, tensor, is_buffer=False)
+                fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=False)
         for name, tensor in buffers.items():
             if tensor is not None and name not in transient:
-                fields[prefix + name] = self._tensor(prefix + name, tensor, is_buffer=True)
+                fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=True)
             elif tensor is not None and tensor.is_meta:
                 self._left_on_meta.append(prefix + name)
         if hooks and type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -92,10 +92,24 @@ class _Model:
         if self._scope.restoring:
             self._scope.warn(f"the load hooks of a {name} under FSDP1 are not run")
 
-    def _tensor(self, name: str, tensor: torch.Tensor, *, is_buffer: bool) -> object:
-        if nn.parameter.is_lazy(tensor) and isinstance(self._scope.saved, dict):
-            leaf = self._scope.saved.get(name)
-            array = lazy_array(tensor, leaf.shape if isinstance(leaf, Leaf) else (0,))
+    def _saved_shape(self, name: str) -> tuple[int, ...] | None:
+        leaf = self._scope.saved.get(name) if isinstance(self._scope.saved, dict) else None
+        return leaf.shape if isinstance(leaf, Leaf) else None
+
+    def _tensor(
+        self, owner: nn.Module, name: str, tensor: torch.Tensor, *, is_buffer: bool
+    ) -> object:
+        if nn.parameter.is_lazy(tensor):
+            shape = self._saved_shape(name)
+            array = lazy_array(tensor, (0,) if shape is None else shape)
+        elif (
+            is_buffer
+            and _sizes_itself(owner)
+            and not tensor.is_meta
+            and (shape := self._saved_shape(name)) is not None
+            and shape != tensor.shape
+        ):
+            array = resized_array(tensor, shape)
         else:
             try:
                 array = dense_array(tensor)
@@ -140,6 +154,12 @@ class _Model:
                 module.load_state_dict(state)
 
         self._loaders.append(load)
+
+
+def _sizes_itself(module: nn.Module) -> bool:
+    """The observers of quantisation-aware training size their buffers on the first batch."""
+    package = "torch.ao.quantization"
+    return any(is_instance(module, package, name) for name in ("ObserverBase", "FakeQuantizeBase"))
 
 
 def _derived(tensor: torch.Tensor, namesake: Array | None) -> object:

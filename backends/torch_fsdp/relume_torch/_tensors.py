@@ -93,6 +93,15 @@ def lazy_array(tensor: Any, shape: tuple[int, ...]) -> Array:
     return array
 
 
+def resized_array(tensor: torch.Tensor, shape: tuple[int, ...]) -> Array:
+    """Describe a buffer that takes another shape, as the same object."""
+    array = PiecedArray(
+        Layout(shape, tensor.device), tensor.dtype, install=partial(_repoint, tensor)
+    )
+    array.value, array.storage = tensor, id(tensor)
+    return array
+
+
 class _MetaArray(PiecedArray):
     """Gains its values as the same object, so that ties and optimizers still refer to it."""
 

@@ -143,6 +143,19 @@ def test_a_meta_tensor_that_a_view_holds_is_refused_before_any_change(path):
     assert view.is_meta
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
+def test_the_observers_of_quantisation_aware_training_take_the_saved_shapes(path):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 3))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+        return torch.ao.quantization.prepare_qat(model)
+
+    (saved := build())(torch.randn(2, 4))
+    relume.save(path, saved)
+    model, x = relume.restore(path, build()), torch.randn(2, 4)
+    assert bits([model(x), model]) == bits([saved(x), saved])
+
+
 def test_lazy_modules_take_the_saved_shapes(path):
     saved = used(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)))
     optimizer = torch.optim.Adam(saved.parameters())
