@@ -1,6 +1,5 @@
 import runpy
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -48,8 +47,7 @@ def test_pretrained_orbax_weights_go_into_a_sharded_lora_model(tmp_path):
 FSDP_JOB = """
 import runpy, sys, relume, torch.distributed as dist
 recipe = runpy.run_path(sys.argv[1])
-address, rank = f"tcp://127.0.0.1:{sys.argv[2]}", int(sys.argv[3])
-dist.init_process_group("gloo", address, world_size=2, rank=rank)
+dist.init_process_group("gloo", sys.argv[2], world_size=2, rank=int(sys.argv[3]))
 for start in "checkpoint", "iter_1000":
     relume.save(f"from_{start}", recipe["train"](f"run_{start}", f"sources/{start}", 1, steps=0))
 recipe["train"]("unbroken", "sources/checkpoint", 1, steps=4)
@@ -61,10 +59,9 @@ dist.destroy_process_group()
 
 def test_an_fsdp_model_starts_from_an_ema_or_resumes(ok):
     example("fsdp_from_ema").make_sources(Path("sources"))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    command = [sys.executable, "-c", FSDP_JOB, EXAMPLES / "fsdp_from_ema.py", port]
+    # A store at a tcp:// address would listen on every interface.
+    store = Path("store").absolute().as_uri()
+    command = [sys.executable, "-c", FSDP_JOB, EXAMPLES / "fsdp_from_ema.py", store]
     ranks = [subprocess.Popen([*command, rank]) for rank in "01"]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
