@@ -3,6 +3,7 @@
     torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port=29500 examples/fsdp.py runs/a
 
 Add `--kill-at=10` to have every rank killed in the middle of a window, and then run it again.
+torchrun's own store listens on every interface, whatever the address, so use a network you trust.
 """
 
 import argparse

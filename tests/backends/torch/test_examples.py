@@ -1,8 +1,8 @@
 """Real kills: the demo, the FSDP example under torchrun, and a Hugging Face model."""
 
 import runpy
+import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,10 +16,13 @@ from torch_support import bits, launch
 
 ROOT = Path(__file__).parents[3]
 FSDP = str(ROOT / "examples" / "fsdp.py")
+# torchrun's store listens on every interface, so it gets a network that has only loopback.
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+def run(*arguments, prefix=()):
+    command = [*prefix, sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def test_the_demo_resumes_in_mid_window_bit_for_bit():
@@ -30,10 +33,11 @@ def test_the_demo_resumes_in_mid_window_bit_for_bit():
 
 
 def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address = "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"
-    return run("-m", "torch.distributed.run", "--nproc-per-node=2", *address, FSDP, *arguments)
+    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
+        pytest.skip("it needs unshare and ip, to keep torchrun's store off the network")
+    address = "--master-addr=127.0.0.1", "--master-port=29500", "--local-addr=127.0.0.1"
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2"
+    return run(*launcher, *address, FSDP, *arguments, prefix=LOOPBACK_ONLY)
 
 
 def whole(state):
