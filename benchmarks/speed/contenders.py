@@ -1,6 +1,5 @@
 """relume and its peers, each doing the same work in the way that its own manual advises."""
 
-import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import numpy as np
 from states import Arrays
 
 import relume
+from relume_safetensors._buffers import window_buffer
 
 
 @dataclass
@@ -126,9 +126,9 @@ def raw_disk(arrays: Arrays) -> dict[str, Contender]:
     """The limit of the disk: as many bytes by direct I/O on 4 threads, from and to nowhere."""
     block, threads = 4 << 20, 4
     size = sum(array.nbytes for array in arrays.values())
-    buffers = [mmap.mmap(-1, block) for _ in range(threads)]
+    buffers = [window_buffer() for _ in range(threads)]
     for buffer in buffers:
-        buffer.write(np.random.default_rng(0).bytes(block))
+        buffer[:] = np.random.default_rng(0).bytes(block)
 
     def sweep(folder: Path, flags: int, move: Callable[..., int]) -> None:
         descriptor = os.open(folder / "state", flags | os.O_DIRECT)

@@ -36,6 +36,7 @@ from relume._values import (
 
 _COLLECTIONS = tuple(CONTAINERS)
 _VALUES_PER_OBJECT = MAX_VALUES // MAX_LEAVES // 2
+_SHOWN = 80
 CONTENT = object()
 """The key of a branch's only child, which shares the branch's path."""
 
@@ -76,7 +77,8 @@ class Node:
 
     def blame(self, error: Error) -> Error:
         """Give an error like this one that starts with the node's path."""
-        opening = rf"{re.escape(self.path)}(/|:| is | has | holds )"
+        opening = re.escape(self.path[:_SHOWN])
+        opening += "(/|:| is | has | holds )" if len(self.path) < _SHOWN else ""
         named = not self.path or re.match(opening, str(error))
         return type(error)(str(error) if named else f"{self.path}: {error}")
 
@@ -232,5 +234,5 @@ def _has_attributes(container: Any) -> bool:
 
 def _too_deep(path: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{path[:80] or 'the tree'} holds itself (a cycle), or is nested over {MAX_DEPTH} deep"
+        f"{path[:_SHOWN] or 'the tree'} holds itself (a cycle), or is nested over {MAX_DEPTH} deep"
     )

@@ -80,7 +80,7 @@ class DiskSink:
 class DiskSource:
     """A file that several threads read. It holds nothing open, however many files there are."""
 
-    threads = 6
+    threads = 4
 
     def __init__(self, location: Location) -> None:
         self._path = location.path

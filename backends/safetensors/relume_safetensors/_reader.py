@@ -44,6 +44,7 @@ class DefaultReader(Reader):
         self._seal = text[:64]
         self._files = storage.files
         self._index = PieceIndex(record, storage, self._manifest)
+        self._buffers: list[memoryview] = []
         self._sound: set[int] = set()
         self._source = RemoteSource if folder.fs else DiskSource
 
@@ -76,6 +77,9 @@ class DefaultReader(Reader):
         # A restore usually follows, and then finds the data in the page cache.
         self._run([block for block in todo if block.file in usable], damage.append, again=True)
         return sorted(map(str, damage))
+
+    def close(self) -> None:
+        self._buffers.clear()
 
     def _check_size(self, file: int, leaf: Leaf | None) -> None:
         size, saved = (self._folder / self._files[file].name).size(), self._files[file].size
@@ -117,7 +121,7 @@ class DefaultReader(Reader):
         # Small blocks keep the interpreter busy, and more threads would only fight over it.
         crowded = len(todo) > _CROWDED * len(runs) and not self._folder.fs
         threads = 2 if crowded else self._source.threads
-        run_all(partial(self._read_run, report, again), runs, threads)
+        run_all(partial(self._read_run, report, again), runs, threads, self._buffers)
 
     def _read_run(
         self,

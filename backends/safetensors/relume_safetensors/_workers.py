@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import Lock, Thread
 from typing import TypeVar
 
-from relume_safetensors._layout import ALIGNMENT, WINDOW
+from relume_safetensors._buffers import window_buffer
 
 T = TypeVar("T")
 
 
-def run_all(work: Callable[[T, memoryview], None], tasks: Sequence[T], threads: int) -> None:
-    """Do every task, or raise the first error. No work outlives the call, even after Ctrl-C."""
+def run_all(
+    work: Callable[[T, memoryview], None], tasks: Sequence[T], threads: int, spare: list[memoryview]
+) -> None:
+    """Do every task, or raise the first error. No work outlives the call, even after Ctrl-C.
+
+    Buffers are taken from `spare` if it has any, and are put there afterwards.
+    """
+    if not tasks:
+        return
     queue = iter(tasks)
     errors: list[BaseException] = []
 
     def drain(busy: Lock) -> None:
         with busy:
             try:
-                buffer = memoryview(mmap.mmap(-1, WINDOW + ALIGNMENT))
+                buffer = _take(spare)
                 for task in queue:
                     if errors:
                         return
                     work(task, buffer)
+                spare.append(buffer)
             except BaseException as error:
                 errors.append(error)
 
@@ -44,6 +51,12 @@ def run_all(work: Callable[[T, memoryview], None], tasks: Sequence[T], threads: 
         _wait(locks, others)
     if errors:
         raise errors[0]
+
+
+def _take(spare: list[memoryview]) -> memoryview:
+    with suppress(IndexError):
+        return spare.pop()
+    return window_buffer()
 
 
 def _wait(locks: list[Lock], threads: list[Thread]) -> None:

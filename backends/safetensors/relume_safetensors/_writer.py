@@ -94,7 +94,7 @@ def _write(location: Location, pieces: list[_Piece]) -> None:
         sink.write(base, buffer[: window[-1][2] - base])
 
     with closing(RemoteSink(location, size) if location.fs else DiskSink(location, size)) as sink:
-        run_all(write_window, windows, sink.threads)
+        run_all(write_window, windows, sink.threads, [])
         sink.finish()
 
 
