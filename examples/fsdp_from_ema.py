@@ -5,6 +5,7 @@
         train runs/tuned --weights pretrained/checkpoint --ema 1
 
 `--weights pretrained/iter_1000` takes iter_1000_reg_model.pt and iter_1000_ema_model.pt instead.
+torchrun's own store listens on every interface, whatever the address, so use a network you trust.
 """
 
 import argparse

@@ -37,7 +37,7 @@ class ToyFormat:
 
     def open(self, location, *, trust):
         manifest, _, data = self.load(location).partition(b"\n")[2].partition(b"\n")
-        record = self.decode(manifest + b"\n", location)
+        record = self.decode(manifest, location)
         if len(data) != sum(leaf.nbytes for leaf in record.stored):
             raise relume.CorruptError(f"{location} is cut short")
         arrays, start = {}, 0
@@ -47,7 +47,7 @@ class ToyFormat:
         return self.reader(record, lambda leaf: arrays[leaf.name], location)
 
     def write(self, location, record, *, overwrite, team):
-        parts = [f"{type(self).__name__}\n".encode(), self.encode(record)]
+        parts = [f"{type(self).__name__}\n".encode(), self.encode(record), b"\n"]
         self.commit(location, b"".join([*parts, *map(self.dump, record.stored)]), overwrite)
 
     def load(self, location):
