@@ -63,7 +63,7 @@ class _SaveScope:
 
     def id_of(self, parameter: object, among: object = None) -> Keys | None:
         node = self._capture.identified.get(id(parameter))
-        return node and node.keys
+        return node.keys if node else None
 
     def arrays(self) -> list[Array]:
         return [node.array for node in self._capture.identified.values() if node.array]

@@ -51,7 +51,8 @@ class SavedTree:
 
     def open_list(self, entry: Entry) -> None:
         """Have the items of a list of plain values count one by one."""
-        if type(entry.value) in SEQUENCES and self.terminals.pop(entry.path, None):
+        if type(entry.value) in SEQUENCES and entry.path in self.terminals:
+            del self.terminals[entry.path]
             for index, item in enumerate(entry.value):
                 self._index(item, join(entry.path, index), entry.resized)
             self._by_loose_path = {}

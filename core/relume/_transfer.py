@@ -106,7 +106,7 @@ def _cast(load: Load, values: NDArray[Any], buffer: NDArray[Any]) -> None:
     if "int" in buffer.dtype.name:
         import ml_dtypes
 
-        limits = ml_dtypes.iinfo(buffer.dtype)
+        limits = ml_dtypes.iinfo(buffer.dtype)  # type: ignore[no-untyped-call]
         exact = values if values.dtype.kind in "biu" else values.astype(np.float64)
         if not limits.min - 1 < exact.min().item() <= exact.max().item() < limits.max + 1:
             raise ContractError(
