@@ -7,7 +7,6 @@ import keras
 import numpy as np
 
 import relume
-from relume_tf import _private
 
 __all__ = ["RunCallback"]
 
@@ -60,10 +59,10 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._run.stop_requested()
         epochs_done, restored = self._run.resume(self._items())
         self._state.update({name: restored[name] for name in self._state})
-        _private.start_fit_at(self.model, epochs_done)
+        _start_fit_at(self.model, epochs_done)
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        _private.start_fit_at(self.model, None)
+        _start_fit_at(self.model, None)
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         self._batch = batch
@@ -81,7 +80,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._run.save(done, self._items(), metrics=metrics, omit=self._omit)
 
     def on_train_end(self, logs: object = None) -> None:
-        _private.start_fit_at(self.model, None)
+        _start_fit_at(self.model, None)
         self._run.wait()
 
     def _items(self) -> dict[str, Any]:
@@ -101,6 +100,14 @@ class _Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self._callback).update({name: state[name] for name in _PROGRESS if name in state})
+
+
+def _start_fit_at(model: Any, epoch: int | None) -> None:
+    """Override the `initial_epoch` of a `fit` that has begun, as Keras's own backups do.
+
+    This is the one private attribute of Keras that the callback uses. None ends the override.
+    """
+    model._initial_epoch = epoch
 
 
 def _is_number(value: Any) -> bool:

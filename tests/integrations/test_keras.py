@@ -5,8 +5,9 @@ import keras
 import pytest
 
 import relume
+import relume_tf.keras
 from keras_support import at_batch, batch, bits, fit
-from relume_tf.keras import RunCallback
+from relume_integrations.keras import RunCallback
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +50,17 @@ def test_an_unbuilt_model_is_refused_on_the_first_start(path):
     model.compile("sgd", "mse")
     with pytest.raises(relume.ContractError, match="not built"):
         model.fit(*batch(0), verbose=0, callbacks=[RunCallback(relume.Run(path))])
+
+
+def test_fit_still_starts_at_the_private_initial_epoch():
+    assert keras.Model()._initial_epoch is None
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    skip = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda logs: setattr(model, "_initial_epoch", 2)
+    )
+    assert model.fit(*batch(0), epochs=3, verbose=0, callbacks=[skip]).epoch == [2]
+
+
+def test_the_backend_gives_the_same_callback():
+    assert relume_tf.keras.RunCallback is RunCallback

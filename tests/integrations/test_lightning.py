@@ -10,8 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import relume
+import relume_torch.lightning
 from exact_trees import data_files, flip_bit
-from relume_torch.lightning import RelumeCheckpointIO
+from relume_integrations.lightning import RelumeCheckpointIO
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -112,3 +113,7 @@ def test_a_module_among_the_hyperparameters_does_not_block_a_resume(path):
 def test_what_could_not_be_loaded_is_reported_by_the_save(path):
     with pytest.raises(relume.UnsupportedError, match="teacher"):
         RelumeCheckpointIO().save_checkpoint({"teacher": torch.nn.Linear(1, 1)}, path)
+
+
+def test_the_backend_gives_the_same_plugin():
+    assert relume_torch.lightning.RelumeCheckpointIO is RelumeCheckpointIO
