@@ -1,0 +1,5 @@
+"""Another name for `relume_integrations.keras`."""
+
+from relume_integrations.keras import RunCallback
+
+__all__ = ["RunCallback"]

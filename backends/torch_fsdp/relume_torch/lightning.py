@@ -1,0 +1,5 @@
+"""Another name for `relume_integrations.lightning`."""
+
+from relume_integrations.lightning import RelumeCheckpointIO
+
+__all__ = ["RelumeCheckpointIO"]
