@@ -19,18 +19,18 @@ _PREFIX = "relume/"
 
 class JaxEngine:
     def __init__(self) -> None:
-        self._mailbox: _Mailbox | None = None
+        self._mailbox: JaxMailbox | None = None
 
     def connect(self, native: object | None, timeout: float) -> Group | None:
         client, rank, size = _private.coordination()
         if native is not None or client is None:
             return None
         if self._mailbox is None or self._mailbox.client is not client:
-            self._mailbox = _Mailbox(client, rank, size)
+            self._mailbox = JaxMailbox(client, rank, size)
         return self._mailbox.group(timeout)
 
 
-class _Mailbox(Mailbox):
+class JaxMailbox(Mailbox):
     def __init__(self, client: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self.client = client

@@ -48,7 +48,7 @@ def _train(model: _Model, optimizer: Any, batch: Any) -> None:
     optimizer.update(model, nnx.grad(_Model.loss)(model, batch))
 
 
-class Kit:
+class JaxKit:
     dtypes = tuple(np.dtype(getattr(jnp, name)) for name in _NAMES.split())
 
     def __init__(self) -> None:
@@ -115,7 +115,7 @@ class Kit:
         return bool(array.is_deleted())
 
 
-class GroupKit:
+class JaxGroupKit:
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         _simulate_devices()
         jax.config.update("jax_platforms", "cpu")

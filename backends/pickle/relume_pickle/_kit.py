@@ -3,10 +3,10 @@
 from fractions import Fraction
 from typing import Any
 
-from relume_pickle import Pickled
+from relume_pickle._pickled import Pickled
 
 
-class Kit:
+class PickleKit:
     def objects(self, seed: int) -> list[Any]:
         return [Pickled(Fraction(seed, 7)), Pickled(iter(range(seed, seed + 3)))]
 

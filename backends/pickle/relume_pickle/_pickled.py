@@ -1,10 +1,9 @@
-"""The way into a checkpoint for an object that only pickle can store."""
+"""The way into a checkpoint for an object that only pickle can store.
 
-import pickle
-from typing import Any, Generic, TypeVar
+Checkpoints name the class as `relume_pickle._pickled:Pickled`, so it stays in this module.
+"""
 
-from relume import ContractError, UnsupportedError, UntrustedError
-from relume.plugin import Array, Branch, Fields, Leaf, Scope, Stage
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -20,46 +19,3 @@ class Pickled(Generic[T]):
 
     def __repr__(self) -> str:
         return f"Pickled({self.value!r})"
-
-
-class PickleFramework:
-    def describe(self, value: object) -> Branch | None:
-        return _describe(value) if isinstance(value, Pickled) else None
-
-    def create(self, leaf: Leaf) -> Array:
-        raise UnsupportedError("the pickle backend has no arrays of its own")
-
-    def random_state(self) -> None:
-        return None
-
-
-def _describe(item: Pickled[Any]) -> Branch:
-    def content(scope: Scope) -> object:
-        if not scope.restoring:
-            return Fields(pickle=_dump(item.value, scope.path))
-        if scope.saved is None:
-            return Fields()
-        if not isinstance(scope.saved, dict) or type(scope.saved.get("pickle")) is not bytes:
-            raise ContractError("the target is Pickled, and what was saved there is not")
-        if not scope.trust:
-            raise UntrustedError(
-                "unpickling it can run any code; pass trust=True if you trust the checkpoint, or "
-                "leave it out of the target"
-            )
-        return Fields(pickle=None)
-
-    def rebuild(saved: dict[str, bytes]) -> object:
-        try:
-            item.value = pickle.loads(saved["pickle"])
-        except Exception as error:
-            raise UnsupportedError(f"a Pickled object could not be made: {error!a}") from error
-        return item
-
-    return Branch(content, rebuild, Stage.STATE)
-
-
-def _dump(value: object, path: str) -> bytes:
-    try:
-        return pickle.dumps(value, protocol=5)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise UnsupportedError(f"{path or 'the root'} cannot be pickled: {error}") from error

@@ -1,22 +1,15 @@
 """Declares the roles of this backend."""
 
-from relume.plugin import Backend, FormatSpec, FrameworkSpec, hookimpl
-from relume_pickle._marks import recognise
+from relume.plugin import Backend, FrameworkSpec, hookimpl
+from relume_pickle._formats.specs import FORMATS
 
 
 @hookimpl
 def relume_backend() -> Backend:
     pickled = FrameworkSpec(
         name="pickled",
-        factory="relume_pickle._pickled:PickleFramework",
+        factory="relume_pickle._framework.framework:PickleFramework",
         modules=("relume_pickle",),
-        kit="relume_pickle._kit:Kit",
+        kit="relume_pickle._kit:PickleKit",
     )
-    files = FormatSpec(
-        name="pickle",
-        factory="relume_pickle._format:PickleFormat",
-        capabilities=frozenset({"write", "overwrite", "contract", "checksums", "remote"}),
-        recognise=recognise,
-        suffixes=(".pkl", ".pickle"),
-    )
-    return Backend(api=1, frameworks=(pickled,), formats=(files,))
+    return Backend(api=1, frameworks=(pickled,), formats=FORMATS)

@@ -12,12 +12,12 @@ import tensorflow as tf
 from relume import GroupError
 from relume.plugin import Group, Mailbox
 from relume_tf import _private
-from relume_tf._resources import first_line
+from relume_tf._errors import first_line
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 5.0
 
 
-class Workers:
+class TensorFlowEngine:
     def __init__(self) -> None:
         self._mailbox: Mailbox | None = None
 
@@ -28,7 +28,7 @@ class Workers:
         place = _place_in_cluster() if native is None or resolver else None
         if place is None:
             return None if native is None else _Alone()
-        self._mailbox = self._mailbox or _CoordinationStore(*place)
+        self._mailbox = self._mailbox or TensorFlowMailbox(*place)
         return self._mailbox.group(timeout)
 
 
@@ -50,7 +50,7 @@ class _Alone:
         return [data]
 
 
-class _CoordinationStore(Mailbox):
+class TensorFlowMailbox(Mailbox):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._context: Any = _private.eager_context()

@@ -38,7 +38,7 @@ def _gradients(parameters: dict[str, Any], dropout: Any, batch: Any, watched: An
     return tape.gradient(loss, watched)
 
 
-class Kit:
+class TensorFlowKit:
     """Tensors and variables on each device, in a `tf.Module` with a hand-written optimizer."""
 
     dtypes = _dtypes(_NAMES)
@@ -191,7 +191,7 @@ class KerasFileKit:
         return path, [f"holder/vars/{index}" for index in range(len(arrays))]
 
 
-class GroupKit:
+class TensorFlowGroupKit:
     listens_everywhere = True
     """TensorFlow's server takes only the port from its address in the cluster."""
 

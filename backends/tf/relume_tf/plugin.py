@@ -1,7 +1,7 @@
 """Declares the roles of this backend."""
 
 from relume.plugin import Backend, FrameworkSpec, GroupSpec, hookimpl
-from relume_tf._formats import FORMATS
+from relume_tf._formats.specs import FORMATS
 
 
 @hookimpl
@@ -9,16 +9,16 @@ def relume_backend() -> Backend:
     capabilities = frozenset({"trainable", "ties", "random"})
     tensorflow = FrameworkSpec(
         name="tf",
-        factory="relume_tf._framework:TensorFlow",
+        factory="relume_tf._framework.framework:TensorFlowFramework",
         capabilities=capabilities,
         requires=("tensorflow",),
         extra="relume[tf]",
         modules=("tensorflow", "tf_keras"),
-        kit="relume_tf._kit:Kit",
+        kit="relume_tf._kit:TensorFlowKit",
     )
     keras = FrameworkSpec(
         name="keras",
-        factory="relume_tf._framework:Keras",
+        factory="relume_tf._framework.framework:KerasFramework",
         capabilities=capabilities,
         requires=("keras",),
         extra="relume[tf]",
@@ -27,9 +27,9 @@ def relume_backend() -> Backend:
     )
     workers = GroupSpec(
         name="tf.distribute",
-        factory="relume_tf._group:Workers",
+        factory="relume_tf._group:TensorFlowEngine",
         requires=("tensorflow",),
         extra="relume[tf]",
-        kit="relume_tf._kit:GroupKit",
+        kit="relume_tf._kit:TensorFlowGroupKit",
     )
     return Backend(api=1, frameworks=(tensorflow, keras), formats=FORMATS, groups=(workers,))

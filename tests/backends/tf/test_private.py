@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 from relume_tf import _private
-from relume_tf._structure import parts_of
+from relume_tf._framework.structure import parts_of
 
 LIBRARIES = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
 

@@ -15,7 +15,8 @@ from flax.training.train_state import TrainState
 
 import relume
 from jax_support import assert_same, sharding
-from relume_jax._formats import MANIFEST, _zarr
+from relume_jax._formats.orbax import zarr
+from relume_jax._formats.specs import MANIFEST
 
 GRID = np.arange(64, dtype=np.float32).reshape(8, 8)
 
@@ -64,8 +65,8 @@ def test_any_root(path, state):
 
 
 def test_every_dtype_keeps_its_bits(path, monkeypatch):
-    monkeypatch.setattr(_zarr, "_CHUNK_BYTES", 100)
-    monkeypatch.setattr(_zarr, "_BATCH_BYTES", 1000)
+    monkeypatch.setattr(zarr, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(zarr, "_BATCH_BYTES", 1000)
     kinds = [kind for name, kind in vars(ml_dtypes).items() if name[-1].isdigit() or "8_" in name]
     dtypes = map(np.dtype, [*kinds, "u8", "f2", "f4", "c16", ">f4", ">i2", np.longdouble])
     noise = np.random.default_rng(0).bytes

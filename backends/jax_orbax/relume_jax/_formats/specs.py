@@ -1,0 +1,60 @@
+"""The formats of Orbax and Flax, and how to tell them without importing either."""
+
+import re
+
+from relume.plugin import FormatSpec, Location
+
+MANIFEST = "_RELUME_MANIFEST"
+TREE_METADATA = "_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+AGGREGATE = "checkpoint"
+"""The msgpack file in which older releases of Orbax kept the tree and its small arrays."""
+UNFINISHED = ".orbax-checkpoint-tmp"
+
+_MSGPACK_START = re.compile(
+    rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[^\x00-\x1f]"  # a map with a text key
+    rb"|(?:\xc7.|\xc8..|\xc9....|\xd8)\x01\x93",  # a lone array
+    re.DOTALL,
+)
+
+
+def _is_flax(location: Location) -> int:
+    # Msgpack has no magic number, so any format that has one is surer.
+    return 10 if _MSGPACK_START.match(location.head) else 0
+
+
+def holds_tree(folder: Location) -> bool:
+    names = folder.names
+    return TREE_METADATA in names or (AGGREGATE in names and _is_flax(folder / AGGREGATE) > 0)
+
+
+def _is_orbax(location: Location) -> int:
+    marks = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
+    if not location.names:
+        return 0
+    if marks & {*location.names} or holds_tree(location) or UNFINISHED in location.name:
+        return 90
+    # The step folders of older managers have no mark of their own.
+    names = [
+        n for n in location.names if n == "default" or (location.name.isdigit() and n.isalpha())
+    ]
+    items = [location / name for name in names]
+    return 50 if any(holds_tree(item) and STEP_METADATA not in item.names for item in items) else 0
+
+
+FORMATS = (
+    FormatSpec(
+        name="orbax",
+        factory="relume_jax._formats.orbax.format:OrbaxFormat",
+        capabilities=frozenset({"write", "contract", "checksums"}),
+        requires=("jax", "orbax", "tensorstore"),
+        extra="relume[jax]",
+        recognise=_is_orbax,
+    ),
+    FormatSpec(
+        name="flax",
+        factory="relume_jax._formats.flax:FlaxFormat",
+        recognise=_is_flax,
+        kit="relume_jax._kit:FlaxKit",
+    ),
+)

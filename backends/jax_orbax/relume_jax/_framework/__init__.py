@@ -1,0 +1,1 @@
+"""Describes the live objects of JAX, Flax and optax to the core."""

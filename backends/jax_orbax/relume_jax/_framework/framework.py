@@ -1,0 +1,46 @@
+"""Tells the kinds of JAX object apart. Flax is used only if the program has imported it."""
+
+import sys
+from typing import Any
+
+import jax
+
+from relume.plugin import Array, Branch, Leaf
+from relume_jax._framework import arrays, trees
+
+
+class JaxFramework:
+    def describe(self, value: Any) -> Array | Branch | None:
+        if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
+            return arrays.describe_array(value)
+        if isinstance(value, jax.Ref):
+            return arrays.RefArray(value)
+        if described := _describe_flax(value):
+            return described
+        kind = type(value)
+        if hasattr(kind, "_fields") and str(kind.__module__).startswith("optax."):
+            return trees.describe_optax_state(value)
+        # A `state_dict` may hold more than the node's children, so it has the last word.
+        if jax.tree_util.is_tree_node(kind) and not hasattr(kind, "load_state_dict"):
+            return trees.describe_node(value)
+        return None
+
+    def create(self, leaf: Leaf) -> Array:
+        return arrays.create(leaf)
+
+    def random_state(self) -> None:
+        """JAX has no global generator: its keys are in the state."""
+
+
+def _describe_flax(value: Any) -> Branch | None:
+    if "flax.nnx" in sys.modules:
+        from relume_jax._framework.models import describe_nnx
+
+        if described := describe_nnx(value):
+            return described
+    if core := sys.modules.get("flax.core"):
+        if isinstance(value, core.FrozenDict):
+            return trees.describe_frozen_dict(value)
+        if isinstance(value, core.meta.Partitioned):
+            return trees.describe_box(lambda scope: value.value, value.replace_boxed)
+    return None

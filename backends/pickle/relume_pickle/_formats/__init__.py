@@ -1,0 +1,1 @@
+"""The pickle format. `specs` declares it."""

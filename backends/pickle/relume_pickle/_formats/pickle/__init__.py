@@ -1,0 +1,1 @@
+"""Pickle files: those that relume writes, and those of other programs."""

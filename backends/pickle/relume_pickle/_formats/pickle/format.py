@@ -1,0 +1,35 @@
+"""The pickle format: relume's own files, and anyone else's."""
+
+import gzip
+import pickle
+from functools import partial
+
+from relume import UnsupportedError
+from relume.foreign import Span, SpanReader, Unpickler, parsing
+from relume.plugin import Location, Reader, Record, Team, foreign_record
+from relume_pickle._formats.pickle import jax, own, torch
+from relume_pickle._formats.specs import GZIP
+
+
+class PickleFormat:
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        file = Span.open(location)
+        if location.head.startswith(GZIP):
+            with parsing(location):
+                file = Span.spool(gzip.GzipFile(fileobj=file.stream()), location)
+        if own.is_own(file):
+            return own.OwnReader(file)
+        unpickler = Unpickler(file, jax.RULES | torch.RULES)
+        rest = file.part(unpickler.size, file.size - unpickler.size)
+        if rest.size > 2 or rest.read().strip():
+            raise UnsupportedError(
+                f"{location} has {rest.size:,} more bytes after its first pickle: it is damaged, "
+                "or holds several pickles, which need a file each"
+            )
+        for_real = partial(pickle.load, file.stream(), encoding="latin-1")
+        with parsing(location):
+            return SpanReader(foreign_record(unpickler.load(for_real if trust else None)), file)
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        with location.staged(overwrite=overwrite) as path, open(path, "wb") as file:
+            own.write(file, record)

@@ -1,0 +1,48 @@
+"""How a pickle is known by its first and last bytes."""
+
+import pickletools
+import zlib
+
+from relume.plugin import FormatSpec, Location
+
+GZIP = b"\x1f\x8b"
+START = b"\x80\x05C\x0drelume pickle0"
+END = b"C\x0drelume pickle0."
+"""Each pushes a string and pops it again."""
+
+
+def _is_pickle(location: Location) -> int:
+    head = location.head
+    if head.startswith(GZIP):
+        try:
+            head = zlib.decompressobj(wbits=31).decompress(head, 4096)
+        except zlib.error:
+            return 1
+    if head[2:].startswith(START[2:]):
+        return 100
+    if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        return 20
+    return 10 * (head[:1] in (b"(", b"}", b"]", b"c") and _is_opcodes(head))
+
+
+def _is_opcodes(head: bytes) -> bool:
+    """Protocols 0 and 1, which were Python 2's default, have no signature."""
+    count = 0
+    try:
+        # pickletools takes a Python 2 string for ASCII, and those of arrays are not.
+        for _ in pickletools.genops(head.replace(b"\\x", b"xx")):
+            count += 1
+    except ValueError:
+        return count >= 6
+    return count >= 3
+
+
+FORMATS = (
+    FormatSpec(
+        name="pickle",
+        factory="relume_pickle._formats.pickle.format:PickleFormat",
+        capabilities=frozenset({"write", "overwrite", "contract", "checksums", "remote"}),
+        recognise=_is_pickle,
+        suffixes=(".pkl", ".pickle"),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Describes `Pickled` to the core."""

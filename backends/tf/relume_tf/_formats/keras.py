@@ -1,0 +1,118 @@
+"""Keras's own files: .keras, .weights.h5 and its shards. Only the weights are read."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import h5py
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import CorruptError, UnsupportedError
+from relume.plugin import Array, Box, Keys, Leaf, Location, Reader, Record, Team, foreign_record
+from relume_tf._formats.names import tree_of
+from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS
+from relume_tf._names import keys_of
+
+_BEST_COMPRESSION = 1100
+
+
+class KerasFormat:
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        with ExitStack() as files, _reading(location):
+            return _KerasReader(location, files)
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        raise UnsupportedError("the format 'keras' cannot be written; use model.save")
+
+
+@contextmanager
+def _reading(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (
+        *(OSError, RuntimeError, ValueError, TypeError, LookupError, EOFError, OverflowError),
+        *(zipfile.BadZipFile, zlib.error),
+    ) as error:
+        # HDF5 reports damage as an OSError with no number, or seeks to an impossible place.
+        if isinstance(error, OSError) and error.errno not in (None, 22):
+            raise
+        cause = ascii(str(error)[:200])[1:-1]
+        raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
+
+
+class _KerasReader(Reader):
+    def __init__(self, location: Location, files: ExitStack) -> None:
+        self._location = location
+        self._unverified: zipfile.ZipFile | None = None
+        metadata = {}
+        if location.head.startswith(b"PK"):
+            archive = self._unverified = files.enter_context(zipfile.ZipFile(location.path))
+            metadata = dict(json.loads(archive.read("metadata.json")))
+            sources: list[Any] = [files.enter_context(archive.open(KERAS_WEIGHTS))]
+        else:
+            sources = [files.enter_context(file.open()) for file in _weights_files(location)]
+        values: list[tuple[Keys, object]] = []
+        for source in sources:
+            values += _datasets(files.enter_context(h5py.File(source, "r")), location)
+        super().__init__(foreign_record(tree_of(values, location), metadata))
+        self.checksummed = self._unverified is not None
+        self._files = files.pop_all()
+
+    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        # An archive has one CRC for all the weights, which reading a part of them does not check.
+        if wanted and self._unverified:
+            with _reading(self._location):
+                if (name := self._unverified.testzip()) is not None:
+                    raise ValueError(f"the CRC of {name} does not match")
+            self._unverified = None
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def _weights_files(location: Location) -> list[Location]:
+    if location.names:
+        return [location / KERAS_WEIGHTS]
+    if location.head.startswith(HDF5):
+        return [location]
+    places = dict(json.loads(location.read())["weight_map"]).values()
+    names = {name for place in places for name in ([place] if isinstance(place, str) else place)}
+    if absent := names - set(location.parent.names):
+        raise ValueError(f"its shard {min(absent)} is not beside it")
+    return [location.parent / name for name in sorted(names)]
+
+
+def _datasets(file: Any, where: Location) -> list[tuple[Keys, object]]:
+    values: list[tuple[Keys, object]] = []
+
+    def add(name: str, node: Any) -> None:
+        if not isinstance(node, h5py.Dataset):
+            return
+        if node.external or node.is_virtual:
+            raise UnsupportedError(f"{where} keeps {name!a} in another file, which is not read")
+        if node.nbytes > node.id.get_storage_size() * (_BEST_COMPRESSION if node.chunks else 1):
+            raise ValueError(f"{name} is larger than its data")
+        if node.dtype.kind in "OS":
+            values.append((keys_of(name), np.array(node[()], object).tolist()))
+        else:
+            values.append((keys_of(name), _Dataset(node, f"{where}, at {name!a},")))
+
+    # It follows no link to another file.
+    file.visititems(add)
+    return values
+
+
+class _Dataset(Array):
+    def __init__(self, node: Any, where: str) -> None:
+        is_bfloat16 = node.attrs.get("dtype") == "bfloat16"
+        super().__init__(node.shape, np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else node.dtype)
+        self._node, self._where = node, where
+
+    def get(self, box: Box) -> NDArray[Any]:
+        with _reading(self._where):
+            return np.asarray(self._node[box.slices()]).view(self.dtype)

@@ -1,0 +1,23 @@
+"""Arranges the `/`-joined names of a foreign file as a tree."""
+
+from collections.abc import Iterable
+
+from relume import CorruptError
+from relume.plugin import Keys, spell
+
+
+def tree_of(values: Iterable[tuple[Keys, object]], where: object) -> dict[object, object]:
+    """Nest values. Beside an array `w`, the name `w/Adam` becomes `w.Adam`."""
+    root: dict[object, object] = {}
+    for keys, value in sorted(values, key=lambda pair: len(pair[0])):
+        node, rest = root, list(keys)
+        while len(rest) > 1:
+            child = node.setdefault(rest[0], {})
+            if isinstance(child, dict):
+                node, rest = child, rest[1:]
+            else:
+                rest[:2] = [f"{rest[0]}.{rest[1]}"]
+        if rest[0] in node:
+            raise CorruptError(f"{where} gives two values the name {spell(keys)}")
+        node[rest[0]] = value
+    return root

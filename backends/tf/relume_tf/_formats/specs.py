@@ -1,0 +1,78 @@
+"""Declares the file formats of TensorFlow and Keras. It imports neither."""
+
+import re
+
+from relume.plugin import FormatSpec, Location
+
+HDF5 = b"\x89HDF\r\n\x1a\n"
+KERAS_WEIGHTS = "model.weights.h5"
+
+_TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_DATA_FILE = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
+
+
+def prefixes(location: Location) -> list[Location]:
+    """Give the TensorFlow checkpoints that a prefix, one of its files, or a folder stands for."""
+    if "saved_model.pb" in location.names:
+        return _prefixes_in(location / "variables")
+    if location.names:
+        return _prefixes_in(location)
+    name = location.name
+    if location.size() is not None:
+        data = _DATA_FILE.fullmatch(name)
+        if not data and not name.endswith(".index"):
+            return []
+        name = data[1] if data else name.removesuffix(".index")
+    # Looking first for the usual names spares most paths a listing of their parent.
+    usual = (".index", ".data-00000-of-00001")
+    if all((location.parent / f"{name}{suffix}").size() is None for suffix in usual):
+        return []
+    return [prefix for prefix in _prefixes_in(location.parent) if prefix.name == name]
+
+
+def _prefixes_in(folder: Location) -> list[Location]:
+    stems = {found[1] for name in folder.names if (found := _DATA_FILE.fullmatch(name))}
+    for name in folder.names:
+        stem = name.removesuffix(".index")
+        if stem != name and stem not in stems and _is_table(folder / name):
+            stems.add(stem)
+    return [folder / stem for stem in sorted(stems)]
+
+
+def _is_table(file: Location) -> bool:
+    size = file.size() or 0
+    return size >= len(_TABLE_MAGIC) and file.read(size - len(_TABLE_MAGIC)) == _TABLE_MAGIC
+
+
+def _is_tf(location: Location) -> int:
+    # A folder of published weights may hold other formats too, which need no TensorFlow.
+    return 30 * bool(prefixes(location))
+
+
+def _is_keras(location: Location) -> int:
+    if location.names:
+        return 30 * (KERAS_WEIGHTS in location.names and "config.json" in location.names)
+    head = location.head
+    if head.startswith(b"PK"):
+        return 80 * (b"keras_version" in head or b"metadata.json" in head[:64])
+    return 80 * (head.startswith(HDF5) or (b'"weight_map"' in head and b".weights.h5" in head))
+
+
+FORMATS = (
+    FormatSpec(
+        name="tf",
+        factory="relume_tf._formats.tf.format:TensorFlowFormat",
+        capabilities=frozenset({"write", "contract", "checksums"}),
+        requires=("tensorflow",),
+        extra="relume[tf]",
+        recognise=_is_tf,
+    ),
+    FormatSpec(
+        name="keras",
+        factory="relume_tf._formats.keras:KerasFormat",
+        requires=("h5py",),
+        extra="relume[tf]",
+        recognise=_is_keras,
+        kit="relume_tf._kit:KerasFileKit",
+    ),
+)

@@ -1,0 +1,121 @@
+"""Keras layers and models, `tf.Module`s, and whatever else holds variables in its attributes."""
+
+from typing import Any
+
+from relume import ContractError
+from relume.plugin import Branch, Fields, Keys, Scope, dig, materialise, nest
+from relume_tf import _private
+from relume_tf._framework.foreign import foreign_content
+from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
+from relume_tf._framework.structure import Part, parts_of
+from relume_tf._framework.variables import Role, VariableArray, variable_content
+
+
+def describe_model(model: Any) -> Branch:
+    parts: list[Part] = []
+
+    def content(scope: Scope) -> Fields:
+        parts[:] = parts_of(model)
+        _check_built(model, parts, scope)
+        values = _values(parts, scope)
+        if type(scope.saved) is dict:
+            return foreign_content(model, parts, values, scope)
+        return nest(values)
+
+    def rebuild(_: object) -> object:
+        for part in parts:
+            # It computes with constants that it takes from its variables.
+            if is_a(part.value, "Normalization") and part.value.built:
+                part.value.finalize_state()
+        return model
+
+    return Branch(content, rebuild)
+
+
+def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
+    layers = [part.value for part in parts if part.kind is Kind.LAYER]
+    parameters = {id(v) for layer in layers for v in _private.own_variables(layer)[0]}
+    held = [part for part in parts if part.kind is Kind.VARIABLE and part.model is not None]
+    models = {id(part.model): part.model for part in held}
+    training = {id(v) for model in models.values() for v in model.trainable_variables}
+    values: dict[Keys, Any] = {}
+    for keys, value, kind, model in parts:
+        if kind is Kind.VARIABLE:
+            trainable = bool(value.trainable) and (
+                model is None or id(value) in training or _is_untracked(value, model, parameters)
+            )
+            role: Role = "parameter" if trainable or id(value) in parameters else "buffer"
+            values[keys] = variable_content(value, role, trainable, scope, dig(scope.saved, keys))
+            if isinstance(values[keys], VariableArray):
+                values[keys].model = model
+        elif kind is Kind.LAYER:
+            values |= {(*keys, name): state for name, state in _other_state(value).items()}
+            if not scope.restoring:
+                _warn_of_losses(value, scope)
+        elif kind in (Kind.OPTIMIZER, Kind.RESOURCE):
+            values[keys] = value
+    return values
+
+
+def _is_untracked(variable: Any, model: Any, parameters: set[int]) -> bool:
+    """Say whether the model has no view on a variable, as Keras 3 has none on a `tf.Variable`."""
+    return id(variable) not in parameters and is_from(model, "keras") != is_from(variable, "keras")
+
+
+def _other_state(layer: Any) -> dict[str, object]:
+    """Give what a layer learns outside its variables."""
+    if is_a(layer, "IndexLookup"):
+        return {"vocabulary": Branch(lambda _: _vocabulary(layer), lambda v: _adopt(layer, v))}
+    if is_a(layer, "Discretization") and is_from(layer, "keras"):
+        bins = Branch(
+            lambda _: layer.bin_boundaries and [float(edge) for edge in layer.bin_boundaries],
+            lambda edges: setattr(layer, "bin_boundaries", edges),
+        )
+        return {"bin_boundaries": bins}
+    if is_a(layer, "TorchModuleWrapper"):
+        return {"buffers": Fields(layer.module.named_buffers())}
+    return {}
+
+
+def _vocabulary(layer: Any) -> dict[str, list[Any]]:
+    tokens = layer.get_vocabulary(include_special_tokens=False)
+    state = {"tokens": [token.item() if hasattr(token, "item") else token for token in tokens]}
+    if layer.output_mode == "tf_idf" and tokens:
+        state["idf"] = layer.idf_weights.numpy()[-len(tokens) :].tolist()
+    return state
+
+
+def _adopt(layer: Any, state: dict[str, list[Any]]) -> None:
+    if state["tokens"] and state != _vocabulary(layer):
+        layer.set_vocabulary(state["tokens"], idf_weights=state.get("idf"))
+
+
+def _warn_of_losses(layer: Any, scope: Scope) -> None:
+    for name in ("save_own_variables", "save_assets"):
+        method = getattr(type(layer), name, None)
+        if method and not method.__module__.startswith(("keras.", "tf_keras.")):
+            scope.warn(
+                f"{type(layer).__name__}.{name} is not called; whatever it stores beyond "
+                "variables must be an item of its own"
+            )
+    optimizer = getattr(layer, "optimizer", None) if is_a(layer, "Model") else None
+    if kind_of(optimizer) and _private.has_stepped(optimizer):
+        scope.expect(
+            optimizer,
+            "the model's optimizer has taken steps, and is not saved with it; to resume training, "
+            "add model.optimizer to the state",
+        )
+
+
+def _check_built(model: Any, parts: list[Part], scope: Scope) -> None:
+    if kind_of(model) is not Kind.LAYER or model.built:
+        return
+    variables = sum(part.kind is Kind.VARIABLE for part in parts)
+    if variables == sum(is_a(part.value, "SeedGenerator") for part in parts):
+        leaves: list[object] = []
+        materialise(scope.saved, leaves.append)
+        if len(leaves) > variables:
+            raise ContractError(
+                "it is not built, so it has no variables to fill; give it an Input, or call it on "
+                "a batch first"
+            )

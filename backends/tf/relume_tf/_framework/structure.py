@@ -1,0 +1,132 @@
+"""Names each part of a model by the attributes and list positions that lead to it.
+
+Keras's own names and orders will not do: `variable.path` depends on how many layers the process has
+made, and a variable's place in `model.weights` depends on what is frozen.
+"""
+
+import dataclasses
+import re
+from collections import Counter, UserList, deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from relume import UnsupportedError
+from relume.plugin import Keys
+from relume_tf import _private
+from relume_tf._framework.kinds import Kind, is_a, kind_of
+from relume_tf._names import tidy
+
+_AUTOMATIC_NAME = re.compile(r"variable(?:_(\d+))?", re.IGNORECASE)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, Mapping)
+
+
+class Part(NamedTuple):
+    keys: Keys
+    value: Any
+    kind: Kind
+    model: Any
+    """The outermost Keras layer on the way here."""
+
+
+def parts_of(root: object) -> list[Part]:
+    """List the layers, variables and other stateful things, under each name that they have."""
+    walk = _Walk()
+    walk.visit(root, (), None)
+    return walk.parts
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self._firsts: list[Part] = []
+        self._seen: dict[int, tuple[int, list[Part]]] = {}
+        """For each object, the depth of its first name, and the parts first found through it."""
+        self._open: set[int] = set()
+
+    def visit(self, value: Any, keys: Keys, model: Any) -> None:
+        kind = kind_of(value)
+        if kind is None:
+            self._visit_container(value, keys, model)
+        elif id(value) in self._seen:
+            # An object that is still open has no parts on record, which ends a cycle.
+            depth, parts = self._seen[id(value)]
+            self.parts += [part._replace(keys=keys + part.keys[depth:]) for part in parts]
+        else:
+            self._seen[id(value)], start = (len(keys), []), len(self._firsts)
+            model = value if model is None and kind is Kind.LAYER else model
+            self.parts.append(Part(keys, value, kind, model))
+            self._firsts.append(self.parts[-1])
+            # A lookup layer's vocabulary stands for its tables and counters.
+            if kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER) and not is_a(value, "IndexLookup"):
+                self._visit_members(value, kind, keys, model)
+            self._seen[id(value)] = len(keys), self._firsts[start:]
+
+    def _visit_container(self, value: Any, keys: Keys, model: Any) -> None:
+        if id(value) in self._open:
+            return
+        self._open.add(id(value))
+        if isinstance(value, set | frozenset):
+            if any(kind_of(item) for item in value):
+                raise UnsupportedError(f"its set {keys[-1]!r} has no stable order; use a list")
+        else:
+            for key, child in _children(value):
+                if _may_hold_state(child):
+                    name = key if type(key) in (str, int) else str(key)
+                    self.visit(child, (*keys, name), model)
+        self._open.remove(id(value))
+
+    def _visit_members(self, owner: Any, kind: Kind, keys: Keys, model: Any) -> None:
+        members = {name: v for name, v in _private.attributes(owner) if _may_hold_state(v)}
+        if is_a(owner, "Model"):
+            members.pop("optimizer", None)
+            if _private.is_graph(owner):
+                members["layers"] = owner.layers
+        for name, member in zip(tidy([*members]), members.values(), strict=True):
+            self.visit(member, (*keys, name), model)
+        if kind is Kind.LAYER:
+            unnamed = [part for part in _private.own_parts(owner) if id(part) not in self._seen]
+            for index, part in enumerate(p for p in unnamed if not is_a(p, "InputLayer")):
+                self.visit(part, (*keys, "unnamed_layers", index), model)
+            lists = _private.own_variables(owner)
+        else:
+            lists = ([], owner.variables if kind is Kind.METRIC else [])
+        left = [[v for v in variables if id(v) not in self._seen] for variables in lists]
+        for key, variable in _name_variables(*left):
+            self.visit(variable, (*keys, "weights", key), model)
+
+
+def _may_hold_state(value: object) -> bool:
+    if isinstance(value, _COLLECTIONS):
+        return bool(value)
+    return kind_of(value) is not None or _is_record(value)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+
+
+def _children(container: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, _COLLECTIONS):
+        return enumerate(container)
+    if isinstance(container, SimpleNamespace):
+        return vars(container).items()
+    return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
+
+
+def _name_variables(trained: list[Any], others: list[Any]) -> Iterator[tuple[str | int, Any]]:
+    """Give keys to variables that `add_weight` made and no attribute holds."""
+    variables = [v for v in (*trained, *others) if kind_of(v) is Kind.VARIABLE]
+    numbered: list[tuple[int, Any]] = []
+    counts: Counter[str] = Counter()
+    for variable in variables:
+        name = variable.name.rpartition("/")[2].partition(":")[0]
+        if automatic := _AUTOMATIC_NAME.fullmatch(name):
+            numbered.append((int(automatic[1] or 0), variable))
+        else:
+            yield f"{name}#{counts[name]}" if counts[name] else name, variable
+            counts[name] += 1
+    # The numbers differ from one build to the next, but their order is that of creation.
+    yield from enumerate(variable for _, variable in sorted(numbered, key=lambda pair: pair[0]))
