@@ -41,7 +41,7 @@ def launch(size, function, *arguments):
     context.set_forkserver_preload(
         [
             "pytest",
-            "relume_torch._framework",
+            "relume_torch._framework.framework",
             "torch._dynamo",
             "torch.distributed.fsdp",
             "torch.distributed.optim",

@@ -24,9 +24,9 @@ _COUNT_BYTES = 4
 _NOTHING = b"\xff" * _COUNT_BYTES
 
 
-class Distributed:
+class TorchEngine:
     def __init__(self) -> None:
-        self._mailboxes: WeakKeyDictionary[object, dict[str, _StoreMailbox]] = WeakKeyDictionary()
+        self._mailboxes: WeakKeyDictionary[object, dict[str, TorchMailbox]] = WeakKeyDictionary()
 
     def connect(self, native: object | None, timeout: float) -> Group | None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -48,7 +48,7 @@ class Distributed:
         assert native is not None
         store = dist.PrefixStore(f"relume/{name}", native.get_group_store())  # type: ignore[attr-defined]
         known = self._mailboxes.setdefault(native, {})
-        return known.setdefault(name, _StoreMailbox(store, rank, size)).group(timeout)
+        return known.setdefault(name, TorchMailbox(store, rank, size)).group(timeout)
 
 
 def _outsider() -> GroupError:
@@ -57,7 +57,7 @@ def _outsider() -> GroupError:
     )
 
 
-class _StoreMailbox(Mailbox):
+class TorchMailbox(Mailbox):
     """It polls: a blocking call would hold the store's one connection against other threads."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
@@ -158,7 +158,7 @@ class _StoreMailbox(Mailbox):
 
 @dataclass
 class _IntroducedGroup:
-    mailbox: _StoreMailbox
+    mailbox: TorchMailbox
     inner: Group
     rank: int
     size: int

@@ -34,7 +34,7 @@ def _tensor(values: NDArray[Any]) -> torch.Tensor:
     return torch.frombuffer(bytearray(values.tobytes()), dtype=dtype).reshape(values.shape)
 
 
-class Kit:
+class TorchKit:
     dtypes = tuple(_AS_NUMPY.values())
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ class Kit:
         return self.values(torch.rand(3))
 
 
-class GroupKit:
+class TorchGroupKit:
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         names = [name for _, name in socket.if_nameindex()]
         os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in names if name.startswith("lo"))

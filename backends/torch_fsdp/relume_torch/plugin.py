@@ -1,25 +1,25 @@
 """Declares the roles of this backend."""
 
 from relume.plugin import Backend, FrameworkSpec, GroupSpec, hookimpl
-from relume_torch._formats import FORMATS
+from relume_torch._formats.specs import FORMATS
 
 
 @hookimpl
 def relume_backend() -> Backend:
     framework = FrameworkSpec(
         name="torch",
-        factory="relume_torch._framework:Torch",
+        factory="relume_torch._framework.framework:TorchFramework",
         capabilities=frozenset({"trainable", "ties", "sharding", "abstract", "random"}),
         requires=("torch",),
         extra="relume[torch]",
         modules=("torch", "relume_torch"),
-        kit="relume_torch._kit:Kit",
+        kit="relume_torch._kit:TorchKit",
     )
     group = GroupSpec(
         name="torch",
-        factory="relume_torch._group:Distributed",
+        factory="relume_torch._group:TorchEngine",
         requires=("torch",),
         extra="relume[torch]",
-        kit="relume_torch._kit:GroupKit",
+        kit="relume_torch._kit:TorchGroupKit",
     )
     return Backend(api=1, frameworks=(framework,), formats=FORMATS, groups=(group,))

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import relume
 from relume_torch import Gradients
-from relume_torch._group import Distributed
+from relume_torch._group import TorchEngine
 from torch_support import bits, launch
 
 
 def messages():
-    rank, group = dist.get_rank(), Distributed().connect(None, 200)
+    rank, group = dist.get_rank(), TorchEngine().connect(None, 200)
     large = [bytes([r + 1]) * (9 << 20) + b"end" for r in range(2)]
     assert group.all_gather("large", large[rank]) == large
     for odd in (b"", b"\xff" * 4):
@@ -43,9 +43,9 @@ def messages():
         dist.barrier()
         if rank == 1 and life == b"second":
             with pytest.raises(relume.GroupError, match="rank 0 did not"):
-                Distributed().connect(None, 0.2).all_gather("life", b"alone")
+                TorchEngine().connect(None, 0.2).all_gather("life", b"alone")
         dist.barrier()
-        assert Distributed().connect(None, 200).all_gather("life", life) == [life, life]
+        assert TorchEngine().connect(None, 200).all_gather("life", life) == [life, life]
     return True
 
 

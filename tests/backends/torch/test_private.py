@@ -12,21 +12,28 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-from relume_torch import _private, _private_sharding
+from relume_torch._private import fsdp2
+from relume_torch._private.modules import (
+    EXTRA_STATE,
+    WRAPPERS,
+    customises_loading,
+    customises_saving,
+)
+from relume_torch._private.optimizers import inner_schedulers
 from torch_support import launch
 
 
-@pytest.mark.parametrize(("module", "name", "attribute"), _private.WRAPPERS)
+@pytest.mark.parametrize(("module", "name", "attribute"), WRAPPERS)
 def test_each_wrapper_is_where_it_was(module, name, attribute):
     assert f"self.{attribute} = " in inspect.getsource(getattr(import_module(module), name))
 
 
 def test_single_process_attributes():
-    assert nn.modules.module._EXTRA_STATE_KEY_SUFFIX == _private.EXTRA_STATE
-    assert not _private.customises_loading(nn.BatchNorm2d(1))
+    assert nn.modules.module._EXTRA_STATE_KEY_SUFFIX == EXTRA_STATE
+    assert not customises_loading(nn.BatchNorm2d(1))
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     inner = [torch.optim.lr_scheduler.ConstantLR(optimizer)]
-    assert [*_private.inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler(inner))] == inner
+    assert [*inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler(inner))] == inner
     for backend in (torch.cuda, torch.xpu):
         assert '"seed"' in inspect.getsource(backend._lazy_call)
     assert hasattr(
@@ -37,8 +44,8 @@ def test_single_process_attributes():
 
 def sharded_attributes():
     model = fully_shard(nn.Linear(3, 3), mesh=init_device_mesh("cpu", (2,)))
-    (hiding, _), _ = _private_sharding.hidings(model).values(), model(torch.ones(3))
-    assert _private_sharding.is_fully_sharded(model) and not _private.customises_saving(model)
+    (hiding, _), _ = fsdp2.unsharded_gradients(model).values(), model(torch.ones(3))
+    assert fsdp2.is_fully_sharded(model) and not customises_saving(model)
     assert hiding.record._unsharded_param is model.weight
     assert hiding.record.mesh_info.shard_mesh_size == 2
 

@@ -1,0 +1,160 @@
+"""Reads any folder of `torch.distributed.checkpoint` by chunks, and runs none of its pickles."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import CorruptError, UnsupportedError
+from relume.foreign import Call, Span, SpanArray, Unpickler, file_in, parsing
+from relume.plugin import Array, Box, Location, tiles
+from relume_torch._formats.specs import DCP_METADATA
+from relume_torch._formats.torch.archive import TensorArchives, read_archive
+from relume_torch._formats.torch.rules import RULES, dtype_named
+
+_FILES_KEPT_OPEN = 64
+
+
+class _Place(msgspec.Struct):
+    relative_path: str
+    offset: int
+    length: int
+    transform_descriptors: list[str] | None = None
+
+
+class _Chunk(msgspec.Struct):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class _Item(msgspec.Struct):
+    """A tensor, or with no size any other value."""
+
+    size: tuple[int, ...] | None = None
+    chunks: list[_Chunk] = []
+    properties: dict[str, Any] = {}
+
+
+class _Metadata(msgspec.Struct):
+    state_dict_metadata: dict[str, _Item]
+    storage_data: dict[Any, _Place]
+    planner_data: Any = None
+    storage_meta: dict[str, Any] | None = None
+
+
+def _index(call: Call, unpickler: Unpickler) -> object:
+    state = unpickler.read(call.state)
+    return state["fqn"], state.get("offset")
+
+
+class DcpFolder:
+    def __init__(self, folder: Location) -> None:
+        self.where = where = folder / DCP_METADATA
+        self.file = lru_cache(_FILES_KEPT_OPEN)(
+            lambda name: Span.open(file_in(folder, name, where))
+        )
+        self._tensors = TensorArchives()
+        rules = RULES | {"torch.distributed.checkpoint.metadata:MetadataIndex": _index}
+        with parsing(where):
+            tree = Unpickler(Span.open(where), rules).load()
+            self.metadata = msgspec.convert(tree, _Metadata)
+            # A file that is missing or cut short shows now, before any target has changed.
+            for place in sorted(self.metadata.storage_data.values(), key=lambda p: p.relative_path):
+                self._span(place)
+
+    def _span(self, place: _Place) -> Span:
+        if place.transform_descriptors:
+            raise UnsupportedError(
+                f"{self.where} needs the extensions {place.transform_descriptors!a}; load it with "
+                "DCP, and save it without them"
+            )
+        file = self.file(place.relative_path)
+        with parsing(file.where):
+            return file.part(place.offset, place.length)
+
+    def _value(self, name: str, *, trust: bool) -> Any:
+        span = self._span(self.metadata.storage_data[name, None])
+        return read_archive(span, trust=trust).tree
+
+    def tensor(self, name: str) -> "ChunkedArray":
+        item = self.metadata.state_dict_metadata[name]
+        properties = item.properties
+        dtype = dtype_named(properties.get("dtype") or properties["state"][0], self.where)
+        shape = item.size or ()
+        chunks = [Box(chunk.offsets, chunk.sizes) for chunk in item.chunks if 0 not in chunk.sizes]
+        for chunk in chunks:
+            if chunk.size * dtype.itemsize > self.metadata.storage_data[name, chunk.offset].length:
+                raise ValueError(f"a chunk of {name!r} is larger than its data")
+        rows = np.array(chunks, np.int64).reshape(len(chunks), 2, len(shape))
+        if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 2**56:
+            raise ValueError(f"{name!r} has an impossible shape")
+        if 0 not in shape and not tiles(shape, rows[:, 0], rows[:, 1]):
+            raise ValueError(f"the chunks of {name!r} overlap or leave a hole")
+        return ChunkedArray(shape, dtype, chunks, lambda box: self._chunk(name, box, dtype))
+
+    def _chunk(self, name: str, box: Box, dtype: np.dtype[Any]) -> SpanArray:
+        span = self._span(self.metadata.storage_data[name, box.offset])
+        array = self._tensors.read(span, (box.shape, dtype))
+        if type(array) is not SpanArray or (array.shape, array.dtype) != (box.shape, dtype):
+            raise CorruptError(f"a chunk of {name!a} is not what {self.where} says that it is")
+        return array
+
+    def tree(self, *, trust: bool) -> dict[Any, Any]:
+        """Nest the items as they were before DCP flattened them."""
+        paths, root = self.metadata.planner_data, dict[Any, Any]()
+        with parsing(self.where):
+            for name, item in self.metadata.state_dict_metadata.items():
+                *parents, last = paths.get(name, [name]) if isinstance(paths, dict) else [name]
+                if len(parents) > 100:
+                    raise ValueError("it is nested over 100 levels deep")
+                node = root
+                for key in parents:
+                    node = node.setdefault(key, _Nest())
+                if last in node:
+                    raise ValueError(f"it holds {name!r} twice")
+                is_tensor = item.size is not None
+                node[last] = self.tensor(name) if is_tensor else self._value(name, trust=trust)
+        return {key: _with_lists(child) for key, child in root.items()}
+
+    def close(self) -> None:
+        self.file.cache_clear()
+
+
+class _Nest(dict[Any, Any]):
+    """A container that DCP flattened. Its keys are numbers only if it was a list."""
+
+
+def _with_lists(node: Any) -> Any:
+    if type(node) is not _Nest:
+        return node
+    children = {key: _with_lists(child) for key, child in node.items()}
+    is_list = children.keys() == set(range(len(children)))
+    return [children[index] for index in range(len(children))] if is_list else children
+
+
+class ChunkedArray(Array):
+    framework = "torch"
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        chunks: list[Box],
+        open_chunk: Callable[[Box], SpanArray],
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._chunks, self._open_chunk = chunks, open_chunk
+
+    def get(self, box: Box) -> NDArray[Any]:
+        self.fill(box, out := np.empty(box.shape, self.dtype))
+        return out
+
+    def fill(self, box: Box, out: NDArray[Any]) -> None:
+        for chunk in self._chunks:
+            if (shared := chunk.intersect(box)) is not None:
+                inside = tuple(a - b for a, b in zip(shared.offset, chunk.offset, strict=True))
+                self._open_chunk(chunk).fill(Box(inside, shared.shape), out[shared.slices(box)])

@@ -1,0 +1,54 @@
+"""Declares the file formats of torch. It imports no framework."""
+
+import re
+
+from relume.plugin import FormatSpec, Location
+
+ZIP = b"PK\x03\x04"
+INDEX_SUFFIX = ".bin.index.json"
+DCP_METADATA = ".metadata"
+
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_HUGGING_FACE_NAMES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
+_RECORD = re.compile(rb"/(data\.pkl|data/\d+|\.format_version|byteorder)")
+
+
+def main_file(folder: Location) -> str | None:
+    """Name the file that stands for a Hugging Face folder, if there is exactly one."""
+    names = [n for n in folder.names if n in _HUGGING_FACE_NAMES or n.endswith(INDEX_SUFFIX)]
+    return names[0] if len(names) == 1 else None
+
+
+def _is_torch(location: Location) -> int:
+    if location.names:
+        # Such a folder often has the same weights as safetensors too, and those are preferred.
+        return 40 * bool(main_file(location))
+    head = location.head
+    if location.name.endswith(INDEX_SUFFIX):
+        return 60 * (b"{" in head)
+    return 70 * bool(_LEGACY_MAGIC in head[:32] or (head[:2] == ZIP[:2] and _RECORD.search(head)))
+
+
+def _is_dcp(location: Location) -> int:
+    if any(name.endswith(".distcp") for name in location.names):
+        return 90
+    return 90 * (DCP_METADATA in location.names and b"torch." in (location / DCP_METADATA).head)
+
+
+FORMATS: tuple[FormatSpec, ...] = (
+    FormatSpec(
+        name="torch",
+        factory="relume_torch._formats.torch.format:TorchFormat",
+        capabilities=frozenset({"write", "overwrite", "checksums", "remote"}),
+        recognise=_is_torch,
+        suffixes=(".pt", ".pth"),
+    ),
+    FormatSpec(
+        name="dcp",
+        factory="relume_torch._formats.dcp.format:DcpFormat",
+        capabilities=frozenset({"write", "contract", "checksums"}),
+        requires=("torch",),
+        extra="relume[torch]",
+        recognise=_is_dcp,
+    ),
+)

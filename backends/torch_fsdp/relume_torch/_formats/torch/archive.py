@@ -1,0 +1,167 @@
+"""Reads what `torch.save` writes, in its zip layout and in the one before it, by position."""
+
+import struct
+from collections.abc import Callable
+from copy import copy
+from typing import Any, NamedTuple
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+
+from relume import UnsupportedError
+from relume.foreign import Span, SpanArray, Unpickler, parsing
+from relume_torch._formats.specs import ZIP
+from relume_torch._formats.torch.rules import RULES, dtype_named, with_state_dicts
+
+MANIFEST = "relume.json"
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DESCRIPTOR = struct.Struct("<4sI")
+"""What torch writes straight after a record: a signature, and the CRC."""
+
+
+class Archive(NamedTuple):
+    tree: Any
+    manifest: bytes | None
+    has_checksums: bool
+    lone_start: int | None = None
+    """If it is one tensor whose data follows all that describes it, where that data starts."""
+
+
+class TensorArchives:
+    """Reads archives of one tensor each. Those that differ only in their data are parsed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[bytes, int, SpanArray]] = {}
+
+    def read(self, file: Span, kind: object) -> Any:
+        """`kind` is anything that is likely to be equal for such archives."""
+        if known := self._known.get(key := (kind, file.size)):
+            head, size, model = known
+            if file.part(0, len(head)).read() == head:
+                after = file.part(len(head) + size, _DESCRIPTOR.size)
+                signature, crc = _DESCRIPTOR.unpack(after.read())
+                if signature == b"PK\x07\x08":
+                    array = copy(model)
+                    array.span = file.part(len(head), size, crc=crc or None)
+                    return array
+        archive = read_archive(file, trust=False)
+        if archive.lone_start is not None:
+            model = copy(archive.tree)
+            # A span would hold its file open.
+            del model.span
+            model.storage = None
+            self._known[key] = (
+                file.part(0, archive.lone_start).read(),
+                archive.tree.span.size,
+                model,
+            )
+        return archive.tree
+
+
+def read_archive(file: Span, *, trust: bool) -> Archive:
+    """Give the saved object, with an `Array` that is yet to be read for each tensor."""
+
+    def for_real() -> object:
+        import torch
+
+        return torch.load(file.stream(), map_location="cpu", weights_only=False)
+
+    with parsing(file.where):
+        read = _read_zip if file.part(0, 2).read() == ZIP[:2] else _read_legacy
+        archive = read(file, for_real if trust else None)
+        return archive._replace(tree=with_state_dicts(archive.tree))
+
+
+def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
+    try:
+        archive = ZipFile(file.stream())
+    except BadZipFile as error:
+        raise ValueError("it is cut short, or the list at the end of its zip is broken") from error
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    records: dict[str, Span] = {}
+    starts: dict[str, int] = {}
+
+    def record(name: str) -> Span:
+        if name not in entries:
+            raise ValueError(f"it lacks the record {name!r}")
+        if name in records:
+            return records[name]
+        entry = entries[name]
+        if entry.compress_type == ZIP_DEFLATED:
+            return records.setdefault(name, Span.spool(archive.open(entry), file.where))
+        header = file.part(entry.header_offset, _LOCAL_HEADER.size)
+        signature, *lengths = _LOCAL_HEADER.unpack(header.read())
+        if signature != ZIP or entry.compress_type != ZIP_STORED:
+            raise ValueError(f"the header of the record {name!r} is malformed")
+        start = starts[name] = entry.header_offset + header.size + sum(lengths)
+        # torch can be told to leave the CRCs out, and it then writes zeros.
+        return records.setdefault(name, file.part(start, entry.file_size, crc=entry.CRC or None))
+
+    def storage(saved_id: Any) -> SpanArray:
+        _, kind, key, _device, count = saved_id
+        return _storage(record(f"data/{key}"), kind, count)
+
+    if "byteorder" in entries and record("byteorder").read() != b"little":
+        raise _big_endian(file)
+    tree = Unpickler(record("data.pkl"), RULES, storage).load(trusted)
+    # The comment makes a damaged name of the manifest's record an error.
+    is_own = MANIFEST in entries or archive.comment == MANIFEST.encode()
+    manifest = record(MANIFEST).read() if is_own else None
+    last = max(records, key=lambda name: entries[name].header_offset)
+    is_lone = type(tree) is SpanArray and tree.span is records[last]
+    return Archive(
+        tree, manifest, bool(entries["data.pkl"].CRC), starts.get(last) if is_lone else None
+    )
+
+
+def _read_legacy(file: Span, trusted: Callable[[], object] | None) -> Archive:
+    """There are five pickles, of which the last lists the storages that then follow."""
+    parts, rest = [], file
+    for _ in range(5):
+        size = Unpickler(rest).size
+        parts.append(rest.part(0, size))
+        rest = rest.part(size, rest.size - size)
+    _, _, system, body, listing = parts
+    if not Unpickler(system).load()["little_endian"]:
+        raise _big_endian(file)
+
+    # Where a storage starts depends on the dtypes of all before it, which only the body knows.
+    widths = {}
+
+    def note_width(saved_id: Any) -> None:
+        if saved_id[0] == "storage":
+            widths[saved_id[2]] = dtype_named(saved_id[1], file.where).itemsize
+
+    try:
+        Unpickler(body, None, note_width).load()
+    except UnsupportedError:
+        if not trusted:
+            raise
+        return Archive(trusted(), None, False)
+    spans, start = {}, 0
+    for key in Unpickler(listing).load():
+        count = int.from_bytes(rest.part(start, 8).read(), "little")
+        spans[key] = rest.part(start + 8, count * widths[key])
+        start += 8 + spans[key].size
+
+    def storage(saved_id: Any) -> object:
+        if saved_id[0] == "module":
+            return saved_id[1]
+        _, kind, key, _device, count, view = saved_id
+        if view is not None:
+            _, offset, count = view
+            width = widths[key]
+            return _storage(spans[key].part(int(offset) * width, int(count) * width), kind, count)
+        return _storage(spans[key], kind, count)
+
+    return Archive(Unpickler(body, RULES, storage).load(trusted), None, False)
+
+
+def _storage(span: Span, kind: str, count: int) -> SpanArray:
+    array = SpanArray(span, (count,), dtype_named(kind, span.where))
+    if count * array.dtype.itemsize != span.size:
+        raise ValueError(f"a storage of {count:,} {array.dtype} has {span.size:,} bytes")
+    return array
+
+
+def _big_endian(file: Span) -> UnsupportedError:
+    return UnsupportedError(f"{file.where} is big-endian; load it with torch, and save it again")

@@ -1,0 +1,72 @@
+"""Turns a record into objects that torch saves, and that its default, safe load accepts."""
+
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from relume.plugin import Leaf, Record
+from relume_torch._formats.torch.rules import DTYPES
+
+_MAX_INT_BITS = 2000
+
+
+def has_dtype(leaf: Leaf) -> bool:
+    is_raw_bits = leaf.framework == "torch" and leaf.variant
+    return leaf.dtype.isnative and leaf.dtype.name in DTYPES and not is_raw_bits
+
+
+def tensors_of(record: Record) -> dict[Leaf, torch.Tensor]:
+    """Give each stored leaf as a tensor. One of a dtype that torch lacks appears as its bytes."""
+    tensors, addresses = {}, set()
+    for leaf in record.stored:
+        data = np.ascontiguousarray(leaf.read()).reshape(-1).view(np.uint8)
+        # torch refuses to save two dtypes at one address.
+        data = data.copy() if data.ctypes.data in addresses else data
+        addresses.add(data.ctypes.data)
+        dtype = getattr(torch, leaf.dtype.name) if has_dtype(leaf) else torch.uint8
+        shape = leaf.shape if has_dtype(leaf) else (*leaf.shape, leaf.dtype.itemsize)
+        # It warns of read-only memory, which saving does not write to.
+        with warnings.catch_warnings(action="ignore"):
+            flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+        tensors[leaf] = flat.reshape(shape)
+    return tensors
+
+
+def loadable(value: Any) -> Any:
+    """Give the nearest value that `weights_only` allows. The manifest keeps the exact one."""
+    kind = type(value)
+    if isinstance(value, dict):
+        items = {loadable(key): loadable(child) for key, child in value.items()}
+        return OrderedDict(items) if kind is OrderedDict else items
+    if kind in (list, deque, set, tuple, frozenset):
+        made = list if kind is deque else tuple if kind is frozenset else kind
+        return made(map(loadable, value))
+    if isinstance(value, np.generic) and type(value.item()) is not kind:
+        return loadable(value.item())
+    if kind is np.ndarray:
+        return loadable(value.tolist())
+    if kind is int and value.bit_length() > _MAX_INT_BITS:
+        return hex(value)
+    if kind in (bytes, bytearray):
+        return value or ""
+    is_known = value is None or kind in (bool, int, float, complex, str, torch.Tensor)
+    return value if is_known else str(value)
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """Bring out the `OSError` that torch buries under its own when a write fails."""
+    try:
+        yield
+    except BaseException as error:
+        causes = [error, *(cause for cause, _ in getattr(error, "failures", {}).values())]
+        for cause in causes:
+            if isinstance(cause, OSError | KeyboardInterrupt | MemoryError):
+                raise cause from None
+            causes += filter(None, [cause.__context__])
+        raise

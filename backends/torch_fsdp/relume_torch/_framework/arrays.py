@@ -1,0 +1,181 @@
+"""Tensors as arrays: read and filled in place on the host, and in bounded chunks elsewhere."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from operator import sub
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.autograd.graph import increment_version
+
+from relume import Leaf, UnsupportedError
+from relume.plugin import Array, Box
+from relume_torch._framework.dtypes import AS_NUMPY, dtype_of, variant_of
+from relume_torch._framework.layouts import Layout
+
+# torch keeps pinned blocks for reuse, so a request for a whole large tensor must not be pinned.
+_MAX_PINNED_BYTES = 32 << 20
+
+
+class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The memory from an address on. `Tensor.numpy` would forbid resizing a tensor ever after."""
+
+    __slots__ = ("owner",)
+
+
+def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor.untyped_storage()
+    strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
+    return np.ndarray(shape, dtype, memory, 0, strides)
+
+
+class _TorchArray(Array):
+    framework = "torch"
+
+    def objection(self, leaf: Leaf) -> str | None:
+        saved = variant_of(leaf)
+        if saved != self.variant and (saved or leaf.dtype != self.dtype):
+            saved, own = saved or leaf.dtype.name, self.variant or self.dtype.name
+            return f"the saved dtype is {saved!a}, and the target's is {own}; they do not convert"
+        return None
+
+
+class HostArray(_TorchArray):
+    """A dense tensor in host memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.value = tensor
+        self.shape = shape = tuple(tensor.shape)
+        self.dtype, self.variant = AS_NUMPY[tensor.dtype]
+        self.boxes = (Box((0,) * len(shape), shape),)
+        if 0 in shape:
+            self.storage = id(tensor)
+        elif tensor.untyped_storage().nbytes():
+            self.storage = (tensor.data_ptr(), shape, tensor.stride(), tensor.dtype)
+        else:
+            raise UnsupportedError("its memory has been freed; give the model that owns it")
+
+    def get(self, box: Box) -> NDArray[Any]:
+        whole = _host_view(self.value, self.shape, self.dtype)
+        return whole if box.shape == self.shape else whole[box.slices()]
+
+    buffer = get
+
+    def finish(self) -> object:
+        # Autograd and caches of derived weights do not see a write through NumPy.
+        increment_version(self.value)
+        return self.value
+
+    def like(self, leaf: Leaf) -> Array:
+        return PiecedArray(Layout(leaf.shape, self.value.device), dtype_of(leaf))
+
+
+class StagedArray(HostArray):
+    """A tensor whose values pass through host memory: on a device, or a conjugate view."""
+
+    staging = "chunks"
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self.storage = (self.storage, tensor.device, tensor.is_conj(), tensor.is_neg())
+        # Reads come from other threads, and must queue behind the caller's pending work.
+        self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        self._waiting: dict[Box, torch.Tensor] = {}
+
+    def _stage(self, box: Box) -> torch.Tensor:
+        pin = self.value.is_cuda and box.size * self.dtype.itemsize <= _MAX_PINNED_BYTES
+        return torch.empty(box.shape, dtype=self.value.dtype, device="cpu", pin_memory=pin)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        with ExitStack() as context:
+            if self._stream:
+                # A new thread's device is the first one, which may not be this rank's.
+                context.enter_context(torch.cuda.device(self._stream.device))
+                context.enter_context(torch.cuda.stream(self._stream))
+            host = self._stage(box).copy_(self.value.detach()[box.slices()])
+        return _host_view(host, box.shape, self.dtype)
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        self._waiting[box] = self._stage(box)
+        return _host_view(self._waiting[box], box.shape, self.dtype)
+
+    def put(self, box: Box, buffer: NDArray[Any]) -> None:
+        # A blocking copy, so that staging memory cannot pile up behind a busy device.
+        with torch.inference_mode(self.value.is_inference()):
+            self.value.detach()[box.slices()].copy_(self._waiting.pop(box))
+
+
+def local_array(tensor: torch.Tensor) -> HostArray:
+    direct = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return HostArray(tensor) if direct else StagedArray(tensor)
+
+
+class PiecedArray(_TorchArray):
+    """A tensor in any layout: `tensor`, or else one that is allocated when it is first filled.
+
+    `install` takes the filled tensor, and gives the restored object.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        tensor: torch.Tensor | None = None,
+        install: Callable[[torch.Tensor], object] | None = None,
+    ) -> None:
+        self.shape, self.boxes, self.distributed = layout.shape, layout.boxes, layout.distributed
+        self.dtype, self.variant = AS_NUMPY[dtype]
+        self.staging = "none" if layout.device.type == "cpu" else "chunks"
+        self._layout, self._native_dtype, self._install = layout, dtype, install
+        self._tensor = self.value = tensor
+        if tensor is not None:
+            self.storage = layout.memory_of(tensor)
+            self._pieces = [local_array(view) for view in layout.cut(tensor)]
+
+    def _made(self) -> torch.Tensor:
+        if self._tensor is None:
+            # An inference tensor could never be trained.
+            is_inferring = torch.is_inference_mode_enabled()
+            with torch.inference_mode(False) if is_inferring else nullcontext():
+                self._tensor = self._layout.allocate(self._native_dtype)
+            self._pieces = [local_array(view) for view in self._layout.cut(self._tensor)]
+        return self._tensor
+
+    def _locate(self, box: Box) -> tuple[HostArray, Box]:
+        if self.boxes[0] == box:
+            return self._pieces[0], self._pieces[0].boxes[0]
+        for own, piece in zip(self.boxes, self._pieces, strict=True):
+            if own.intersect(box):
+                return piece, Box(tuple(map(sub, box.offset, own.offset)), box.shape)
+        raise ValueError(f"this process does not hold {box}")
+
+    def get(self, box: Box) -> NDArray[Any]:
+        piece, part = self._locate(box)
+        return piece.get(part)
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        self._made()
+        piece, part = self._locate(box)
+        return piece.buffer(part)
+
+    def put(self, box: Box, buffer: NDArray[Any]) -> None:
+        piece, part = self._locate(box)
+        piece.put(part, buffer)
+
+    def finish(self) -> object:
+        tensor = self._made()
+        if tensor is self.value:
+            increment_version([tensor, *(piece.value for piece in self._pieces)])
+        return self._install(tensor) if self._install else tensor
+
+    def like(self, leaf: Leaf) -> Array:
+        return PiecedArray(self._layout.with_shape(leaf.shape), dtype_of(leaf))

@@ -1,0 +1,59 @@
+"""Hands each torch object to the module that describes its kind."""
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from relume import Leaf, UnsupportedError
+from relume.plugin import Array, Branch
+from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.dtypes import dtype_of
+from relume_torch._framework.gradients import describe_gradients
+from relume_torch._framework.layouts import Layout
+from relume_torch._framework.loaders import describe_loader
+from relume_torch._framework.models import describe_module
+from relume_torch._framework.optimizers import describe_optimizer
+from relume_torch._framework.random import describe_generator, describe_global
+from relume_torch._framework.schedulers import describe_scaler, describe_scheduler
+from relume_torch._framework.tensors import describe_tensor, is_instance
+from relume_torch._framework.values import describe_device, describe_dtype, describe_size
+from relume_torch._items import Gradients
+
+
+class TorchFramework:
+    def describe(self, value: object) -> Array | Branch | None:
+        match value:
+            case torch.Tensor():
+                return describe_tensor(value)
+            case nn.Module():
+                return describe_module(value)
+            case torch.optim.Optimizer():
+                return describe_optimizer(value)
+            case LRScheduler():
+                return describe_scheduler(value)
+            case torch.amp.GradScaler():
+                return describe_scaler(value)
+            case Gradients():
+                return describe_gradients(value)
+            case torch.Generator():
+                return describe_generator(value)
+            case torch.Size():
+                return describe_size(value)
+            case torch.dtype():
+                return describe_dtype(value)
+            case torch.device():
+                return describe_device(value)
+        if is_instance(value, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+            return describe_loader(value)
+        if isinstance(value, DataLoader) and not hasattr(value, "state_dict"):
+            raise UnsupportedError(
+                "a DataLoader does not know its position; use torchdata's StatefulDataLoader"
+            )
+        return None
+
+    def create(self, leaf: Leaf) -> Array:
+        return PiecedArray(Layout(leaf.shape, torch.get_default_device()), dtype_of(leaf))
+
+    def random_state(self) -> Branch:
+        return describe_global()

@@ -1,0 +1,154 @@
+"""Chooses how each kind of tensor is described, and refuses the kinds that cannot be captured."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from relume import Leaf, UnsupportedError
+from relume.plugin import Array, Box, Branch
+from relume_torch._framework.arrays import PiecedArray, local_array
+from relume_torch._framework.dtypes import AS_NUMPY
+from relume_torch._framework.layouts import Layout
+from relume_torch._framework.sparse import SPARSE_LAYOUTS, describe_sparse
+from relume_torch._private import dtensor
+from relume_torch._private.tensors import can_swap, hides_its_values, swap_in
+
+_ORDINARY = (torch.Tensor, nn.Parameter)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class whose module is slow to import, and so must be imported already."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return type(tensor) not in _ORDINARY and is_instance(
+        tensor, "torch.distributed.tensor", "DTensor"
+    )
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if is_dtensor(tensor):
+        from relume_torch._framework.mesh import MeshLayout
+
+        return MeshLayout.of(tensor)
+    return Layout(tensor.shape, tensor.device, tensor)
+
+
+def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
+    if tensor.layout in SPARSE_LAYOUTS:
+        return describe_sparse(tensor)
+    array = dense_array(tensor)
+    if isinstance(tensor, nn.Parameter):
+        array.role, array.trainable = "parameter", tensor.requires_grad
+    elif tensor.requires_grad and tensor.is_leaf:
+        # The converse does not hold: a detached tensor may well be a parameter's values.
+        array.trainable = True
+    return array
+
+
+def dense_array(tensor: torch.Tensor) -> Array:
+    local = tensor
+    if type(tensor) not in _ORDINARY:
+        if nn.parameter.is_lazy(tensor):
+            return lazy_array(tensor, (0,))
+        if is_dtensor(tensor):
+            local = dtensor.local_part(tensor)
+        if hides_its_values(local):
+            raise UnsupportedError(
+                f"it is a {type(local).__name__}, a tensor subclass whose values relume cannot "
+                "capture; give the model that owns it, or convert it to a plain tensor"
+            )
+    if local.dtype not in AS_NUMPY:
+        raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
+    if local.layout is not torch.strided or local.is_nested:
+        raise UnsupportedError("it is a nested or opaque tensor; save it as dense tensors")
+    if local.is_meta:
+        return _MetaArray(tensor)
+    if not local.is_contiguous() and _overlaps_itself(local):
+        if local is not tensor:
+            raise UnsupportedError("it is an expanded DTensor; make it contiguous")
+        # An expanded tensor cannot hold arbitrary values, so it is given memory of its own.
+        return CopiedArray(local_array(tensor), partial(_repoint, tensor))
+    if local is not tensor:
+        return PiecedArray(layout_of(tensor), tensor.dtype, tensor)
+    return local_array(tensor)
+
+
+def lazy_array(tensor: Any, shape: tuple[int, ...]) -> Array:
+    """Describe an uninitialised parameter or buffer, which takes the shape that it is given."""
+
+    def install(values: torch.Tensor) -> object:
+        tensor.materialize((0,), device=values.device)
+        return _repoint(tensor, values)
+
+    array = PiecedArray(Layout(shape, tensor.device), tensor.dtype, install=install)
+    array.value, array.storage, array.abstract = tensor, id(tensor), True
+    return array
+
+
+def resized_array(tensor: torch.Tensor, shape: tuple[int, ...]) -> Array:
+    """Describe a buffer that takes another shape, as the same object."""
+    array = PiecedArray(
+        Layout(shape, tensor.device), tensor.dtype, install=partial(_repoint, tensor)
+    )
+    array.value, array.storage = tensor, id(tensor)
+    return array
+
+
+class _MetaArray(PiecedArray):
+    """Gains its values as the same object, so that ties and optimizers still refer to it."""
+
+    abstract = True
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(layout_of(tensor), tensor.dtype, install=self._swap_in)
+        self.value, self.storage = tensor, id(tensor)
+
+    def objection(self, leaf: Leaf) -> str | None:
+        if not can_swap(self.value):
+            return (
+                "it is on the meta device, and a view or a graph holds it there; drop "
+                "those, or give it memory with to_empty()"
+            )
+        return super().objection(leaf)
+
+    def _swap_in(self, values: torch.Tensor) -> object:
+        swap_in(self.value, values)
+        return self.value
+
+
+class CopiedArray(PiecedArray):
+    """A tensor that is read where it is, but restored into new memory."""
+
+    def __init__(
+        self, present: Array, install: Callable[[torch.Tensor], object] | None = None
+    ) -> None:
+        self._present, tensor = present, present.value
+        super().__init__(layout_of(tensor), tensor.dtype, install=install)
+        self.value, self.abstract = tensor, self._present.abstract
+        self.storage = id(tensor) if install else None
+
+    def get(self, box: Box) -> NDArray[Any]:
+        return self._present.get(box)
+
+
+def _repoint(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    tensor.data = values
+    return tensor
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

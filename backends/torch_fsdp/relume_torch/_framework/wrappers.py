@@ -1,0 +1,56 @@
+"""Sees through compile, DDP, FSDP and activation checkpointing, by type and never by name."""
+
+import sys
+from collections.abc import Iterator
+from functools import cache
+
+from torch import nn
+
+from relume_torch._private.modules import WRAPPERS, module_parts
+
+
+def _wrapped_attribute(module: object) -> str | None:
+    kind: type = type(module)
+    return _wrapped_by(kind)
+
+
+@cache
+def _wrapped_by(kind: type) -> str | None:
+    # A wrapper's module is imported before any instance of it can exist.
+    for module, name, attribute in WRAPPERS:
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return attribute
+    return None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while attribute := _wrapped_attribute(module):
+        module = getattr(module, attribute)
+    return module
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Give every module that is not a wrapper, under each prefix that it has without them."""
+    module = unwrap(module)
+    yield prefix, module
+    for name, child in module_parts(module)[3].items():
+        if child is not None:
+            yield from named_modules(child, f"{prefix}{name}.")
+
+
+def plain_name(module: nn.Module | None, key: str) -> str:
+    """Give a key of the module's `state_dict` without the segments that wrappers added."""
+    kept = []
+    for segment in key.split("."):
+        # Some wrappers remove their own segment.
+        while (attribute := _wrapped_attribute(module)) not in (None, segment):
+            module = getattr(module, str(attribute))
+        if attribute is None:
+            kept.append(segment)
+        module = None if module is None else _child(module, segment)
+    return ".".join(kept)
+
+
+def _child(module: nn.Module, name: str) -> nn.Module | None:
+    children = module_parts(module)[3]
+    return children[name] if name in children else None  # noqa: SIM401 (scripts have no get)

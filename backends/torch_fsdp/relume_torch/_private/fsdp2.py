@@ -1,0 +1,109 @@
+"""The private attributes of FSDP2 (`fully_shard`), which is never imported here."""
+
+from __future__ import annotations
+
+import sys
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from relume_torch._private.dtensor import assemble
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Say whether `fully_shard` manages this module's own parameters."""
+    hooks = module._load_state_dict_post_hooks
+    return bool(hooks) and any(map(is_fsdp_hook, hooks.values()))
+
+
+def reshard(module: nn.Module) -> None:
+    """Put FSDP2's sharded parameters back in a module, as its `state_dict` would. It is local."""
+    for hook in filter(is_fsdp_hook, module._state_dict_pre_hooks.values()):
+        hook(module, "", False)
+
+
+def adopt_parameters(module: nn.Module) -> None:
+    """Have FSDP2 take up parameters that have left the meta device."""
+    reshard(module)
+    for hook in filter(is_fsdp_hook, module._load_state_dict_post_hooks.values()):
+        hook(module, None)
+
+
+def fsdp_modules(model: nn.Module, name: str) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), name, None)
+    if kind is None or not torch.distributed.is_initialized():
+        return []
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+class UnshardedGradients(NamedTuple):
+    """Where FSDP2 keeps one parameter's gradient while it is not reduced."""
+
+    group: Any
+    record: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.record._orig_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device  # type: ignore[no-any-return]
+
+    @property
+    def is_half_reduced(self) -> bool:
+        return self.group._partial_reduce_output is not None
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        unsharded = getattr(self.record, "_unsharded_param", None)
+        found = {
+            "unsharded": None if unsharded is None else unsharded.grad,
+            "accumulated": self.record.unsharded_accumulated_grad,
+        }
+        return {place: grad for place, grad in found.items() if grad is not None}
+
+    def dtype(self, place: str) -> torch.dtype:
+        policy = self.group.mp_policy
+        chosen = policy.reduce_dtype if place == "accumulated" else policy.param_dtype
+        return chosen or self.record.sharded_param.dtype  # type: ignore[no-any-return]
+
+    def template(self) -> Any:
+        """Give an empty DTensor like the unsharded parameter under tensor parallelism, or None."""
+        if (spec := self.record._unsharded_dtensor_spec) is None:
+            return None
+        return assemble(torch.empty(0, device="meta"), spec.mesh, spec.placements, spec.shape)
+
+    def put(self, place: str, gradient: torch.Tensor) -> None:
+        record, group = self.record, self.group
+        if not hasattr(record, "_unsharded_param"):
+            # The first gather makes this parameter. Its values are not needed, so none is run.
+            sizes = [prod(record.padded_sharded_param_size)]
+            ranks = getattr(record.mesh_info, "shard_mesh_size", 1)
+            record.init_all_gather_outputs(sizes, [self.dtype("unsharded")], ranks, group.device)
+            record.init_unsharded_param()
+            record.free_unsharded_param()
+        if place == "accumulated":
+            record.unsharded_accumulated_grad = gradient
+        else:
+            record._unsharded_param.grad = gradient
+
+    def clear(self) -> None:
+        self.group._partial_reduce_output = self.record.unsharded_accumulated_grad = None
+        if hasattr(self.record, "_unsharded_param"):
+            self.record._unsharded_param.grad = None
+
+
+def unsharded_gradients(model: nn.Module) -> dict[int, UnshardedGradients]:
+    """Give the hiding place of each of FSDP2's sharded parameters, by its id."""
+    return {
+        id(record.sharded_param): UnshardedGradients(group, record)
+        for module in fsdp_modules(model, "FSDPModule")
+        for group in module._get_fsdp_state()._fsdp_param_groups
+        for record in group.fsdp_params
+    }
