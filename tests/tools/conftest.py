@@ -1,9 +1,13 @@
 import json
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
+import relume
 from relume_tools._cli import main
+from tools_support import state
 
 
 @dataclass
@@ -43,3 +47,12 @@ def ok(run):
         return result
 
     return ok
+
+
+@pytest.fixture
+def history(run):
+    with relume.Run("r", keep_best=("loss", "min", 1), keep_last=5) as writer:
+        for step, loss in [(2, 0.5), (9, 0.25), (10, float("nan"))]:
+            writer.save(step, state(step), metrics={"loss": loss})
+    shutil.copytree("r/step-10", "r/step-11")
+    Path("r/step-11/manifest.json").unlink()

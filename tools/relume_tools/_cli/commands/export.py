@@ -1,0 +1,67 @@
+"""`relume export`: writes the weights for inference."""
+
+from typing import Annotated
+
+import typer
+
+from relume_tools._cli import terminal
+from relume_tools._cli.options import (
+    Destination,
+    Dtype,
+    Format,
+    Item,
+    Overwrite,
+    Source,
+    Trust,
+    parsed_size,
+)
+from relume_tools._cli.writing import announce, write_and_announce
+from relume_tools._state.files import keep_apart, open_newest
+
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+
+
+def export(
+    source: Source,
+    destination: Destination,
+    format: Format = None,
+    item: Item = None,
+    ema: Annotated[
+        str | None, typer.Option("--ema", metavar="ID", help="Which EMA, if there are several.")
+    ] = None,
+    no_ema: Annotated[bool, typer.Option("--no-ema", help="Take the model's own weights.")] = False,
+    dtype: Dtype = None,
+    max_shard_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE",
+            parser=parsed_size,
+            help="Write a safetensors folder in shards of this size. With --format safetensors "
+            "and no suffix, it is 5GB.",
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+    trust: Trust = False,
+) -> None:
+    """Write just the weights for inference, from the EMA if there is one."""
+    from relume_tools._work.export.choose import choose
+    from relume_tools._work.export.shards import write_shards
+
+    is_file = destination.lower().endswith(".safetensors")
+    if ema is not None and no_ema:
+        raise typer.BadParameter("give either --ema or --no-ema")
+    if max_shard_size is not None and (is_file or format not in (None, "safetensors")):
+        raise typer.BadParameter("--max-shard-size writes a folder in the safetensors format")
+    with open_newest(source, trust=trust) as checkpoint:
+        keep_apart(destination, checkpoint.path)
+        weights = choose(checkpoint.record.tree, item=item, ema=ema, no_ema=no_ema)
+        terminal.say(" ".join([f"Taking the weights from {weights.source}.", *weights.notes]))
+        tree = weights.in_dtype(dtype)
+        if max_shard_size is not None or (format == "safetensors" and not is_file):
+            limit = max_shard_size or _DEFAULT_SHARD_BYTES
+            written = write_shards(
+                destination, tree, limit=limit, overwrite=overwrite, progress=terminal.progress
+            )
+            announce(written)
+        else:
+            write_and_announce(destination, tree, format=format, overwrite=overwrite)

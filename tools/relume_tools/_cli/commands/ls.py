@@ -1,0 +1,46 @@
+"""`relume ls`: lists a run's steps."""
+
+from typing import Annotated, Any
+
+from relume.plugin import Location
+from relume_tools._cli import terminal
+from relume_tools._cli.options import Json, path_argument
+from relume_tools._state.wording import brief, short_path, size
+
+
+def ls(run: Annotated[str, path_argument("RUN", "A run folder.")], as_json: Json = False) -> None:
+    """List a run's steps, with their sizes and metrics."""
+    from relume_tools._work.ls import history_of
+
+    history = history_of(run)
+    if as_json:
+        best = next((step.step for step in history if step.best), None)
+        steps = [_as_json(step) for step in history]
+        terminal.print_json({"path": str(Location(run)), "best": best, "steps": steps})
+        return
+    if not history:
+        terminal.say(f"{run} holds no checkpoints yet.")
+        return
+    heading = ["step", "size", "status", "metrics"]
+    terminal.print_table([heading, *map(_as_row, history)], ">><<", header=True)
+    for step in history:
+        if step.problem and step.status != "incomplete":
+            terminal.say(f"step {step.step}: {short_path(step.problem)}")
+
+
+def _as_json(step: Any) -> dict[str, Any]:
+    names = ("step", "path", "status", "problem", "metrics", "best")
+    return {name: getattr(step, name) for name in names} | {"bytes": step.nbytes}
+
+
+def _as_row(step: Any) -> list[str]:
+    stored = size(step.nbytes) if step.status == "complete" else "-"
+    status = "later format" if step.status == "unknown" else step.status
+    if step.best:
+        status += ", best"
+    metrics = " ".join(f"{name}={_metric(value)}" for name, value in step.metrics.items())
+    return [str(step.step), stored, status, metrics]
+
+
+def _metric(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else brief(value)

@@ -1,0 +1,1 @@
+"""What all the work shares: names, trees, arrays and files of a saved state."""

@@ -1,0 +1,1 @@
+"""How two checkpoints differ, in structure and in values."""

@@ -1,0 +1,1 @@
+"""Finds the weights for inference in a training state, and writes them in shards."""

@@ -1,0 +1,210 @@
+"""Folds adapters into the weights that they adapt."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Keys, materialise
+from relume_tools._state.arrays import as_leaf, read
+from relume_tools._state.names import label, segments
+from relume_tools._state.trees import DROP, children, flatten, is_array, nested, rewrite
+from relume_tools._work.lora.bases import Bases, base_weights
+from relume_tools._work.lora.flax import Order, Orders, flax_update
+from relume_tools._work.lora.pairs import Pair, find_pairs, is_adapter
+from relume_tools._work.lora.peft import Layer, peft_updates
+from relume_tools._work.lora.peft_config import check_base_is_original, read_settings
+from relume_tools._work.lora.replacements import find_replacements
+from relume_tools._work.lora.source import Source, open_source
+from relume_tools._work.lora.update import Update, lazy_leaves
+from relume_tools._work.lora.wrappers import plain_keys
+
+
+def fuse_lora(
+    tree: Any,
+    adapters: Any = None,
+    *,
+    config: Any = None,
+    name: str | None = None,
+    fan_in_fan_out: bool | None = None,
+    order: Order = None,
+    trust: bool = False,
+) -> Any:
+    """Give the base weights with each adapter's product added, and no adapters.
+
+    The sum is computed in float32 and cast to the base weight's dtype. The inputs do not change.
+    PEFT's wrappers are taken out of the names, so that the plain model loads the result.
+
+    Args:
+        tree: A tree of arrays, such as Flax parameters or a `state_dict()`, which gives arrays of
+            the same kind. A model or a checkpoint's path gives NumPy arrays.
+        adapters: The adapters, if they are not in `tree`: a tree, a checkpoint or a PEFT folder.
+        config: For PEFT: a `LoraConfig`, a dict like one, or the path of `adapter_config.json`.
+            By default it is the file in the folder of the adapters.
+        name: For PEFT: which adapter to fuse, if the model has several.
+        fan_in_fan_out: For PEFT: whether square weights are (inputs, outputs), over the config.
+        order: For Flax: the input and output axes of weights that several orders fit, such as
+            "oio", or `{pattern: order}`.
+        trust: Allow code that a checkpoint names to run.
+    """
+    with ExitStack() as stack:
+        base = open_source(tree, stack, trust=trust)
+        apart = None if adapters is None else open_source(adapters, stack, trust=trust)
+        fused = fuse(
+            base, apart, config=config, name=name, fan_in_fan_out=fan_in_fan_out, order=order
+        )
+        return fused if children(tree) else materialise(fused, read)
+
+
+def fuse(
+    base: Source,
+    apart: Source | None = None,
+    *,
+    config: Any,
+    name: str | None,
+    fan_in_fan_out: bool | None,
+    order: Order,
+) -> Any:
+    """Check everything, and give the fused tree. What was a lazy `Leaf` is still one.
+
+    The adapters are in `apart`, or else in `base`. The options are those of `fuse_lora`.
+    """
+    if config is None:
+        config = (apart or base).config
+    own = dict(flatten(base.tree))
+    source = own
+    if apart is not None:
+        _refuse_own_adapters(own)
+        source = dict(flatten(apart.tree))
+    every = find_pairs(source)
+    _refuse_variants(source, every)
+    if not every:
+        raise ContractError("there are no LoRA adapters, neither lora/a and b nor lora_A and B")
+    name = _choose_name(every, name)
+    pairs = [pair for pair in every if pair.name in (None, name)]
+    bases = base_weights(own, pairs)
+    is_peft = any(pair.is_peft for pair in pairs)
+    whole = find_replacements(own, source, bases, name=name, is_peft=is_peft)
+    updates, layers = _match(
+        pairs,
+        bases,
+        weights=own | whole.replaced,
+        factors=source,
+        order=order,
+        anywhere=apart is not None,
+    )
+    if layers:
+        updates |= _peft_updates(layers, config, fan_in_fan_out)
+
+    fused = dict(zip(updates, lazy_leaves(list(updates.values())), strict=True))
+    new = {keys: _like(own[keys], leaf) for keys, leaf in (whole.replaced | fused).items()}
+    if not is_peft:
+        return rewrite(
+            base.tree, lambda keys, value: DROP if is_adapter(keys) else new.get(keys, value)
+        )
+    # A weight that the base lacks goes beside an adapted one, as the same kind of array.
+    neighbour = next(iter(updates))
+    for added_name, leaf in whole.added.items():
+        new[(*neighbour[:-1], added_name)] = _like(own[neighbour], leaf)
+    return nested(
+        {plain_keys(keys): value for keys, value in (own | new).items() if not is_adapter(keys)}
+    )
+
+
+def _match(
+    pairs: list[Pair],
+    bases: Bases,
+    *,
+    weights: dict[Keys, Any],
+    factors: dict[Keys, Any],
+    order: Order,
+    anywhere: bool,
+) -> tuple[dict[Keys, Update], dict[Keys, Layer]]:
+    """Give Flax's updates, and PEFT's layers, each by the path of its base weight."""
+
+    def leaf_at(keys: Keys, values: dict[Keys, Any]) -> Leaf:
+        return replace(as_leaf(values[keys], label(keys)), path=label(keys))
+
+    orders = Orders(order)
+    updates: dict[Keys, Update] = {}
+    layers: dict[Keys, Layer] = {}
+    for pair in pairs:
+        keys = bases.of(pair, anywhere=anywhere)
+        if keys in updates or keys in layers:
+            raise ContractError(f"{label(keys)} has two adapters; the second is {label(pair.a)}")
+        base, a, b = leaf_at(keys, weights), leaf_at(pair.a, factors), leaf_at(pair.b, factors)
+        if pair.is_peft:
+            layers[keys] = Layer(pair, base, a, b)
+        else:
+            updates[keys] = flax_update(base, a, b, orders, in_einsum=pair.in_einsum)
+    orders.check_all_used()
+    return updates, layers
+
+
+def _peft_updates(
+    layers: dict[Keys, Layer], config: Any, fan_in_fan_out: bool | None
+) -> dict[Keys, Update]:
+    if config is None:
+        raise ContractError(
+            "a checkpoint does not record PEFT's alpha; give the config that the adapters "
+            "were trained with (config=, --config or --alpha)"
+        )
+    settings = read_settings(config)
+    is_live_model = all("base_layer" in segments(keys) for keys in layers)
+    if not is_live_model:
+        check_base_is_original(settings)
+    updates = peft_updates(list(layers.values()), settings, fan_in_fan_out)
+    return dict(zip(layers, updates, strict=True))
+
+
+def _refuse_own_adapters(base: dict[Keys, Any]) -> None:
+    for keys in base:
+        if is_adapter(keys):
+            raise ContractError(
+                f"the base has adapters of its own, such as {label(keys)}; split it"
+            )
+
+
+def _refuse_variants(values: dict[Keys, Any], pairs: list[Pair]) -> None:
+    """Refuse an array in an adapted layer that is neither a factor nor the base's, as in DoRA."""
+    known = {keys for pair in pairs for keys in (pair.a, pair.b)}
+    modules = {pair.module for pair in pairs if pair.is_peft}
+    for keys, value in values.items():
+        path = segments(keys)
+        if keys in known or not is_array(value) or "modules_to_save" in path:
+            continue
+        inside = [path[i:] for i in range(1, len(path)) if path[:i] in modules]
+        beside_base = any(rest[0] not in ("base_layer", "weight", "bias") for rest in inside)
+        if is_adapter(keys) or beside_base or "token_adapter" in path:
+            raise UnsupportedError(
+                f"{label(keys)} belongs to a variant of LoRA that cannot be fused here; "
+                "use the library that trained it"
+            )
+
+
+def _choose_name(pairs: list[Pair], wanted: str | None) -> str | None:
+    names = sorted({pair.name for pair in pairs if pair.name})
+    if wanted is None and len(names) > 1:
+        raise ContractError(f"there are several adapters; name one of {', '.join(names)}")
+    if wanted is not None and wanted not in names:
+        raise ContractError(
+            f"no adapter is named {wanted!r}; found {', '.join(names) or 'no name'}"
+        )
+    return wanted or next(iter(names), None)
+
+
+def _like(original: Any, leaf: Leaf) -> Any:
+    """Give a leaf's values as the kind of array that the original is, on the same devices."""
+    if isinstance(original, Leaf):
+        return leaf
+    array = as_leaf(original, leaf.path).array
+    if isinstance(original, np.ndarray) or array is None:
+        return np.array(read(leaf), order="C")
+    made = array.like(leaf)
+    for box in made.boxes:
+        buffer = made.buffer(box)
+        buffer[...] = read(leaf, box)
+        made.put(box, buffer)
+    return made.finish()

@@ -1,0 +1,68 @@
+"""The arithmetic: a base weight plus the scaled product of two factors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Box
+from relume_tools._state.arrays import Computed, is_floating, narrow, read
+
+
+@dataclass(eq=False, frozen=True)
+class Update:
+    """What one pair adds to a weight: `left` times `right`, summed over the rank, and scaled."""
+
+    base: Leaf
+    left: Leaf
+    right: Leaf
+    arrange: Callable[[NDArray[Any]], NDArray[Any]]
+    """Puts the axes of the product in the base weight's order."""
+    scale: float = 1
+    rank_axis: int = -1
+    """Which axis of `left` is the rank. In `right` it is the first."""
+
+    def __post_init__(self) -> None:
+        for leaf in (self.base, self.left, self.right):
+            if leaf.omitted:
+                raise ContractError(
+                    f"{leaf.path} was omitted from the checkpoint; fuse into the base that it was "
+                    "trained on, and give this checkpoint as the adapters"
+                )
+            if not is_floating(leaf.dtype) or leaf.dtype.itemsize < 2:
+                raise UnsupportedError(
+                    f"{leaf.path} is {leaf.dtype}, and a quantised weight cannot be fused; "
+                    "use the weights in 16 or 32 bits"
+                )
+
+    def compute(self) -> NDArray[Any]:
+        # A float64 weight would lose its own digits in float32.
+        work = np.promote_types(np.float32, f"f{self.base.dtype.itemsize}")
+        left, right = read(self.left).astype(work), read(self.right).astype(work)
+        fused = self.arrange(np.tensordot(left, right, (self.rank_axis, 0)))
+        fused *= work.type(self.scale)
+        fused += read(self.base).astype(work, copy=False)
+        return narrow(fused, self.base.dtype, f"{self.base.path}, once fused,")
+
+
+def lazy_leaves(updates: list[Update]) -> list[Leaf]:
+    """Give leaves that are computed when they are read, with only a few in memory at a time.
+
+    Each is computed whole, because a product's last bits depend on how it is cut up.
+    """
+    compute, lock = lru_cache(maxsize=3)(Update.compute), Lock()
+
+    def lazy(update: Update) -> Leaf:
+        def get(box: Box) -> NDArray[Any]:
+            with lock:
+                return np.asarray(compute(update)[box.slices()])
+
+        array = Computed(update.base, update.base.dtype, get)
+        return replace(update.base, array=array, tied_to=None, variant="")
+
+    return [lazy(update) for update in updates]
