@@ -73,7 +73,7 @@ def _print_text(checkpoint: Checkpoint, depth: int | None) -> None:
     if not is_all_asked_for:
         notes.append("For more, pass --depth N, or pipe the output.")
     if notes:
-        terminal.say()
+        terminal.say(dim=True)
     for note in notes:
         terminal.say(note, dim=True)
 
