@@ -15,9 +15,13 @@ from relume.plugin import Group, Mailbox
 from relume_jax import _private
 
 _PREFIX = "relume/"
+_LONGEST_WAIT_MS = 2**40
+"""It stands for an infinite timeout, since the service takes a whole number."""
 
 
 class JaxEngine:
+    """Owns this process's mailbox, and makes another when JAX joins a new job."""
+
     def __init__(self) -> None:
         self._mailbox: JaxMailbox | None = None
 
@@ -31,24 +35,26 @@ class JaxEngine:
 
 
 class JaxMailbox(Mailbox):
+    """Passes messages through the service's key-value store, under keys of relume's own."""
+
     def __init__(self, client: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self.client = client
 
     def post(self, key: str, data: bytes) -> None:
-        with _service():
+        with _reaching_service():
             self.client.key_value_set_bytes(_PREFIX + key, data, allow_overwrite=True)
 
     def collect(self, keys: Sequence[str], timeout: float) -> list[bytes | None]:
         deadline = time.monotonic() + timeout
-        with _service():
+        with _reaching_service():
             return [self._wait(_PREFIX + key, deadline - time.monotonic()) for key in keys]
 
     def _wait(self, key: str, seconds: float) -> bytes | None:
         try:
             if seconds < 0.001:
                 return bytes(self.client.key_value_try_get_bytes(key))
-            milliseconds = int(min(seconds * 1000, 2**40))
+            milliseconds = int(min(seconds * 1000, _LONGEST_WAIT_MS))
             return bytes(self.client.blocking_key_value_get_bytes(key, milliseconds))
         except jax.errors.JaxRuntimeError as error:
             if str(error).startswith(("DEADLINE_EXCEEDED", "NOT_FOUND")):
@@ -56,12 +62,12 @@ class JaxMailbox(Mailbox):
             raise
 
     def discard(self, key: str) -> None:
-        with _service():
+        with _reaching_service():
             self.client.key_value_delete(_PREFIX + key)
 
 
 @contextmanager
-def _service() -> Iterator[None]:
+def _reaching_service() -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:

@@ -17,11 +17,16 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-_NAMES = (
-    "bool uint8 uint16 uint32 int8 int16 int32 float16 float32 complex64 bfloat16 float8_e4m3fn "
-    "float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn int4 uint4"
+_COMMON_DTYPES = "bool uint8 uint16 uint32 int8 int16 int32 float16 float32 complex64 bfloat16"
+_NARROW_DTYPES = (
+    "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn int4 "
+    "uint4"
 )
 _ACCUMULATING_ADAM = optax.MultiSteps(optax.adam(optax.linear_schedule(0.05, 0.01, 5)), 2)
+
+
+def _dtypes(names: str) -> tuple[np.dtype[Any], ...]:
+    return tuple(np.dtype(getattr(jnp, name)) for name in names.split())
 
 
 def _simulate_devices() -> None:
@@ -29,10 +34,12 @@ def _simulate_devices() -> None:
 
 
 class _Frozen(nnx.Variable):  # type: ignore[misc]
-    pass
+    """A weight that is not an `nnx.Param`, and so does not train."""
 
 
 class _Model(nnx.Module):  # type: ignore[misc]
+    """A chain of matrices with dropout, so that each step uses a random stream."""
+
     def __init__(self, parameters: dict[str, Any], seed: int) -> None:
         self.layers = nnx.data(parameters)
         self.dropout = nnx.Dropout(0.25, rngs=nnx.Rngs(dropout=seed))
@@ -49,13 +56,18 @@ def _train(model: _Model, optimizer: Any, batch: Any) -> None:
 
 
 class JaxKit:
-    dtypes = tuple(np.dtype(getattr(jnp, name)) for name in _NAMES.split())
+    """Arrays on each kind of sharding, and an NNX model. It keeps the seed for the next model."""
+
+    dtypes = _dtypes(f"{_COMMON_DTYPES} {_NARROW_DTYPES}")
 
     def __init__(self) -> None:
         _simulate_devices()
         devices = jax.local_devices()
-        replicated = NamedSharding(Mesh(devices, ("all",)), PartitionSpec())
-        self._places = [None, *devices[:2], *[replicated][: len(devices) > 1]]
+        # None leaves an array uncommitted.
+        self._places = [None, *devices[:2]]
+        if len(devices) > 1:
+            replicated = NamedSharding(Mesh(devices, ("all",)), PartitionSpec())
+            self._places.append(replicated)
         self.places, self._seed = len(self._places), 0
 
     def array(self, values: NDArray[Any], place: int) -> Any:
@@ -116,12 +128,16 @@ class JaxKit:
 
 
 class JaxGroupKit:
+    """Joins this process to a `jax.distributed` job on the loopback address."""
+
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         _simulate_devices()
         jax.config.update("jax_platforms", "cpu")
         address = f"127.0.0.1:{ports[0]}"
         jax.distributed.initialize(
-            *(address, size, rank),
+            coordinator_address=address,
+            num_processes=size,
+            process_id=rank,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
@@ -131,9 +147,12 @@ class JaxGroupKit:
 
 
 class FlaxKit:
-    dtypes = tuple(np.dtype(getattr(jnp, name)) for name in (*_NAMES.split()[:11], "int64"))
+    """Has Flax itself write the files that the `flax` format must read."""
+
+    dtypes = _dtypes(f"{_COMMON_DTYPES} int64")
 
     def write(self, folder: Path, arrays: Sequence[NDArray[Any]]) -> tuple[Path, list[str]]:
         params = {f"array_{index}": array for index, array in enumerate(arrays)}
-        (path := folder / "checkpoint").write_bytes(serialization.to_bytes({"params": params}))
+        path = folder / "checkpoint"
+        path.write_bytes(serialization.to_bytes({"params": params}))
         return path, [f"params/{name}" for name in params]

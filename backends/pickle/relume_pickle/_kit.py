@@ -7,6 +7,8 @@ from relume_pickle._pickled import Pickled
 
 
 class PickleKit:
+    """Objects that only pickle can store: an immutable one, and an iterator with a position."""
+
     def objects(self, seed: int) -> list[Any]:
         return [Pickled(Fraction(seed, 7)), Pickled(iter(range(seed, seed + 3)))]
 

@@ -18,17 +18,25 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 5.0
 
 
 class TensorFlowEngine:
+    """Owns this worker's mailbox, which it makes on the first call in a cluster."""
+
     def __init__(self) -> None:
         self._mailbox: Mailbox | None = None
 
     def connect(self, native: object | None, timeout: float) -> Group | None:
-        if native is not None and not isinstance(native, tf.distribute.Strategy):
+        if native is None:
+            place = _place_in_cluster()
+            if place is None:
+                return None
+        elif isinstance(native, tf.distribute.Strategy):
+            place = _place_in_cluster() if getattr(native, "cluster_resolver", None) else None
+            if place is None:
+                return _Alone()
+        else:
             return None
-        resolver = getattr(native, "cluster_resolver", None)
-        place = _place_in_cluster() if native is None or resolver else None
-        if place is None:
-            return None if native is None else _Alone()
-        self._mailbox = self._mailbox or TensorFlowMailbox(*place)
+        if self._mailbox is None:
+            rank, size = place
+            self._mailbox = TensorFlowMailbox(rank, size)
         return self._mailbox.group(timeout)
 
 
@@ -44,6 +52,8 @@ def _place_in_cluster() -> tuple[int, int] | None:
 
 
 class _Alone:
+    """The group of a strategy that has one process, such as a MirroredStrategy."""
+
     rank, size = 0, 1
 
     def all_gather(self, tag: str, data: bytes) -> Sequence[bytes]:
@@ -51,13 +61,15 @@ class _Alone:
 
 
 class TensorFlowMailbox(Mailbox):
+    """Passes messages through the service's key-value store, under keys of relume's own."""
+
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._context: Any = _private.eager_context()
 
     def post(self, key: str, data: bytes) -> None:
         with self._reaching():
-            # The store takes text, and no empty value.
+            # The store takes text, and no empty value, so each starts with "=".
             self._context.set_config_key_value(_name(key), f"={base64.b64encode(data).decode()}")
 
     def collect(self, keys: Sequence[str], timeout: float) -> Sequence[bytes | None]:

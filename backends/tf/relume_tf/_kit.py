@@ -109,6 +109,8 @@ class TensorFlowKit:
 
 
 class _Holder(keras.layers.Layer):  # type: ignore[misc]
+    """A layer that has these arrays as its weights, and does nothing."""
+
     def __init__(self, arrays: Sequence[NDArray[Any]], trainable: bool = True) -> None:
         super().__init__()
         for array in arrays:
@@ -118,12 +120,16 @@ class _Holder(keras.layers.Layer):  # type: ignore[misc]
 
 
 class _Network(keras.Model):  # type: ignore[misc]
+    """A model of named layers, with dropout so that each step uses a seed generator."""
+
     def __init__(self, holders: dict[str, _Holder]) -> None:
         super().__init__()
         self.holders, self.dropout, self.built = holders, keras.layers.Dropout(0.25), True
 
 
 class KerasKit:
+    """Keras variables on each device, in a Keras model with an accumulating Adam."""
+
     dtypes = _dtypes(_KERAS_NAMES)
 
     def __init__(self) -> None:
@@ -134,15 +140,15 @@ class KerasKit:
             return keras.Variable(tf.constant(values.copy()), dtype=values.dtype.name)
 
     def values(self, array: Any) -> NDArray[Any]:
-        return np.asarray(
-            tf.convert_to_tensor(array.value if _is_variable(array) else array).numpy()
-        )
+        native = array.value if isinstance(array, keras.Variable) else array
+        return np.asarray(tf.convert_to_tensor(native).numpy())
 
     def place(self, array: Any) -> object:
         return array.value.device
 
     def objects(self, seed: int) -> list[Any]:
-        (metric := keras.metrics.Mean()).update_state(float(seed))
+        metric = keras.metrics.Mean()
+        metric.update_state(float(seed))
         return [keras.random.SeedGenerator(seed), metric]
 
     def observe(self, value: Any) -> object:
@@ -177,21 +183,22 @@ class KerasKit:
         return self.values(keras.random.normal((3,)))
 
 
-def _is_variable(value: object) -> bool:
-    return isinstance(value, keras.Variable)
-
-
 class KerasFileKit:
+    """Has Keras itself write the files that the `keras` format must read."""
+
     dtypes = _dtypes("bool uint8 int8 int32 int64 float16 float32 float64 bfloat16")
 
     def write(self, folder: Path, arrays: Sequence[NDArray[Any]]) -> tuple[Path, list[str]]:
         model = keras.Model()
         model.holder, model.built = _Holder(arrays), True
-        model.save_weights(path := folder / "model.weights.h5")
+        path = folder / "model.weights.h5"
+        model.save_weights(path)
         return path, [f"holder/vars/{index}" for index in range(len(arrays))]
 
 
 class TensorFlowGroupKit:
+    """Joins this process to a MultiWorkerMirroredStrategy, and owns that strategy."""
+
     listens_everywhere = True
     """TensorFlow's server takes only the port from its address in the cluster."""
 
@@ -202,6 +209,5 @@ class TensorFlowGroupKit:
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
 
     def total(self, number: int) -> int:
-        return int(
-            self._strategy.reduce("SUM", self._strategy.run(lambda: tf.constant(number)), None)
-        )
+        per_replica = self._strategy.run(lambda: tf.constant(number))
+        return int(self._strategy.reduce("SUM", per_replica, axis=None))

@@ -11,11 +11,12 @@ def keys_of(name: str) -> Keys:
 
 
 def key_of(name: str) -> str | int:
+    """Give "12" as the position 12. Other text stays text, as do "012" and very long numbers."""
     is_number = name.isascii() and name.isdigit() and len(name) < 19 and name == str(int(name))
     return int(name) if is_number else name
 
 
-def tidy(names: list[str]) -> list[str]:
+def without_underscores(names: list[str]) -> list[str]:
     """Drop leading underscores, which Keras adds and removes between releases, if none collide."""
     counts = Counter(name.lstrip("_") for name in names)
     return [name.lstrip("_") if counts[name.lstrip("_")] == 1 else name for name in names]

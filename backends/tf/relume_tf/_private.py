@@ -132,6 +132,8 @@ def keras_file_layout(model: Any, passed_over: list[Any]) -> dict[str, dict[str,
     groups: dict[str, dict[str, Any]] = {}
 
     class Recorder(saving_lib.H5IOStore):  # type: ignore[misc]
+        """A store that opens no file, and gives Keras one of `groups` for each path."""
+
         def __init__(self) -> None:
             pass
 
@@ -143,11 +145,6 @@ def keras_file_layout(model: Any, passed_over: list[Any]) -> dict[str, dict[str,
 
     saving_lib._save_state(model, Recorder(), None, "", {id(part) for part in passed_over})
     return groups
-
-
-def start_fit_at(model: Any, epoch: int | None) -> None:
-    """Override the `initial_epoch` of a `fit` that has begun, as Keras's own backups do."""
-    model._initial_epoch = epoch
 
 
 def global_seed_generator() -> Any:
@@ -170,22 +167,27 @@ def global_generator() -> Any:
     return stateful_random_ops.global_generator
 
 
+def _tensor_iterator(iterator: Any) -> Any:
+    """Give the iterator that `as_numpy_iterator` wraps, or any other itself."""
+    return getattr(iterator, "_iterator", iterator)
+
+
 def iterator_tensors(iterator: Any) -> Any:
-    return getattr(iterator, "_iterator", iterator)._serialize_to_tensors()["_STATE"]
+    return _tensor_iterator(iterator)._serialize_to_tensors()["_STATE"]
 
 
 def set_iterator_tensors(iterator: Any, state: Any) -> None:
-    getattr(iterator, "_iterator", iterator)._restore_from_tensors({"_STATE": state})
+    _tensor_iterator(iterator)._restore_from_tensors({"_STATE": state})
 
 
 def element_spec(iterator: Any) -> Any:
-    return getattr(iterator, "_iterator", iterator).element_spec
+    return _tensor_iterator(iterator).element_spec
 
 
 def repeated_shuffle_seeds(iterator: Any) -> list[tuple[int, int]]:
     """Give the seeds of each shuffle that a later `repeat` starts again. (0, 0) is no seed."""
     seeds = []
-    waiting = [(getattr(iterator, "_iterator", iterator)._dataset, False)]
+    waiting = [(_tensor_iterator(iterator)._dataset, False)]
     while waiting:
         dataset, repeated = waiting.pop()
         if repeated and hasattr(dataset, "_seed2"):

@@ -59,4 +59,3 @@ def test_globals():
     assert isinstance(_private.global_seed_generator(), keras.random.SeedGenerator)
     assert _private.collective_server() is None
     assert _private.eager_context()._collective_ops_server_def is None
-    assert keras.Model()._initial_epoch is None

@@ -4,7 +4,7 @@ import mmap
 import weakref
 from math import prod
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,12 +14,22 @@ from relume import CorruptError, UnsupportedError
 from relume.plugin import Array, Box, Location, Reader, Record, Team, foreign_record
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
+"""The codes of the msgpack extensions that Flax and Orbax use."""
 _CHUNKED = "__msgpack_chunked_array__"
 _ELSEWHERE = "//GDAPlaceholder:"
 _array_parts = msgspec.msgpack.Decoder(tuple[tuple[int, ...], str, memoryview])
 
 
+class _Extent(NamedTuple):
+    """A run of bytes in the file."""
+
+    offset: int
+    size: int
+
+
 class FlaxFormat:
+    """Reads the files of `flax.serialization`, without Flax. It cannot write them."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         return Reader(foreign_record(read_tree(location)))
 
@@ -53,7 +63,7 @@ class _File:
     def tree(self) -> Any:
         # Decoding a mapping of the file touches only the pages that hold the structure.
         mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._start = _address(mapping)
+        self._mapped_at = _address(mapping)
         return self._join_chunks(self._decode(mapping))
 
     def _decode(self, data: Any) -> Any:
@@ -69,7 +79,8 @@ class _File:
         shape, dtype, values = _array_parts.decode(data)
         if code == _SCALAR:
             return np.frombuffer(bytes(values), dtype).reshape(())[()]
-        extent = _address(values) - self._start, len(values)
+        # `values` is a view of the mapping, so its address tells its place in the file.
+        extent = _Extent(offset=_address(values) - self._mapped_at, size=len(values))
         return _StoredArray(self, shape, np.dtype(dtype), [extent])
 
     def _join_chunks(self, node: Any) -> Any:
@@ -83,13 +94,16 @@ class _File:
             return node
         if _CHUNKED not in node:
             return {key: self._join_chunks(child) for key, child in node.items()}
-        shape, chunks = (
-            [node[k][str(i)] for i in range(len(node[k]))] for k in ("shape", "chunks")
-        )
+        shape, chunks = _as_list(node["shape"]), _as_list(node["chunks"])
         if not all(isinstance(chunk, _StoredArray) for chunk in chunks):
             raise ValueError("a chunk is not an array")
         extents = [extent for chunk in chunks for extent in chunk.extents]
         return _StoredArray(self, tuple(shape), chunks[0].dtype, extents)
+
+
+def _as_list(numbered: Any) -> list[Any]:
+    """Flax stores a list as a dict with the keys "0", "1" and so on."""
+    return [numbered[str(index)] for index in range(len(numbered))]
 
 
 def _address(buffer: Any) -> int:
@@ -97,21 +111,25 @@ def _address(buffer: Any) -> int:
 
 
 class _StoredArray(Array):
-    """An array whose bytes are these extents of a file, each an offset and a size."""
+    """An array whose bytes are these extents of a file, one after another."""
 
     def __init__(
-        self, file: _File, shape: tuple[int, ...], dtype: Any, extents: list[tuple[int, int]]
+        self, file: _File, shape: tuple[int, ...], dtype: Any, extents: list[_Extent]
     ) -> None:
         super().__init__(shape, dtype)
         self._file, self.extents = file, extents
-        if min(shape, default=0) < 0 or prod(shape) * dtype.itemsize != sum(n for _, n in extents):
+        stored_bytes = sum(extent.size for extent in extents)
+        if any(size < 0 for size in shape) or prod(shape) * dtype.itemsize != stored_bytes:
             raise ValueError(f"an array's data does not have the size of {dtype}{list(shape)}")
 
     def get(self, box: Box) -> NDArray[Any]:
+        # The whole rows that the box touches are one run of the array's bytes.
         whole = Box.whole(self.shape)
         rows = Box(box.offset[:1] + whole.offset[1:], box.shape[:1] + whole.shape[1:])
         out = np.empty(rows.size * self.dtype.itemsize, np.uint8)
-        start = sum(rows.offset) * prod(self.shape[1:]) * self.dtype.itemsize
+        first_row = rows.offset[0] if self.shape else 0
+        # Where the run starts, counted from the start of the extent at hand.
+        start = first_row * prod(self.shape[1:]) * self.dtype.itemsize
         for offset, size in self.extents:
             first, stop = max(start, 0), min(start + out.size, size)
             if first < stop:

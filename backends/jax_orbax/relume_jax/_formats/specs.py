@@ -5,11 +5,15 @@ import re
 from relume.plugin import FormatSpec, Location
 
 MANIFEST = "_RELUME_MANIFEST"
+"""The one file that relume adds to an Orbax folder."""
 TREE_METADATA = "_METADATA"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 AGGREGATE = "checkpoint"
 """The msgpack file in which older releases of Orbax kept the tree and its small arrays."""
 UNFINISHED = ".orbax-checkpoint-tmp"
+"""Orbax has this in a folder's name until it commits the folder."""
+
+_ORBAX_MARKS = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
 
 _MSGPACK_START = re.compile(
     rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[^\x00-\x1f]"  # a map with a text key
@@ -24,22 +28,25 @@ def _is_flax(location: Location) -> int:
 
 
 def holds_tree(folder: Location) -> bool:
+    """Say whether Orbax put a tree in this very folder, and not in folders inside it."""
     names = folder.names
     return TREE_METADATA in names or (AGGREGATE in names and _is_flax(folder / AGGREGATE) > 0)
 
 
 def _is_orbax(location: Location) -> int:
-    marks = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
     if not location.names:
         return 0
-    if marks & {*location.names} or holds_tree(location) or UNFINISHED in location.name:
+    if _ORBAX_MARKS & set(location.names) or holds_tree(location) or UNFINISHED in location.name:
         return 90
-    # The step folders of older managers have no mark of their own.
-    names = [
-        n for n in location.names if n == "default" or (location.name.isdigit() and n.isalpha())
-    ]
-    items = [location / name for name in names]
-    return 50 if any(holds_tree(item) and STEP_METADATA not in item.names for item in items) else 0
+    return 50 if _is_unmarked_step(location) else 0
+
+
+def _is_unmarked_step(folder: Location) -> bool:
+    """Know an older manager's step by the trees in it, such as `x/default` or `100/params`."""
+    is_numbered = folder.name.isdigit()
+    names = [name for name in folder.names if name == "default" or (is_numbered and name.isalpha())]
+    items = [folder / name for name in names]
+    return any(holds_tree(item) and STEP_METADATA not in item.names for item in items)
 
 
 FORMATS = (

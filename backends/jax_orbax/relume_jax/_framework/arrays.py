@@ -19,6 +19,7 @@ from relume_jax import _private
 from relume_jax._variants import KEY, WEAK
 
 _ALIGNMENT = 64
+"""The CPU backend adopts host memory without a copy if its address is a multiple of this."""
 
 
 class _Shards(NamedTuple):
@@ -26,6 +27,7 @@ class _Shards(NamedTuple):
 
     devices: tuple[Any, ...]
     by_device: tuple[Box, ...]
+    """The box of each of `devices`. Replicas repeat a box."""
     distinct: tuple[Box, ...]
 
 
@@ -36,11 +38,17 @@ def _shards(sharding: Any, shape: tuple[int, ...]) -> _Shards:
     for index in indices.values():
         spans = [range(size)[part] for part, size in zip(index, shape, strict=True)]
         boxes.append(Box(tuple(span.start for span in spans), tuple(map(len, spans))))
-    return _Shards(tuple(indices), tuple(boxes), tuple(dict.fromkeys(boxes)))
+    return _Shards(
+        devices=tuple(indices), by_device=tuple(boxes), distinct=tuple(dict.fromkeys(boxes))
+    )
 
 
 class JaxArray(Array):
-    """An array that a restore makes anew, with the placement of the one it replaces."""
+    """An array that a restore makes anew, with the placement of the one it replaces.
+
+    It owns the host buffers that a restore fills, from `put` until `finish` moves them to the
+    devices. The array that it describes never changes, though `release` deletes it.
+    """
 
     framework = "jax"
     staging = "whole"
@@ -48,10 +56,12 @@ class JaxArray(Array):
 
     _data: Any = None
     """The present values, which for a typed key are its raw words."""
-    _key: Any = None
-    """The dtype of a typed key."""
+    _key_dtype: Any = None
+    """The dtype of a typed key, or None for an ordinary array."""
     _layout: Any = None
-    _problem: str | None = None
+    """The order of the axes in device memory, if the restored array must keep it."""
+    _unusable: str | None = None
+    """Why no saved leaf can be restored into this array."""
 
     def __init__(self, value: Any) -> None:
         """Describe a `jax.Array` or a `ShapeDtypeStruct`."""
@@ -62,25 +72,26 @@ class JaxArray(Array):
             self.variant = WEAK if value.weak_type else ""
         elif jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
             name, words = _private.key_algorithm(dtype)
-            self._key, self.variant = dtype, KEY + name
+            self._key_dtype, self.variant = dtype, KEY + name
             shape, dtype = shape + words, np.dtype(np.uint32)
         else:
             raise UnsupportedError(f"arrays of the dtype {dtype} have no bytes to store")
         if isinstance(value, jax.ShapeDtypeStruct):
-            sharding, self._layout = _concrete(sharding), value.format.layout
+            sharding, self._layout = _on_real_mesh(sharding), value.format.layout
             self._committed = sharding is not None
         else:
             self._committed = value.committed
         if not self.abstract:
-            self._data = value if self._key is None else jax.random.key_data(value)
+            self._data = value if self._key_dtype is None else jax.random.key_data(value)
             sharding = self._data.sharding
             self._layout = self._data.format.layout if self._committed else None
-        if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        partition = getattr(sharding, "spec", None)
+        if getattr(partition, "unreduced", None):
             raise UnsupportedError("its devices hold unreduced partial sums; reduce it first")
         self._sharding = sharding or _private.default_sharding()
-        self._place(shape, dtype)
+        self._set_shape(shape, dtype)
 
-    def _place(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def _set_shape(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.boxes = shape, dtype, ()
         self.distributed = not self._sharding.is_fully_addressable
         self._filled: dict[Box, NDArray[Any]] = {}
@@ -88,7 +99,7 @@ class JaxArray(Array):
             self._shards = _shards(self._sharding, shape)
             self.boxes = self._shards.distinct
         except (ValueError, IndexError) as error:
-            self._problem = f"its sharding does not fit the shape {shape}: {error}"
+            self._unusable = f"its sharding does not fit the shape {shape}: {error}"
 
     def get(self, box: Box) -> NDArray[Any]:
         if self._data.is_deleted():
@@ -103,9 +114,10 @@ class JaxArray(Array):
         return values if box == held else values[box.slices(held)]
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        # The CPU backend adopts aligned memory without a copy, so a buffer is never used twice.
+        # Each box gets new memory, since the restored array may go on living in it.
         raw = np.empty(prod(box.shape) * self.dtype.itemsize + _ALIGNMENT, np.uint8)
-        return np.ndarray(box.shape, self.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+        padding = -raw.ctypes.data % _ALIGNMENT
+        return np.ndarray(box.shape, self.dtype, buffer=raw, offset=padding)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         self._filled[box] = buffer
@@ -128,37 +140,51 @@ class JaxArray(Array):
         # Empty boxes are never filled.
         shards = [filled[box] if box.size else self.buffer(box) for box in self._shards.by_device]
         made = _private.assemble(
-            *(self.shape, self.dtype, self._sharding, shards, self._shards.devices),
+            shape=self.shape,
+            dtype=self.dtype,
+            sharding=self._sharding,
+            shards=shards,
+            devices=self._shards.devices,
             weak=self.variant == WEAK,
             committed=self._committed,
         )
         if isinstance(self._layout, Layout) and shards and made.format.layout != self._layout:
             made = jax.device_put(made, Format(self._layout, self._sharding))
         self._data = made
-        return made if self._key is None else jax.random.wrap_key_data(made, dtype=self._key)
+        return (
+            made
+            if self._key_dtype is None
+            else jax.random.wrap_key_data(made, dtype=self._key_dtype)
+        )
 
     def like(self, leaf: Leaf) -> JaxArray:
         other = copy(self)
-        other._layout = other._problem = None
-        other._place(leaf.shape, leaf.dtype.newbyteorder("="))
+        other._layout = other._unusable = None
+        other._set_shape(leaf.shape, leaf.dtype.newbyteorder("="))
         variant = leaf.variant if leaf.framework == "jax" else ""
-        if variant == self.variant or (self._key is not None and not variant):
+        # A key in the target stays a key when the checkpoint has only its raw words.
+        stays_a_key = self._key_dtype is not None and not variant
+        if variant == self.variant or stays_a_key:
             return other
-        other._key, other.variant = None, variant
+        other._key_dtype, other.variant = None, variant
         if variant.startswith(KEY):
             try:
-                other._key = jax.random.key_dtype(variant.removeprefix(KEY))
+                other._key_dtype = jax.random.key_dtype(variant.removeprefix(KEY))
             except ValueError:
-                other._problem = f"JAX knows no {variant!a}; put such a key in the target"
+                other._unusable = f"JAX knows no {variant!a}; put such a key in the target"
         return other
 
     def objection(self, leaf: Leaf) -> str | None:
-        if self._problem:
-            return self._problem
-        if self._key is not None and leaf.dtype != np.uint32:
+        if self._unusable:
+            return self._unusable
+        if self._key_dtype is not None and leaf.dtype != np.uint32:
             return f"the target is a random key, and the checkpoint has {leaf.dtype} values there"
-        if self._key is not None and leaf.variant.startswith(KEY) and leaf.variant != self.variant:
-            saved, own = (variant.removeprefix(KEY) for variant in (leaf.variant, self.variant))
+        if (
+            self._key_dtype is not None
+            and leaf.variant.startswith(KEY)
+            and leaf.variant != self.variant
+        ):
+            saved, own = leaf.variant.removeprefix(KEY), self.variant.removeprefix(KEY)
             return f"the saved key uses {saved!a}, and the target's uses {own!r}; use the same"
         if self.dtype.type in (np.longdouble, np.clongdouble):
             return f"JAX has no {self.dtype}; restore it into a NumPy array"
@@ -171,7 +197,10 @@ class JaxArray(Array):
 
 
 class HeldArray(JaxArray):
-    """The array in a mutable holder, such as an NNX variable. The holder is what can be tied."""
+    """The array in a mutable holder, such as an NNX variable. The holder is what can be tied.
+
+    `finish` gives the restored array to `assign`, which puts it in the holder.
+    """
 
     def __init__(self, holder: object, array: Any, assign: Callable[[Any], object]) -> None:
         super().__init__(array)
@@ -185,7 +214,7 @@ class HeldArray(JaxArray):
 
 
 class RefArray(JaxArray):
-    """The array in a `jax.Ref`, which is written in place."""
+    """The array in a `jax.Ref`. `finish` writes it in place, so its shape and dtype are fixed."""
 
     def __init__(self, ref: Any) -> None:
         super().__init__(_private.array_in(ref))
@@ -196,7 +225,10 @@ class RefArray(JaxArray):
         return self.value
 
     def objection(self, leaf: Leaf) -> str | None:
-        if (self.shape, self.dtype) != (self.value.shape, self.value.dtype) and self._key is None:
+        if (self.shape, self.dtype) != (
+            self.value.shape,
+            self.value.dtype,
+        ) and self._key_dtype is None:
             return (
                 f"a jax.Ref cannot become {leaf.dtype}{list(leaf.shape)}; build it as it was saved"
             )
@@ -204,9 +236,12 @@ class RefArray(JaxArray):
 
 
 def describe_array(value: Any) -> Array | Branch:
-    if isinstance(value, jax.ShapeDtypeStruct) or not (_is_traced(value) or value.is_deleted()):
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return JaxArray(value)
+    if not _is_traced(value) and not value.is_deleted():
         return JaxArray(value)
 
+    # Only a branch gets the scope, which has the path and says whether this is a restore.
     def content(scope: Scope) -> Array:
         require_values(value, scope)
         return JaxArray(value)
@@ -220,7 +255,9 @@ def require_values(value: Any, scope: Scope) -> None:
         raise UnsupportedError(
             f"{scope.path or 'the root'} is a tracer; call relume outside jit, grad and vmap"
         )
-    if not (scope.restoring or isinstance(value, jax.ShapeDtypeStruct)) and value.is_deleted():
+    if scope.restoring or isinstance(value, jax.ShapeDtypeStruct):
+        return
+    if value.is_deleted():
         raise UnsupportedError(
             f"{scope.path or 'the root'} has been deleted, or donated to a jitted function; "
             "save the array that the function returned"
@@ -236,7 +273,7 @@ def create(leaf: Leaf) -> Array:
     return JaxArray(jax.ShapeDtypeStruct((), np.float32)).like(leaf)
 
 
-def _concrete(sharding: Any) -> Any:
+def _on_real_mesh(sharding: Any) -> Any:
     """Put a sharding from `eval_shape`, whose mesh may have no devices, on the current mesh."""
     mesh = getattr(sharding, "mesh", None)
     if not isinstance(mesh, jax.sharding.AbstractMesh):

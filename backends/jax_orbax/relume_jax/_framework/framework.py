@@ -6,10 +6,12 @@ from typing import Any
 import jax
 
 from relume.plugin import Array, Branch, Leaf
-from relume_jax._framework import arrays, trees
+from relume_jax._framework import arrays, optimizers, trees
 
 
 class JaxFramework:
+    """Passes each object to the module that describes its kind. It holds no state."""
+
     def describe(self, value: Any) -> Array | Branch | None:
         if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
             return arrays.describe_array(value)
@@ -17,10 +19,10 @@ class JaxFramework:
             return arrays.RefArray(value)
         if described := _describe_flax(value):
             return described
+        if optimizers.is_optax_state(value):
+            return optimizers.describe_optax_state(value)
         kind = type(value)
-        if hasattr(kind, "_fields") and str(kind.__module__).startswith("optax."):
-            return trees.describe_optax_state(value)
-        # A `state_dict` may hold more than the node's children, so it has the last word.
+        # A `state_dict` may hold more than the node's children, so the core uses that instead.
         if jax.tree_util.is_tree_node(kind) and not hasattr(kind, "load_state_dict"):
             return trees.describe_node(value)
         return None

@@ -1,6 +1,5 @@
 """Flax NNX: variables, and the modules, optimizers, `Rngs` and `State`s that hold them."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,22 +17,35 @@ def describe_nnx(value: Any) -> Branch | None:
     if isinstance(value, nnx.Variable):
         return _variable(value)
     if isinstance(value, nnx.Pytree):
-        return _module(value, ())
+        return _module(value, ancestors=())
     if isinstance(value, nnx.State):
-        # The core fills the mapping in place, or copies it if it stands twice in the target.
-        held = value.raw_mapping
-        return Branch(lambda scope: held, lambda got: value if got is held else type(value)(got))
+        return _state(value)
     if isinstance(value, nnx.FlatState):
-        # As a pytree it has only positions.
-        return Branch(
-            lambda scope: nest(value),
-            lambda got: type(value)([(keys, dig(got, keys)) for keys in value.paths], sort=False),
-        )
+        return _flat_state(value)
     return None
 
 
+def _state(state: Any) -> Branch:
+    mapping = state.raw_mapping
+
+    def rebuild(restored: Any) -> object:
+        # The core fills the mapping in place, or copies it if it stands twice in the target.
+        return state if restored is mapping else type(state)(restored)
+
+    return Branch(lambda scope: mapping, rebuild)
+
+
+def _flat_state(state: Any) -> Branch:
+    """Describe it by the paths that it lists, since as a pytree it has only positions."""
+
+    def rebuild(restored: Any) -> object:
+        return type(state)([(keys, dig(restored, keys)) for keys in state.paths], sort=False)
+
+    return Branch(lambda scope: nest(state), rebuild)
+
+
 def _variable(variable: Any) -> Branch:
-    role, trainable = _purpose(variable)
+    role, trainable = _role_and_trainable(variable)
 
     # Raw values bypass a variable's hooks, which would otherwise be applied twice.
     def content(scope: Scope) -> object:
@@ -49,6 +61,7 @@ def _variable(variable: Any) -> Branch:
         return array
 
     def rebuild(restored: object) -> object:
+        # An array has put itself in the variable by now. A plain value, such as a count, has not.
         if restored is not variable and not isinstance(restored, HeldArray | RefArray):
             variable.set_raw_value(restored)
         return variable
@@ -56,13 +69,14 @@ def _variable(variable: Any) -> Branch:
     return describe_box(content, rebuild, role)
 
 
-def _purpose(variable: Any) -> tuple[Any, bool | None]:
-    """Give a variable's role, and whether it trains."""
+def _role_and_trainable(variable: Any) -> tuple[Any, bool | None]:
     if issubclass(variable.type, nnx.OptState):
         return "slot", None
     if (marked := variable.get_metadata("trainable", None)) is not None:
         return "parameter", bool(marked)
-    return ("parameter", True) if issubclass(variable.type, nnx.Param) else ("buffer", False)
+    if issubclass(variable.type, nnx.Param):
+        return "parameter", True
+    return "buffer", False
 
 
 def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
@@ -77,8 +91,7 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
                     parts[name] = _module(value, ancestors)
             elif isinstance(value, _ARRAYS):
                 require_values(value, scope)
-                parts[name] = HeldArray(module, value, partial(vars(module).__setitem__, str(name)))
-                parts[name].storage = id(module), name
+                parts[name] = _attribute_array(module, name, value)
             # With `None` as a part, a layer built without a bias would accept a saved one.
             elif value is not None and not _is_code(value):
                 parts[name] = _without_code(value)
@@ -95,16 +108,28 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
     return Branch(content, rebuild, role="buffer")
 
 
+def _attribute_array(module: Any, name: object, value: Any) -> HeldArray:
+    """Describe an array that a module holds with no variable around it."""
+
+    def assign(restored: Any) -> None:
+        vars(module)[str(name)] = restored
+
+    array = HeldArray(module, value, assign)
+    array.storage = id(module), name
+    return array
+
+
 def _attributes(module: Any) -> dict[Any, Any]:
     """Give the attributes that NNX counts as data, and not as static."""
     if jax.tree_util.is_tree_node(type(module)):
-        found = flatten(module)[0]
+        found, _ = flatten(module)
     else:
-        found = {k: v for k, v in vars(module).items() if any(map(nnx.is_data, _ends(v)))}
+        found = {k: v for k, v in vars(module).items() if any(map(nnx.is_data, _leaves(v)))}
     return {name: value for name, value in found.items() if not _private.is_nnx_bookkeeping(name)}
 
 
-def _ends(tree: object) -> list[Any]:
+def _leaves(tree: object) -> list[Any]:
+    """Give a pytree's leaves, counting each variable and each module as one."""
     return list(jax.tree.leaves(tree, _is_nnx))
 
 
@@ -118,7 +143,7 @@ def _is_code(value: object) -> bool:
 
 def _without_code(value: Any) -> object:
     """Leave out the functions in a container, such as the activations in a list of layers."""
-    if _is_nnx(value) or not any(map(_is_code, _ends(value))):
+    if _is_nnx(value) or not any(map(_is_code, _leaves(value))):
         return value
     children, structure = flatten(value)
     parts = {name: _without_code(child) for name, child in children.items() if not _is_code(child)}

@@ -1,4 +1,4 @@
-"""Pytree nodes as branches: registered classes, optax states and linen's containers."""
+"""Pytree nodes as branches: registered classes, and linen's containers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,6 +15,7 @@ def flatten(node: object) -> tuple[dict[Any, Any], Any]:
     pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda part: part is not node)
     children = {_name(path[0]): child for path, child in pairs}
     if len(children) < len(pairs):
+        # Two children have one name, so only their positions tell them apart.
         children = dict(enumerate(child for _, child in pairs))
     return children, structure
 
@@ -41,10 +42,11 @@ def describe_node(node: Any) -> Branch | None:
             setattr(node, name, restored[name])
         return node
 
-    return Branch(lambda scope: fields(node, children, scope), rebuild)
+    return Branch(lambda scope: node_fields(node, children, scope), rebuild)
 
 
 def _is_assignable(node: Any, children: dict[Any, Any]) -> bool:
+    """Say whether the node is a mutable dataclass, which can be restored in place."""
     return (
         dataclasses.is_dataclass(node)
         and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
@@ -52,7 +54,8 @@ def _is_assignable(node: Any, children: dict[Any, Any]) -> bool:
     )
 
 
-def fields(node: object, children: dict[Any, Any], scope: Scope) -> Fields:
+def node_fields(node: object, children: dict[Any, Any], scope: Scope) -> Fields:
+    """Give a node's children as the content of its branch."""
     # A node with no children, such as a masked-out moment, would otherwise match anything.
     if not children and isinstance(scope.saved, Leaf):
         raise ContractError(
@@ -60,17 +63,6 @@ def fields(node: object, children: dict[Any, Any], scope: Scope) -> Fields:
             "build it as it was saved, or name it in keep="
         )
     return Fields(children)
-
-
-def describe_optax_state(state: Any) -> Branch:
-    """Describe one of optax's named tuples, whose arrays are slots and so are never omitted."""
-
-    def content(scope: Scope) -> Fields:
-        by_position = isinstance(scope.saved, list | tuple)
-        return fields(state, dict(enumerate(state)) if by_position else state._asdict(), scope)
-
-    role: Any = "slot" if type(state).__name__.endswith("State") else None
-    return Branch(content, lambda restored: type(state)(*restored.values()), role=role)
 
 
 def describe_frozen_dict(frozen: Any) -> Branch:
@@ -84,13 +76,22 @@ def describe_frozen_dict(frozen: Any) -> Branch:
 def describe_box(
     content: Callable[[Scope], object], rebuild: Callable[[Any], object], role: Any = None
 ) -> Branch:
-    """Describe a wrapper of one value. It adds no path segment, though Orbax adds `value`."""
-    nested = False
+    """Describe a wrapper of one value, such as a variable.
+
+    relume stores the value at the wrapper's own path, `dense/kernel`. Orbax stores it one level
+    down, at `dense/kernel/value`. A restore takes either.
+    """
+    under_value = False
 
     def unbox(scope: Scope) -> object:
-        nonlocal nested
+        nonlocal under_value
         inner, saved = content(scope), scope.saved
-        nested = isinstance(saved, dict) and [*saved] == ["value"] and not isinstance(inner, dict)
-        return Fields(value=inner) if nested else inner
+        under_value = (
+            isinstance(saved, dict) and list(saved) == ["value"] and not isinstance(inner, dict)
+        )
+        return Fields(value=inner) if under_value else inner
 
-    return Branch(unbox, lambda got: rebuild(got["value"] if nested else got), role=role)
+    def box(restored: Any) -> object:
+        return rebuild(restored["value"] if under_value else restored)
+
+    return Branch(unbox, box, role=role)

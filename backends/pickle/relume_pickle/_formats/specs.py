@@ -1,4 +1,4 @@
-"""How a pickle is known by its first and last bytes."""
+"""The pickle format, and how a pickle is known by its first and last bytes."""
 
 import pickletools
 import zlib
@@ -8,7 +8,7 @@ from relume.plugin import FormatSpec, Location
 GZIP = b"\x1f\x8b"
 START = b"\x80\x05C\x0drelume pickle0"
 END = b"C\x0drelume pickle0."
-"""Each pushes a string and pops it again."""
+"""The two ends of a pickle that relume wrote. Each pushes a string and pops it again."""
 
 
 def _is_pickle(location: Location) -> int:
@@ -17,12 +17,16 @@ def _is_pickle(location: Location) -> int:
         try:
             head = zlib.decompressobj(wbits=31).decompress(head, 4096)
         except zlib.error:
+            # It may be a damaged pickle, which opening it will report.
             return 1
+    # The first two bytes give the protocol.
     if head[2:].startswith(START[2:]):
         return 100
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         return 20
-    return 10 * (head[:1] in (b"(", b"}", b"]", b"c") and _is_opcodes(head))
+    if head[:1] in (b"(", b"}", b"]", b"c") and _is_opcodes(head):
+        return 10
+    return 0
 
 
 def _is_opcodes(head: bytes) -> bool:
@@ -33,6 +37,7 @@ def _is_opcodes(head: bytes) -> bool:
         for _ in pickletools.genops(head.replace(b"\\x", b"xx")):
             count += 1
     except ValueError:
+        # The head may end in the middle of a pickle, so a longer run of opcodes will do.
         return count >= 6
     return count >= 3
 

@@ -9,6 +9,8 @@ from relume_pickle._pickled import Pickled
 
 
 class PickleFramework:
+    """Describes `Pickled`, and nothing else. It holds no state."""
+
     def describe(self, value: object) -> Branch | None:
         return _describe(value) if isinstance(value, Pickled) else None
 
@@ -32,6 +34,7 @@ def _describe(item: Pickled[Any]) -> Branch:
                 "unpickling it can run any code; pass trust=True if you trust the checkpoint, or "
                 "leave it out of the target"
             )
+        # None takes whatever was saved, so `rebuild` gets the bytes.
         return Fields(pickle=None)
 
     def rebuild(saved: dict[str, bytes]) -> object:

@@ -1,5 +1,6 @@
 """Keras's own files: .keras, .weights.h5 and its shards. Only the weights are read."""
 
+import errno
 import json
 import zipfile
 import zlib
@@ -14,14 +15,29 @@ from numpy.typing import NDArray
 
 from relume import CorruptError, UnsupportedError
 from relume.plugin import Array, Box, Keys, Leaf, Location, Reader, Record, Team, foreign_record
+from relume_tf._errors import printable
 from relume_tf._formats.names import tree_of
-from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS
+from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS, ZIP
 from relume_tf._names import keys_of
 
 _BEST_COMPRESSION = 1100
+"""Deflate shrinks data by less than this factor, so a dataset that claims more is damaged."""
+_READ_FAILURES = (
+    OSError,
+    RuntimeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    EOFError,
+    OverflowError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class KerasFormat:
+    """Reads the weights in Keras's files with h5py alone. It cannot write them."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         with ExitStack() as files, _reading(location):
             return _KerasReader(location, files)
@@ -34,23 +50,22 @@ class KerasFormat:
 def _reading(where: object) -> Iterator[None]:
     try:
         yield
-    except (
-        *(OSError, RuntimeError, ValueError, TypeError, LookupError, EOFError, OverflowError),
-        *(zipfile.BadZipFile, zlib.error),
-    ) as error:
+    except _READ_FAILURES as error:
         # HDF5 reports damage as an OSError with no number, or seeks to an impossible place.
-        if isinstance(error, OSError) and error.errno not in (None, 22):
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        cause = ascii(str(error)[:200])[1:-1]
+        cause = printable(str(error)[:200])
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
 
 
 class _KerasReader(Reader):
+    """Owns the open files until `close`. It checks an archive's CRC once, before the first read."""
+
     def __init__(self, location: Location, files: ExitStack) -> None:
         self._location = location
         self._unverified: zipfile.ZipFile | None = None
         metadata = {}
-        if location.head.startswith(b"PK"):
+        if location.head.startswith(ZIP):
             archive = self._unverified = files.enter_context(zipfile.ZipFile(location.path))
             metadata = dict(json.loads(archive.read("metadata.json")))
             sources: list[Any] = [files.enter_context(archive.open(KERAS_WEIGHTS))]
@@ -80,8 +95,10 @@ def _weights_files(location: Location) -> list[Location]:
         return [location / KERAS_WEIGHTS]
     if location.head.startswith(HDF5):
         return [location]
-    places = dict(json.loads(location.read())["weight_map"]).values()
-    names = {name for place in places for name in ([place] if isinstance(place, str) else place)}
+    # It is an index, which gives each layer the name of its shard, or a list of such names.
+    names: set[str] = set()
+    for shards in dict(json.loads(location.read())["weight_map"]).values():
+        names.update([shards] if isinstance(shards, str) else shards)
     if absent := names - set(location.parent.names):
         raise ValueError(f"its shard {min(absent)} is not beside it")
     return [location.parent / name for name in sorted(names)]
@@ -108,6 +125,8 @@ def _datasets(file: Any, where: Location) -> list[tuple[Keys, object]]:
 
 
 class _Dataset(Array):
+    """An array in an open HDF5 file. Its values are read on demand."""
+
     def __init__(self, node: Any, where: str) -> None:
         is_bfloat16 = node.attrs.get("dtype") == "bfloat16"
         super().__init__(node.shape, np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else node.dtype)

@@ -9,6 +9,7 @@ from relume.plugin import Keys, spell
 def tree_of(values: Iterable[tuple[Keys, object]], where: object) -> dict[object, object]:
     """Nest values. Beside an array `w`, the name `w/Adam` becomes `w.Adam`."""
     root: dict[object, object] = {}
+    # Shorter paths go first, so that `w` is in place when `w/Adam` comes.
     for keys, value in sorted(values, key=lambda pair: len(pair[0])):
         node, rest = root, list(keys)
         while len(rest) > 1:

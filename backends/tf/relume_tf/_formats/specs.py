@@ -5,6 +5,7 @@ import re
 from relume.plugin import FormatSpec, Location
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
+ZIP = b"PK"
 KERAS_WEIGHTS = "model.weights.h5"
 
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -46,16 +47,19 @@ def _is_table(file: Location) -> bool:
 
 def _is_tf(location: Location) -> int:
     # A folder of published weights may hold other formats too, which need no TensorFlow.
-    return 30 * bool(prefixes(location))
+    return 30 if prefixes(location) else 0
 
 
 def _is_keras(location: Location) -> int:
     if location.names:
-        return 30 * (KERAS_WEIGHTS in location.names and "config.json" in location.names)
+        is_unzipped = KERAS_WEIGHTS in location.names and "config.json" in location.names
+        return 30 if is_unzipped else 0
     head = location.head
-    if head.startswith(b"PK"):
-        return 80 * (b"keras_version" in head or b"metadata.json" in head[:64])
-    return 80 * (head.startswith(HDF5) or (b'"weight_map"' in head and b".weights.h5" in head))
+    if head.startswith(ZIP):
+        is_keras_archive = b"keras_version" in head or b"metadata.json" in head[:64]
+        return 80 if is_keras_archive else 0
+    is_index_of_shards = b'"weight_map"' in head and b".weights.h5" in head
+    return 80 if head.startswith(HDF5) or is_index_of_shards else 0
 
 
 FORMATS = (

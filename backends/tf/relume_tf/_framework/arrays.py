@@ -18,6 +18,8 @@ _LARGE_BYTES = 1 << 20
 
 
 class _TensorFlowArray(Array):
+    """What tensors and variables share: a device, and the way to read a part of their values."""
+
     framework = "tf"
     staging: Literal["none", "whole", "chunks"] = "whole"
 
@@ -28,6 +30,7 @@ class _TensorFlowArray(Array):
         # TensorFlow has few kernels for the narrow types of ml_dtypes.
         common = self.dtype.type.__module__ == "numpy" or self.dtype.name == "bfloat16"
         self._by_parts = self._large and common
+        """Whether to move it a part at a time, which spares a copy of the whole."""
 
     def like(self, leaf: Leaf) -> Array:
         return NewTensor(leaf.shape, leaf.dtype, self._device)
@@ -46,7 +49,11 @@ class _TensorFlowArray(Array):
 
 
 class NewTensor(_TensorFlowArray):
-    """A tensor that the restore makes. An empty device stands for the default one."""
+    """A tensor that the restore makes. An empty device stands for the default one.
+
+    It owns the values from the first `buffer` until `finish`. A large tensor on this host is made
+    first and filled in place. Any other is gathered in a NumPy array, and made from that.
+    """
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, device: str, value: Any = None) -> None:
         super().__init__(shape, dtype, device, value)
@@ -55,11 +62,8 @@ class NewTensor(_TensorFlowArray):
             self.staging = "none"
 
     def objection(self, leaf: Leaf) -> str | None:
-        try:
-            if self.dtype.isnative and tf.as_dtype(self.dtype):
-                return None
-        except TypeError:
-            pass
+        if _has_dtype(self.dtype):
+            return None
         return f"TensorFlow has no dtype {self.dtype}; restore it into a NumPy array"
 
     def buffer(self, box: Box) -> NDArray[Any]:
@@ -75,7 +79,8 @@ class NewTensor(_TensorFlowArray):
             return
         if box.shape != self.shape:
             # A cast arrives in parts.
-            self._made = np.empty(self.shape, self.dtype) if self._made is None else self._made
+            if self._made is None:
+                self._made = np.empty(self.shape, self.dtype)
             self._made[box.slices()] = buffer
         else:
             self._made = buffer
@@ -89,6 +94,8 @@ class NewTensor(_TensorFlowArray):
 
 
 class Tensor(NewTensor):
+    """A live tensor. It cannot change, so a restore makes a new one on the same device."""
+
     def __init__(self, tensor: Any) -> None:
         super().__init__(tuple(tensor.shape), _numpy_dtype(tensor.dtype), tensor.device, tensor)
         self.replaces = tensor
@@ -98,7 +105,14 @@ class Tensor(NewTensor):
 
 
 class Variable(_TensorFlowArray):
-    """One or more replicas that hold the same values, each on its own device."""
+    """One or more replicas that hold the same values, each on its own device.
+
+    A restore writes them in place, in one of three ways that `staging` names:
+
+    - "none": a large variable on this host is filled through a view of its own memory.
+    - "chunks": any other large variable is assigned a part at a time.
+    - "whole": a small one, or one of a rare dtype, is gathered and then assigned at once.
+    """
 
     def __init__(self, replicas: Sequence[Any], value: Any) -> None:
         first = replicas[0]
@@ -107,6 +121,7 @@ class Variable(_TensorFlowArray):
         self._handles = [replica.handle for replica in replicas]
         self._type = first.dtype
         self._memory: NDArray[Any] | None = None
+        """During a restore: the view of its own memory, or the parts gathered so far."""
         self.storage = id(self._handles[0])
         if self._by_parts:
             self.staging = "none" if len(replicas) == 1 and _is_host(self._device) else "chunks"
@@ -133,9 +148,8 @@ class Variable(_TensorFlowArray):
             for handle in self._handles:
                 tf.raw_ops.ResourceStridedSliceAssign(ref=handle, value=buffer, **part)
         else:
-            self._memory = (
-                np.empty(self.shape, self.dtype) if self._memory is None else self._memory
-            )
+            if self._memory is None:
+                self._memory = np.empty(self.shape, self.dtype)
             self._memory[box.slices()] = buffer
 
     def finish(self) -> object:
@@ -192,6 +206,13 @@ def _numpy_dtype(dtype: Any) -> Any:
     return np.dtype(dtype.as_numpy_dtype)
 
 
+def _has_dtype(dtype: np.dtype[Any]) -> bool:
+    try:
+        return bool(dtype.isnative and tf.as_dtype(dtype))
+    except TypeError:
+        return False
+
+
 def _is_host(device: str) -> bool:
     return "CPU:" in device
 
@@ -205,5 +226,5 @@ def _writable(tensor: Any) -> NDArray[Any]:
     """View the memory of a host tensor that no other tensor shares."""
     view = np.asarray(tensor)
     memory: Any = (ctypes.c_char * view.nbytes).from_address(view.ctypes.data)
-    memory.owner = tensor
+    memory.owner = tensor  # The view must keep the tensor alive.
     return np.frombuffer(memory, view.dtype).reshape(view.shape)

@@ -14,7 +14,7 @@ def foreign_content(model: Any, parts: list[Part], values: dict[Keys, Any], scop
     """Give the values that such a file can hold, and warn of those that it cannot."""
     leaves: list[Leaf] = []
     materialise(scope.saved, leaves.append)
-    if is_from(model, "keras") and leaves and all(leaf.keys[-2:-1] == ("vars",) for leaf in leaves):
+    if is_from(model, "keras") and _are_from_keras_file(leaves):
         kept = _as_in_keras_file(model, parts, values)
         present = set(map(id, kept.values()))
         lacking = [keys for keys, value in values.items() if id(value) not in present]
@@ -24,15 +24,23 @@ def foreign_content(model: Any, parts: list[Part], values: dict[Keys, Any], scop
         lacking = [] if has_seeds else seeds
         kept = {keys: value for keys, value in values.items() if keys not in lacking}
     if lacking:
-        names = ", ".join(map(spell, lacking[:3])) + ", ..." * (len(lacking) > 3)
+        names = ", ".join(map(spell, lacking[:3]))
+        if len(lacking) > 3:
+            names += ", ..."
         scope.warn(f"the file holds only weights, so these stay as they are: {names}")
     content = nest(kept)
+    # A None in the content takes what was saved there, and drops it.
     if "optimizer" in scope.saved and "optimizer" not in content and is_a(model, "Model"):
         scope.warn("the file's optimizer is left out, because it stores its slots by position")
         content["optimizer"] = None
     if "save_counter" in scope.saved:
         content.setdefault("save_counter", None)
     return content
+
+
+def _are_from_keras_file(leaves: list[Leaf]) -> bool:
+    """Keras's own files keep every array in a group `vars`, as in `layers/dense/vars/0`."""
+    return bool(leaves) and all(len(leaf.keys) > 1 and leaf.keys[-2] == "vars" for leaf in leaves)
 
 
 def _as_in_keras_file(model: Any, parts: list[Part], values: dict[Keys, Any]) -> dict[Keys, Any]:

@@ -12,12 +12,15 @@ from relume_tf._framework.variables import describe_variable
 
 
 class KerasFramework:
+    """Describes the objects of Keras 3, on any of its backends. It holds no state."""
+
     def describe(self, value: object) -> Array | Branch | None:
-        return _describe_stateful(value)
+        return _describe_variable_or_owner(value)
 
     def create(self, leaf: Leaf) -> Array:
         import keras
 
+        # The framework on which Keras runs makes the array.
         example = describe(keras.ops.zeros(()))
         assert isinstance(example, Array)
         return example.like(leaf)
@@ -27,14 +30,17 @@ class KerasFramework:
 
 
 class TensorFlowFramework:
+    """Describes the objects of TensorFlow and tf_keras. It holds no state."""
+
     def describe(self, value: Any) -> Array | Branch | None:
         kind = kind_of(value)
         if kind not in (None, Kind.RESOURCE):
-            return _describe_stateful(value)
+            return _describe_variable_or_owner(value)
 
+        # This module must import without TensorFlow, for the sake of `KerasFramework`.
         import tensorflow as tf
 
-        from relume_tf._framework import arrays, resources
+        from relume_tf._framework import arrays, iterators, resources
 
         if kind is None and isinstance(value, tf.Tensor):
             if tf.is_symbolic_tensor(value):
@@ -47,7 +53,7 @@ class TensorFlowFramework:
             return random.describe_generator(value)
         if hasattr(value, "export"):
             return resources.describe_table(value)
-        return resources.describe_iterator(value)
+        return iterators.describe_iterator(value)
 
     def create(self, leaf: Leaf) -> Array:
         from relume_tf._framework.arrays import NewTensor
@@ -58,7 +64,7 @@ class TensorFlowFramework:
         return random.tensorflow_state()
 
 
-def _describe_stateful(value: object) -> Array | Branch | None:
+def _describe_variable_or_owner(value: object) -> Array | Branch | None:
     kind = kind_of(value)
     if kind is Kind.VARIABLE:
         return describe_variable(value)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 
 class Kind(Enum):
+    """What an object is to relume, whichever of the three libraries it comes from."""
+
     VARIABLE = auto()
     OPTIMIZER = auto()
     METRIC = auto()
@@ -18,7 +20,7 @@ class Kind(Enum):
     """Anything else whose attributes may hold variables."""
 
 
-# The first match wins, because nearly all of these are also the last.
+# The first match wins. Order matters, since a metric may be a layer, and nearly all are trackable.
 _CLASSES = (
     (Kind.VARIABLE, "keras", "Variable"),
     (Kind.VARIABLE, "tensorflow", "Variable"),
@@ -41,9 +43,13 @@ _CLASSES = (
 
 
 class _Lineage(NamedTuple):
+    """What the bases of a class say of it. It is worked out once for each class."""
+
     kind: Kind | None
     libraries: frozenset[str]
+    """The top-level package of each base."""
     keras_classes: frozenset[str]
+    """The names of the bases that are from Keras or tf_keras."""
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -56,6 +62,7 @@ def is_a(value: Any, name: str) -> bool:
 
 
 def is_from(value: Any, library: str) -> bool:
+    """Say whether this object's class, or one of its bases, is from that package."""
     return library in _lineage(value.__class__).libraries
 
 

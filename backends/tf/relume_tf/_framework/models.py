@@ -15,9 +15,11 @@ def describe_model(model: Any) -> Branch:
     parts: list[Part] = []
 
     def content(scope: Scope) -> Fields:
-        parts[:] = parts_of(model)
+        nonlocal parts
+        parts = parts_of(model)
         _check_built(model, parts, scope)
         values = _values(parts, scope)
+        # relume saves a model as `Fields`, so a plain dict is from another tool's file.
         if type(scope.saved) is dict:
             return foreign_content(model, parts, values, scope)
         return nest(values)
@@ -33,8 +35,12 @@ def describe_model(model: Any) -> Branch:
 
 
 def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
+    """Give what there is to save or restore, by its path in the model."""
     layers = [part.value for part in parts if part.kind is Kind.LAYER]
-    parameters = {id(v) for layer in layers for v in _private.own_variables(layer)[0]}
+    parameters: set[int] = set()
+    for layer in layers:
+        made_to_train, _ = _private.own_variables(layer)
+        parameters.update(map(id, made_to_train))
     held = [part for part in parts if part.kind is Kind.VARIABLE and part.model is not None]
     models = {id(part.model): part.model for part in held}
     training = {id(v) for model in models.values() for v in model.trainable_variables}
@@ -49,9 +55,11 @@ def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
             if isinstance(values[keys], VariableArray):
                 values[keys].model = model
         elif kind is Kind.LAYER:
-            values |= {(*keys, name): state for name, state in _other_state(value).items()}
+            values |= {
+                (*keys, name): state for name, state in _state_outside_variables(value).items()
+            }
             if not scope.restoring:
-                _warn_of_losses(value, scope)
+                _warn_of_unsaved_state(value, scope)
         elif kind in (Kind.OPTIMIZER, Kind.RESOURCE):
             values[keys] = value
     return values
@@ -62,10 +70,11 @@ def _is_untracked(variable: Any, model: Any, parameters: set[int]) -> bool:
     return id(variable) not in parameters and is_from(model, "keras") != is_from(variable, "keras")
 
 
-def _other_state(layer: Any) -> dict[str, object]:
-    """Give what a layer learns outside its variables."""
+def _state_outside_variables(layer: Any) -> dict[str, object]:
     if is_a(layer, "IndexLookup"):
-        return {"vocabulary": Branch(lambda _: _vocabulary(layer), lambda v: _adopt(layer, v))}
+        return {
+            "vocabulary": Branch(lambda _: _vocabulary(layer), lambda v: _set_vocabulary(layer, v))
+        }
     if is_a(layer, "Discretization") and is_from(layer, "keras"):
         bins = Branch(
             lambda _: layer.bin_boundaries and [float(edge) for edge in layer.bin_boundaries],
@@ -85,12 +94,12 @@ def _vocabulary(layer: Any) -> dict[str, list[Any]]:
     return state
 
 
-def _adopt(layer: Any, state: dict[str, list[Any]]) -> None:
+def _set_vocabulary(layer: Any, state: dict[str, list[Any]]) -> None:
     if state["tokens"] and state != _vocabulary(layer):
         layer.set_vocabulary(state["tokens"], idf_weights=state.get("idf"))
 
 
-def _warn_of_losses(layer: Any, scope: Scope) -> None:
+def _warn_of_unsaved_state(layer: Any, scope: Scope) -> None:
     for name in ("save_own_variables", "save_assets"):
         method = getattr(type(layer), name, None)
         if method and not method.__module__.startswith(("keras.", "tf_keras.")):
@@ -111,11 +120,14 @@ def _check_built(model: Any, parts: list[Part], scope: Scope) -> None:
     if kind_of(model) is not Kind.LAYER or model.built:
         return
     variables = sum(part.kind is Kind.VARIABLE for part in parts)
-    if variables == sum(is_a(part.value, "SeedGenerator") for part in parts):
-        leaves: list[object] = []
-        materialise(scope.saved, leaves.append)
-        if len(leaves) > variables:
-            raise ContractError(
-                "it is not built, so it has no variables to fill; give it an Input, or call it on "
-                "a batch first"
-            )
+    # A seed generator has its one variable before the model is built.
+    seed_generators = sum(is_a(part.value, "SeedGenerator") for part in parts)
+    if variables != seed_generators:
+        return
+    saved_leaves: list[object] = []
+    materialise(scope.saved, saved_leaves.append)
+    if len(saved_leaves) > variables:
+        raise ContractError(
+            "it is not built, so it has no variables to fill; give it an Input, or call it on "
+            "a batch first"
+        )

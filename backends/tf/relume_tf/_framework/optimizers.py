@@ -17,8 +17,9 @@ from relume_tf._framework.options import (
     set_options,
     unused_twin,
 )
-from relume_tf._framework.slots import ACCUMULATORS, Members, Unmade, start_over
-from relume_tf._framework.variables import REPLICAS, VariableArray, replicas_of, variable_content
+from relume_tf._framework.parameters import ParameterFinder
+from relume_tf._framework.slots import ACCUMULATORS, Members, UnbuiltVariable, start_over
+from relume_tf._framework.variables import REPLICAS, replicas_of, variable_content
 
 
 def describe_optimizer(optimizer: Any) -> Branch:
@@ -27,37 +28,59 @@ def describe_optimizer(optimizer: Any) -> Branch:
             f"tf_keras's legacy and loss-scaling optimizers, such as this "
             f"{type(optimizer).__name__}, cannot be captured; use one from tf_keras.optimizers"
         )
-    opened: list[_Optimizer] = []
+    transfer: _Transfer
 
     def content(scope: Scope) -> Fields:
-        opened[:] = [_Optimizer(optimizer, scope, scope.saved, None)]
-        return opened[0].content()
+        nonlocal transfer
+        transfer = _Transfer(optimizer, scope, scope.saved, outer=None)
+        return transfer.content()
 
-    return Branch(content, lambda restored: opened[0].rebuild(restored), Stage.OPTIMIZER)
+    def rebuild(restored: Any) -> object:
+        return transfer.rebuild(restored)
+
+    return Branch(content, rebuild, Stage.OPTIMIZER)
 
 
-class _Optimizer:
-    """One save or restore of an optimizer. Nothing changes before `_prepare`."""
+class _Transfer:
+    """One save or restore of an optimizer, with another for each optimizer that it wraps.
 
-    def __init__(self, optimizer: Any, scope: Scope, saved: Any, outer: _Optimizer | None) -> None:
+    Making one checks that the saved state fits, and changes nothing. The optimizer first changes
+    in `_prepare`, which runs once: when the first `UnbuiltVariable` is filled, or in `rebuild`.
+    """
+
+    def __init__(self, optimizer: Any, scope: Scope, saved: Any, outer: _Transfer | None) -> None:
         self._optimizer, self._scope, self._saved = optimizer, scope, saved
-        self._outermost: _Optimizer = outer._outermost if outer else self
+        self._outermost: _Transfer = outer._outermost if outer else self
         self._members = Members(optimizer)
         self._was_built = _private.positions(optimizer) is not None
         self._prepared = False
         self._schedule: Any = None
+        """The schedule that the restore will put in place of the optimizer's learning rate."""
         self._unused: Any = None
+        """If it was saved unbuilt and is built now, a new one from which to take first values."""
         if scope.restoring:
             self._check_class()
-        self._recorded = {entry[0]: entry[1:] for entry in (saved or {}).get("parameters") or ()}
-        """The saved shape of each parameter by ID, and whether it decayed."""
-        self._among = nest(self._recorded)
-        self._parameters = self._own_parameters() if self._was_built else self._saved_parameters()
+        recorded = (saved or {}).get("parameters") or ()
+        self._saved_shapes = {keys: shape for keys, shape, _ in recorded}
+        """The shape of each parameter on which it was built when saved, by ID."""
+        self._saved_decay = {keys: decayed for keys, _, decayed in recorded}
+        finder = ParameterFinder(scope, self._saved_shapes)
+        if self._was_built:
+            self._parameters = finder.of_built(optimizer)
+        elif self._saved_shapes:
+            self._parameters = finder.as_saved(whole_model=saved["whole_model"])
+        else:
+            self._parameters = {}
         if scope.restoring:
-            self._check_fit()
+            self._check_replicas()
+            if self._was_built:
+                if saved["parameters"] is None:
+                    self._unused = unused_twin(optimizer, saved["options"])
+                self._check_decay()
+                self._warn_of_traced_options()
             self._schedule = schedule_for(optimizer, saved["schedule"])
         self._inner = [
-            _Optimizer(inner, scope, saved and saved["inner"][index], self)
+            _Transfer(inner, scope, saved["inner"][index] if saved else None, outer=self)
             for index, inner in enumerate(self._members.inner)
         ]
 
@@ -77,7 +100,7 @@ class _Optimizer:
             self._optimizer.learning_rate = self._schedule
         if self._unused is not None:
             parameters = [array.value for array in self._parameters.values()]
-            start_over(self._optimizer, self._unused, parameters, spare=self._saved["variables"])
+            start_over(self._optimizer, self._unused, parameters, keep=self._saved["variables"])
         for inner, content in zip(self._inner, restored.get("inner", ()), strict=True):
             inner.rebuild(content)
         return self._optimizer
@@ -92,26 +115,31 @@ class _Optimizer:
             for keys, array in self._parameters.items()
         ]
         model = arrays[0].model if arrays else None
-        variables = [] if model is None else model.trainable_variables
+        whole_model = False
+        if model is not None:
+            own_ids = [id(array.value) for array in arrays]
+            whole_model = own_ids == [id(variable) for variable in model.trainable_variables]
         window = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         pending = _private.steps_taken(optimizer) % window
         return {
             "parameters": parameters if self._was_built else None,
-            "whole_model": model is not None
-            and [id(array.value) for array in arrays] == [*map(id, variables)],
+            "whole_model": whole_model,
             "pending_replicas": _private.replica_count(optimizer) if pending else None,
         }
 
     def _variables(self) -> Fields:
         variables = Fields()
         for name, variable in self._members.variables.items():
-            if not (name == "learning_rate" and self._schedule) and self._is_wanted(name):
+            gives_way_to_schedule = name == "learning_rate" and self._schedule
+            if not gives_way_to_schedule and self._is_wanted(name):
                 variables[name] = variable_content(variable, "slot", None)
-        if self._builds:
+        if self._will_build:
             for name, leaf in self._saved["variables"].items():
                 if name not in variables and isinstance(leaf, Leaf):
-                    find = partial(self._made_variable, name)
-                    variables[name] = Unmade(leaf.shape, leaf.dtype, self._storage(name), find)
+                    find = partial(self._built_variable, name)
+                    variables[name] = UnbuiltVariable(
+                        leaf.shape, leaf.dtype, self._storage(name), find
+                    )
         return variables
 
     def _is_wanted(self, name: str) -> bool:
@@ -120,8 +148,8 @@ class _Optimizer:
         return not saved or saved["parameters"] is not None or name in saved["variables"]
 
     def _slots(self) -> Fields:
-        if self._builds:
-            return Fields({name: self._unmade_slot(name) for name in self._saved["slots"]})
+        if self._will_build:
+            return Fields({name: self._unbuilt_slot(name) for name in self._saved["slots"]})
         if self._saved and self._saved["parameters"] is None:
             return Fields()
         positions = _private.positions(self._optimizer) or {}
@@ -138,22 +166,26 @@ class _Optimizer:
             slots[name] = nest(values)
         return slots
 
-    def _unmade_slot(self, name: str) -> Fields:
+    def _unbuilt_slot(self, name: str) -> Fields:
+        """Stand in for the variables that building will make for one slot."""
         values: dict[Keys, object] = {}
         for keys, array in self._parameters.items():
             saved = dig(self._saved["slots"][name], keys)
-            find = partial(self._made_slot, name, array.value)
+            find = partial(self._built_slot, name, array.value)
             storage = self._storage(name, keys)
-            if keys not in self._recorded:
-                values[keys] = Unmade(array.shape, array.dtype, storage, find)
+            if keys not in self._saved_shapes:
+                values[keys] = UnbuiltVariable(array.shape, array.dtype, storage, find)
             elif isinstance(saved, Leaf):
-                shape = array.shape if saved.shape == self._recorded[keys][0] else saved.shape
-                values[keys] = Unmade(shape, saved.dtype, storage, find)
+                # A slot keeps its parameter's shape, unless it had one of its own.
+                shape = array.shape if saved.shape == self._saved_shapes[keys] else saved.shape
+                values[keys] = UnbuiltVariable(shape, saved.dtype, storage, find)
             elif saved is not None:
                 if len(saved[REPLICAS]) != len(replicas_of(array.value)):
                     raise ContractError("it was saved with another number of devices on a worker")
                 apart = [
-                    Unmade(leaf.shape, leaf.dtype, (storage, index), partial(_replica, find, index))
+                    UnbuiltVariable(
+                        leaf.shape, leaf.dtype, (storage, index), partial(_replica, find, index)
+                    )
                     for index, leaf in enumerate(saved[REPLICAS])
                 ]
                 values[keys] = Fields({REPLICAS: apart})
@@ -163,48 +195,9 @@ class _Optimizer:
         return (id(self._optimizer), *keys)
 
     @property
-    def _builds(self) -> bool:
-        return not self._was_built and bool(self._recorded)
-
-    @cached_property
-    def _arrays(self) -> list[VariableArray]:
-        return [array for array in self._scope.arrays() if isinstance(array, VariableArray)]
-
-    def _id_of(self, array: VariableArray) -> Keys:
-        keys = self._scope.id_of(array.value, among=self._among)
-        assert keys is not None
-        return keys
-
-    def _own_parameters(self) -> dict[Keys, VariableArray]:
-        optimizer = self._optimizer
-        known = {_private.key_of(optimizer, array.value): array for array in self._arrays}
-        positions = _private.positions(optimizer) or {}
-        if outside := [position for key, position in positions.items() if key not in known]:
-            raise ContractError(
-                f"{len(outside)} of its variables, such as "
-                f"{_private.name_at(optimizer, outside[0])}, belong to no model in the state; "
-                "add the model that holds them"
-            )
-        return {self._id_of(known[key]): known[key] for key in positions}
-
-    def _saved_parameters(self) -> dict[Keys, VariableArray]:
-        """Find the variables on which to build an optimizer that is not built yet."""
-        if not self._recorded:
-            return {}
-        candidates = [array for array in self._arrays if array.role != "buffer"]
-        known = {self._id_of(array): array for array in candidates}
-        models = [known[keys].model for keys in self._recorded if keys in known]
-        if self._saved["whole_model"] and models and models[0] is not None:
-            # Keras pairs slots with `trainable_variables` by position, so that order is binding.
-            by_variable = {id(array.value): array for array in candidates}
-            arrays = [by_variable[id(variable)] for variable in models[0].trainable_variables]
-            return {self._id_of(array): array for array in arrays}
-        if missing := [keys for keys in self._recorded if keys not in known]:
-            raise ContractError(
-                f"{len(missing)} of its saved parameters, such as {spell(missing[0])}, are in no "
-                "model of the target; add the model, and if that is a Build make this one too"
-            )
-        return {keys: known[keys] for keys in self._recorded}
+    def _will_build(self) -> bool:
+        """Whether the restore builds the optimizer: it was saved built, and is not built now."""
+        return not self._was_built and bool(self._saved_shapes)
 
     def _check_class(self) -> None:
         saved, own = self._saved, type(self._optimizer).__name__
@@ -221,30 +214,28 @@ class _Optimizer:
                 f"{len(self._members.inner)}; make it as it was saved, and build it"
             )
 
-    def _check_fit(self) -> None:
-        optimizer, saved = self._optimizer, self._saved
-        replicas = _private.replica_count(optimizer)
+    def _check_replicas(self) -> None:
+        saved, replicas = self._saved, _private.replica_count(self._optimizer)
         if saved["pending_replicas"] not in (None, replicas):
             raise ContractError(
                 f"it holds the unreduced gradients of {saved['pending_replicas']} replicas, and "
                 f"there are now {replicas}; restore on as many, or from the end of a window"
             )
-        if not self._was_built:
-            return
-        stepped = _private.has_stepped(optimizer)
-        if saved["parameters"] is None:
-            self._unused = unused_twin(optimizer, saved["options"])
+
+    def _check_decay(self) -> None:
         for keys, array in self._parameters.items():
-            decays = _private.is_decayed(optimizer, array.value)
-            if keys in self._recorded and self._recorded[keys][1] != decays:
+            decays = _private.is_decayed(self._optimizer, array.value)
+            if keys in self._saved_shapes and self._saved_decay[keys] != decays:
                 raise ContractError(
                     f"{spell(keys)} is {'no longer' if decays else 'now'} excluded from weight "
                     "decay; call exclude_from_weight_decay as before"
                 )
-        if stepped and (options_of(optimizer), schedule_of(optimizer)) != (
-            saved["options"],
-            saved["schedule"],
-        ):
+
+    def _warn_of_traced_options(self) -> None:
+        optimizer, saved = self._optimizer, self._saved
+        if not _private.has_stepped(optimizer):
+            return
+        if options_of(optimizer) != saved["options"] or schedule_of(optimizer) != saved["schedule"]:
             self._scope.warn(
                 "its options change, but a step that is already traced keeps the old ones; trace "
                 "it again, for fit with model.make_train_function(force=True)"
@@ -252,34 +243,36 @@ class _Optimizer:
 
     def _prepare(self) -> None:
         """Set the saved options, which decide what slots there are, and then build."""
-        if not self._prepared:
-            self._prepared = True
-            self._configure()
-            if self._builds and _private.positions(self._optimizer) is None:
-                with _private.building_scope(self._optimizer):
-                    self._optimizer.build([array.value for array in self._parameters.values()])
+        if self._prepared:
+            return
+        self._prepared = True
+        self._configure()
+        if self._will_build and _private.positions(self._optimizer) is None:
+            with _private.building_scope(self._optimizer):
+                self._optimizer.build([array.value for array in self._parameters.values()])
 
     def _configure(self) -> None:
         optimizer = self._optimizer
-        if self._builds and _private.positions(optimizer) is None:
+        if self._will_build and _private.positions(optimizer) is None:
             set_options(optimizer, self._saved["options"])
-            known = [keys for keys in self._parameters if keys in self._recorded]
+            known = [keys for keys in self._parameters if keys in self._saved_shapes]
             if len(known) == len(self._parameters):
-                undecayed = [self._parameters[k].value for k in known if not self._recorded[k][1]]
+                undecayed = [self._parameters[k].value for k in known if not self._saved_decay[k]]
                 optimizer.exclude_from_weight_decay(var_list=undecayed)
         for inner in self._inner:
             inner._configure()
 
     @cached_property
-    def _made(self) -> Members:
+    def _built_members(self) -> Members:
         self._outermost._prepare()
         return Members(self._optimizer)
 
-    def _made_variable(self, name: str) -> Any:
-        return self._made.variables.get(name)
+    def _built_variable(self, name: str) -> Any:
+        return self._built_members.variables.get(name)
 
-    def _made_slot(self, name: str, parameter: Any) -> Any:
-        slot, positions = self._made.slots.get(name), _private.positions(self._optimizer) or {}
+    def _built_slot(self, name: str, parameter: Any) -> Any:
+        slot = self._built_members.slots.get(name)
+        positions = _private.positions(self._optimizer) or {}
         position = positions.get(_private.key_of(self._optimizer, parameter))
         return None if slot is None or position is None else slot[position]
 

@@ -17,7 +17,10 @@ _NOT_OPTIONS = ("name", "learning_rate", "jit_compile")
 def options_of(owner: Any) -> dict[str, Any]:
     """Give the plain entries of `get_config` that are also attributes, and so can be set."""
     try:
-        config = (_private.with_fixed_rate(owner) if kind_of(owner) else owner).get_config()
+        is_optimizer = kind_of(owner) is not None
+        config = (
+            _private.with_fixed_rate(owner).get_config() if is_optimizer else owner.get_config()
+        )
     except (NotImplementedError, AttributeError):
         # A schedule of the user's own need not have one.
         config = {}
@@ -41,6 +44,7 @@ def unused_twin(optimizer: Any, options: dict[str, Any]) -> Any:
 
 
 def schedule_of(optimizer: Any) -> dict[str, Any] | None:
+    """Describe the learning rate's schedule, or give None if the rate is a variable."""
     rate = _private.learning_rate(optimizer)
     if kind_of(rate) is Kind.VARIABLE:
         return None
@@ -62,8 +66,12 @@ def schedule_for(optimizer: Any, saved: dict[str, Any] | None) -> Any:
         if isinstance(cls, type) and schedules.LearningRateSchedule in cls.__mro__[1:]:
             with suppress(TypeError, ValueError):
                 return cls(**saved["options"])
-    was, now = (f"a {rate['class']!a}" if rate else "a number" for rate in (saved, present))
+    was, now = _in_words(saved), _in_words(present)
     raise ContractError(f"its learning rate was {was} and is now {now}; make it as it was saved")
+
+
+def _in_words(schedule: dict[str, Any] | None) -> str:
+    return f"a {schedule['class']!a}" if schedule else "a number"
 
 
 def _is_plain(value: object) -> bool:
@@ -73,6 +81,9 @@ def _is_plain(value: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    """Copy into builtin lists and tuples, since Keras wraps those that it tracks."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_plain(item) for item in value)
     return value

@@ -22,8 +22,9 @@ def describe_generator(generator: Any) -> Branch:
             )
         state = variable_content(generator.state, "value", None, scope, saved.get("state"))
         # TensorFlow's own checkpoints do not say which algorithm it was.
-        known = "algorithm" in saved or not saved
-        return Fields({"algorithm": algorithm} if known else {}, state=state)
+        if saved and "algorithm" not in saved:
+            return Fields(state=state)
+        return Fields(algorithm=algorithm, state=state)
 
     return Branch(content, lambda _: generator, Stage.RANDOM)
 

@@ -11,31 +11,40 @@ from relume import ContractError, UnsupportedError
 from relume.plugin import Array, Box, Leaf
 from relume_tf import _private
 from relume_tf._framework.kinds import Kind, kind_of
-from relume_tf._framework.structure import tidy
 from relume_tf._framework.variables import variable_content
+from relume_tf._names import without_underscores
 
 ACCUMULATORS = "accumulated_gradients"
 
 
 class Members:
-    """What an optimizer holds, by attribute. A slot is a list with one item for each parameter."""
+    """What an optimizer holds at one moment, by attribute. Building the optimizer outdates it.
+
+    A slot is a list with one variable, or None, for each parameter. `variables` has the lone
+    ones, such as `iterations`, and `inner` has the optimizers that it wraps.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self.variables: dict[str, Any] = {}
         self.slots: dict[str, list[Any]] = {}
         self.inner: list[Any] = []
-        count = max((_private.positions(optimizer) or {}).values(), default=-1) + 1
+        parameter_count = max((_private.positions(optimizer) or {}).values(), default=-1) + 1
         held = dict(_private.attributes(optimizer))
-        for name, value in zip(tidy([*held]), held.values(), strict=True):
-            items = value if isinstance(value, list | tuple) else [value]
+        for name, value in zip(without_underscores([*held]), held.values(), strict=True):
+            is_list = isinstance(value, list | tuple)
+            items = value if is_list else [value]
             kinds = {kind_of(item) for item in items if item is not None}
             if kinds == {Kind.OPTIMIZER}:
                 self.inner += [item for item in items if not any(item is o for o in self.inner)]
-            elif kinds == {Kind.VARIABLE} and items is not value:
+            elif kinds == {Kind.VARIABLE} and not is_list:
                 self.variables[name] = value
-            elif kinds == {Kind.VARIABLE} and len(items) == count:
+            elif kinds == {Kind.VARIABLE} and len(items) == parameter_count:
                 self.slots[name] = list(items)
-        found = {id(v) for items in (self.variables.values(), *self.slots.values()) for v in items}
+        self._check_all_found(optimizer)
+
+    def _check_all_found(self, optimizer: Any) -> None:
+        found = {id(variable) for variable in self.variables.values()}
+        found |= {id(variable) for slot in self.slots.values() for variable in slot}
         if lost := [v.name for v in _private.tracked_variables(optimizer) if id(v) not in found]:
             raise UnsupportedError(
                 f"it is unknown which parameter its variable {lost[0]!r} belongs to; keep each "
@@ -43,12 +52,12 @@ class Members:
             )
 
 
-def start_over(optimizer: Any, unused: Any, parameters: list[Any], spare: Container[str]) -> None:
+def start_over(optimizer: Any, unused: Any, parameters: list[Any], keep: Container[str]) -> None:
     """Give a built optimizer's variables the values that an unused one gets when it is built."""
     with _private.building_scope(unused):
         unused.build(parameters)
     own, initial = Members(optimizer), Members(unused)
-    pairs = [(v, initial.variables[name]) for name, v in own.variables.items() if name not in spare]
+    pairs = [(v, initial.variables[name]) for name, v in own.variables.items() if name not in keep]
     for name, variables in own.slots.items():
         pairs += zip(variables, initial.slots[name], strict=True)
     for variable, source in pairs:
@@ -56,8 +65,11 @@ def start_over(optimizer: Any, unused: Any, parameters: list[Any], spare: Contai
             variable.assign(source)
 
 
-class Unmade(Array):
-    """A variable that exists once its optimizer is built. `find` builds that, and gives it."""
+class UnbuiltVariable(Array):
+    """A variable that exists once its optimizer is built. `find` builds that, and gives it.
+
+    Checking a restore leaves the optimizer alone: `find` is first called when the values arrive.
+    """
 
     framework = "keras"
     role = "slot"
@@ -70,7 +82,7 @@ class Unmade(Array):
         self.storage, self._find = storage, find
 
     @cached_property
-    def _made(self) -> Array:
+    def _built(self) -> Array:
         variable = self._find()
         array = None if variable is None else variable_content(variable, "slot", None)
         if array is None or array.shape != self.shape:
@@ -78,35 +90,37 @@ class Unmade(Array):
                 "the optimizer, once built, lacks a variable that was saved; build it before the "
                 "restore to see which"
             )
-        made: Array = array
-        return made
+        built: Array = array
+        return built
 
     @cached_property
     def _whole(self) -> NDArray[Any] | None:
         """Host memory for the whole variable, unless it takes the parts as they come."""
-        made = self._made
-        is_whole = list(made.boxes) == list(self.boxes)
-        if made.staging != "whole" and is_whole and made.dtype == self.dtype:
+        built = self._built
+        is_whole = list(built.boxes) == list(self.boxes)
+        if built.staging != "whole" and is_whole and built.dtype == self.dtype:
             return None
         return np.empty(self.shape, self.dtype)
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        return self._made.buffer(box) if self._whole is None else self._whole[box.slices()]
+        return self._built.buffer(box) if self._whole is None else self._whole[box.slices()]
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         if self._whole is None:
-            self._made.put(box, buffer)
+            self._built.put(box, buffer)
 
     def finish(self) -> object:
-        made = self._made
+        built = self._built
         if self._whole is not None:
             # The dtypes differ only if the parameter itself was cast.
-            for box in filter(lambda box: box.size, made.boxes):
-                buffer = made.buffer(box)
+            for box in built.boxes:
+                if not box.size:
+                    continue
+                buffer = built.buffer(box)
                 buffer[...] = self._whole[box.slices()]
-                made.put(box, buffer)
+                built.put(box, buffer)
         del self._whole
-        return made.finish()
+        return built.finish()
 
     def like(self, leaf: Leaf) -> Array:
-        return Unmade(leaf.shape, leaf.dtype, self.storage, self._find)
+        return UnbuiltVariable(leaf.shape, leaf.dtype, self.storage, self._find)

@@ -15,13 +15,15 @@ from relume import UnsupportedError
 from relume.plugin import Keys
 from relume_tf import _private
 from relume_tf._framework.kinds import Kind, is_a, kind_of
-from relume_tf._names import tidy
+from relume_tf._names import without_underscores
 
 _AUTOMATIC_NAME = re.compile(r"variable(?:_(\d+))?", re.IGNORECASE)
 _COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, Mapping)
 
 
 class Part(NamedTuple):
+    """One stateful object in a model, under one of the paths that lead to it."""
+
     keys: Keys
     value: Any
     kind: Kind
@@ -36,31 +38,53 @@ def parts_of(root: object) -> list[Part]:
     return walk.parts
 
 
+class _FirstVisit(NamedTuple):
+    """What the walk found when it first met an object."""
+
+    depth: int
+    """The length of the path by which it came."""
+    parts: list[Part]
+    """The object and all that was new inside it. It is empty until the walk has left the object."""
+
+
 class _Walk:
+    """One walk through a model, which gathers `parts`.
+
+    It enters each object once. If a layer is both `encoder` and `decoder`, the second visit only
+    repeats what the first found: `encoder/kernel` gives `decoder/kernel`.
+    """
+
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self._firsts: list[Part] = []
-        self._seen: dict[int, tuple[int, list[Part]]] = {}
-        """For each object, the depth of its first name, and the parts first found through it."""
+        """Each object under its first path alone."""
+        self._seen: dict[int, _FirstVisit] = {}
         self._open: set[int] = set()
+        """The lists and dicts that the walk is inside."""
 
     def visit(self, value: Any, keys: Keys, model: Any) -> None:
         kind = kind_of(value)
         if kind is None:
             self._visit_container(value, keys, model)
         elif id(value) in self._seen:
-            # An object that is still open has no parts on record, which ends a cycle.
+            # A reference back to an enclosing object finds no parts yet, which ends the cycle.
             depth, parts = self._seen[id(value)]
             self.parts += [part._replace(keys=keys + part.keys[depth:]) for part in parts]
         else:
-            self._seen[id(value)], start = (len(keys), []), len(self._firsts)
-            model = value if model is None and kind is Kind.LAYER else model
-            self.parts.append(Part(keys, value, kind, model))
-            self._firsts.append(self.parts[-1])
-            # A lookup layer's vocabulary stands for its tables and counters.
-            if kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER) and not is_a(value, "IndexLookup"):
-                self._visit_members(value, kind, keys, model)
-            self._seen[id(value)] = len(keys), self._firsts[start:]
+            self._visit_new(value, kind, keys, model)
+
+    def _visit_new(self, value: Any, kind: Kind, keys: Keys, model: Any) -> None:
+        self._seen[id(value)] = _FirstVisit(depth=len(keys), parts=[])
+        start = len(self._firsts)
+        if model is None and kind is Kind.LAYER:
+            model = value
+        part = Part(keys, value, kind, model)
+        self.parts.append(part)
+        self._firsts.append(part)
+        # A lookup layer's vocabulary stands for its tables and counters.
+        if kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER) and not is_a(value, "IndexLookup"):
+            self._visit_members(value, kind, keys, model)
+        self._seen[id(value)] = _FirstVisit(depth=len(keys), parts=self._firsts[start:])
 
     def _visit_container(self, value: Any, keys: Keys, model: Any) -> None:
         if id(value) in self._open:
@@ -82,17 +106,17 @@ class _Walk:
             members.pop("optimizer", None)
             if _private.is_graph(owner):
                 members["layers"] = owner.layers
-        for name, member in zip(tidy([*members]), members.values(), strict=True):
+        for name, member in zip(without_underscores([*members]), members.values(), strict=True):
             self.visit(member, (*keys, name), model)
         if kind is Kind.LAYER:
             unnamed = [part for part in _private.own_parts(owner) if id(part) not in self._seen]
             for index, part in enumerate(p for p in unnamed if not is_a(p, "InputLayer")):
                 self.visit(part, (*keys, "unnamed_layers", index), model)
-            lists = _private.own_variables(owner)
+            made_to_train, others = _private.own_variables(owner)
+            tracked = [*made_to_train, *others]
         else:
-            lists = ([], owner.variables if kind is Kind.METRIC else [])
-        left = [[v for v in variables if id(v) not in self._seen] for variables in lists]
-        for key, variable in _name_variables(*left):
+            tracked = owner.variables if kind is Kind.METRIC else []
+        for key, variable in _name_variables([v for v in tracked if id(v) not in self._seen]):
             self.visit(variable, (*keys, "weights", key), model)
 
 
@@ -116,12 +140,13 @@ def _children(container: Any) -> Iterable[tuple[Any, Any]]:
     return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
 
 
-def _name_variables(trained: list[Any], others: list[Any]) -> Iterator[tuple[str | int, Any]]:
+def _name_variables(tracked: list[Any]) -> Iterator[tuple[str | int, Any]]:
     """Give keys to variables that `add_weight` made and no attribute holds."""
-    variables = [v for v in (*trained, *others) if kind_of(v) is Kind.VARIABLE]
+    variables = [v for v in tracked if kind_of(v) is Kind.VARIABLE]
     numbered: list[tuple[int, Any]] = []
     counts: Counter[str] = Counter()
     for variable in variables:
+        # tf_keras says "dense/kernel:0" for "kernel".
         name = variable.name.rpartition("/")[2].partition(":")[0]
         if automatic := _AUTOMATIC_NAME.fullmatch(name):
             numbered.append((int(automatic[1] or 0), variable))

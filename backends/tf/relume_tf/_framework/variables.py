@@ -20,7 +20,10 @@ _ELEMENTS_AT_ONCE = 1 << 22
 
 
 class VariableArray(Array):
-    """A variable, with what its model knows of it. The backend's own `Array` moves the data."""
+    """A variable, with what its model knows of it. The backend's own `Array` moves the data.
+
+    Where that backend's arrays are immutable, as JAX's are, `finish` assigns the new one.
+    """
 
     model: Any = None
     """The outermost Keras layer that holds the variable."""
@@ -82,24 +85,31 @@ def variable_content(
     def array(copies: Sequence[Any]) -> Array:
         return VariableArray(variable, arrays.Variable(copies, variable), role, trainable)
 
-    before = saved.get(REPLICAS) if isinstance(saved, dict) else None
-    if role in ("parameter", "slot") or scope is None or (len(replicas) == 1 and not before):
+    saved_replicas = saved.get(REPLICAS) if isinstance(saved, dict) else None
+    # A strategy keeps the replicas of parameters and slots alike.
+    if role in ("parameter", "slot") or scope is None:
         return array(replicas)
-    apart, summed = [array([replica]) for replica in replicas], arrays.is_summed(_native(variable))
+    if len(replicas) == 1 and not saved_replicas:
+        return array(replicas)
+
+    apart = [array([replica]) for replica in replicas]
+    summed = arrays.is_summed(_native(variable))
     if not scope.restoring:
         alike = not summed and all(_equal(apart[0], other) for other in apart[1:])
         return array(replicas) if alike else Fields({REPLICAS: apart})
-    if not before:
+    if not saved_replicas:
         return _first_takes_all(apart[0], replicas[1:]) if summed else array(replicas)
-    if len(before) == len(replicas):
+    if len(saved_replicas) == len(replicas):
         return Fields({REPLICAS: apart})
     if role != "buffer" or summed:
         raise ContractError(
-            f"{variable.name} was saved with a value for each of {len(before)} replicas, and "
-            f"there are now {len(replicas)}; restore on as many, or leave it out of the target"
+            f"{variable.name} was saved with a value for each of {len(saved_replicas)} replicas, "
+            f"and there are now {len(replicas)}; restore on as many, or leave it out of the target"
         )
-    # Statistics resize to the first replica's. None takes what the others saved, and drops it.
-    return Fields({REPLICAS: [array(replicas), *[None] * (len(before) - 1)]})
+    # On another number of replicas, all get the first one's statistics, such as a moving mean.
+    # Each None takes what one of the others saved, and drops it.
+    dropped = [None] * (len(saved_replicas) - 1)
+    return Fields({REPLICAS: [array(replicas), *dropped]})
 
 
 def replicas_of(variable: Any) -> Sequence[Any]:
@@ -115,6 +125,7 @@ def _tensorflow_arrays() -> Any:
 
 
 def _native(variable: Any) -> Any:
+    """Give what a Keras variable wraps, or a `tf.Variable` itself."""
     if not is_from(variable, "keras"):
         return variable
     if (value := _private.stored_value(variable)) is None:
@@ -133,6 +144,8 @@ def _backend_array(value: Any) -> Array:
 
 
 def _first_takes_all(first: Array, others: Sequence[Any]) -> Branch:
+    """Restore one saved total into replicas that add up to it: all but the first get zero."""
+
     def clear_others(_: object) -> None:
         for replica in others:
             replica.assign(np.zeros(first.shape, first.dtype))

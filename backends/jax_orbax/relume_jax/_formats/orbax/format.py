@@ -1,7 +1,6 @@
 """Orbax folders. One that relume wrote has a manifest beside Orbax's own files."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,12 @@ from relume_jax._formats.orbax.zarr import Store
 from relume_jax._formats.specs import MANIFEST
 
 _DATA_FOLDER = "d/"
+"""Where TensorStore keeps the large files, which hold the values of arrays."""
 
 
 class _Storage(msgspec.Struct):
+    """What the manifest says of the Orbax files beside it."""
+
     arrays: dict[str, str]
     """Orbax's name for each stored leaf."""
     files: dict[str, tuple[int, str]]
@@ -37,28 +39,33 @@ class _Storage(msgspec.Struct):
 
 
 class OrbaxFormat:
+    """Writes folders that Orbax can restore, and reads both those and Orbax's own."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         if MANIFEST not in location.names:
             return open_foreign(location)
         manifest = location / MANIFEST
-        return _Reader(location, *decode_manifest(manifest.read(), manifest, _Storage))
+        record, storage = decode_manifest(manifest.read(), manifest, _Storage)
+        return _Reader(location, record, storage)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         # Only writing needs Orbax and JAX, which are slow to import.
         from relume_jax._formats.orbax.writer import write_tree
 
         with location.staged(overwrite=overwrite) as scratch:
-            (folder := Path(scratch)).mkdir()
+            folder = Path(scratch)
+            folder.mkdir()
             arrays = write_tree(folder, record)
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            files = {
-                path.relative_to(folder).as_posix(): (
-                    path.stat().st_size,
-                    _checksum(Location(path)),
-                )
-                for path in paths
-            }
-            (folder / MANIFEST).write_bytes(encode_manifest(record, _Storage(arrays, files)))
+            storage = _Storage(arrays=arrays, files=_sizes_and_checksums(folder))
+            (folder / MANIFEST).write_bytes(encode_manifest(record, storage))
+
+
+def _sizes_and_checksums(folder: Path) -> dict[str, tuple[int, str]]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {
+        file.relative_to(folder).as_posix(): (file.stat().st_size, _checksum(Location(file)))
+        for file in files
+    }
 
 
 def _checksum(location: Location) -> str:
@@ -70,9 +77,15 @@ def _checksum(location: Location) -> str:
 
 
 class _Reader(Reader):
+    """Reads a folder that relume wrote.
+
+    It remembers which files are damaged from the first time that it looks, until `verify`.
+    """
+
     def __init__(self, location: Location, record: Record, storage: _Storage) -> None:
         super().__init__(record, self._whole, location)
         self._location, self._storage, self._store = location, storage, Store(location.path)
+        self._known_damage: dict[bool, list[str]] = {}
         outside = [name for name in storage.files if name.startswith("/") or ".." in name]
         if outside or any(leaf.name not in storage.arrays for leaf in record.stored):
             raise CorruptError(f"{location / MANIFEST} does not fit its folder; use another copy")
@@ -84,6 +97,11 @@ class _Reader(Reader):
 
     def _damage(self, *, data: bool) -> list[str]:
         """Describe each file that has changed. Data files are read only if `data` is set."""
+        if data not in self._known_damage:
+            self._known_damage[data] = self._find_damage(data=data)
+        return self._known_damage[data]
+
+    def _find_damage(self, *, data: bool) -> list[str]:
         damage = []
         for name, (size, checksum) in self._storage.files.items():
             file = self._location / name
@@ -94,27 +112,20 @@ class _Reader(Reader):
                 damage.append(f"{str(file)!r} is not what was saved; use another copy")
         return damage
 
-    @cached_property
-    def _plain_damage(self) -> list[str]:
-        return self._damage(data=False)
-
-    @cached_property
-    def _all_damage(self) -> list[str]:
-        return self._damage(data=True)
-
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        if self._plain_damage:
-            raise CorruptError("\n".join(self._plain_damage))
+        if damage := self._damage(data=False):
+            raise CorruptError("\n".join(damage))
 
     def read(self, requests: Sequence[Request]) -> None:
         try:
             super().read(requests)
         except CorruptError as error:
             # Only TensorStore knows which file holds a leaf, so the checksums name it.
-            raise CorruptError("\n".join([str(error), *self._all_damage])) from error
+            raise CorruptError("\n".join([str(error), *self._damage(data=True)])) from error
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
-        self.__dict__.pop("_plain_damage", None)
-        self.__dict__.pop("_all_damage", None)
-        everything = len(leaves) == len(self.record.stored)
-        return super().verify(leaves) or (self._all_damage if everything else [])
+        self._known_damage.clear()
+        if problems := super().verify(leaves):
+            return problems
+        is_everything = len(leaves) == len(self.record.stored)
+        return self._damage(data=True) if is_everything else []

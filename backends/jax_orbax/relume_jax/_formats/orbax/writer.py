@@ -34,8 +34,22 @@ def write_tree(folder: Path, record: Record) -> dict[str, str]:
     if not (isinstance(tree, dict | list | tuple) and tree):
         tree = {"value": tree}
     values = _Values(Writer(str(folder)))
+    began = time.time_ns()
+    handler_name = _save_with_orbax(folder, tree, values)
+    # A leaf that has no place in Orbax's tree is stored under a name that only the manifest knows.
+    for number, leaf in enumerate(record.stored):
+        if leaf.name not in values.names:
+            values.add(f"{MANIFEST}/{number}", leaf)
+    values.writer.commit()
+    _write_step_files(folder, handler_name, began)
+    values.write_json_files(folder)
+    return values.names
+
+
+def _save_with_orbax(folder: Path, tree: Any, values: "_Values") -> str:
+    """Have Orbax describe the tree and name its values. Give the name of the handler that did."""
     registry = ocp.type_handlers.create_type_handler_registry(
-        *((kind, _Kind(values, name)) for name, kinds in _KINDS.items() for kind in kinds),
+        *((kind, _TypeAdapter(values, name)) for name, kinds in _KINDS.items() for kind in kinds),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
     )
     # A Checkpointer would wait for the job's other processes, and put Orbax's count of operations
@@ -45,29 +59,24 @@ def write_tree(folder: Path, record: Record) -> dict[str, str]:
     handler = ocp.PyTreeCheckpointHandler(
         type_handler_registry=registry, multiprocessing_options=alone
     )
-    began = time.time_ns()
     try:
         args = ocp.args.PyTreeSave(tree, custom_metadata={"relume": MANIFEST})
         handler.save(epath.Path(folder), args=args)
     finally:
         handler.close()
-    for number, leaf in enumerate(record.stored):
-        if leaf.name not in values.names:
-            values.add(f"{MANIFEST}/{number}", leaf)
-    values.writer.commit()
+    return str(handler.typestr())
 
-    step = {"init_timestamp_nsecs": began, "commit_timestamp_nsecs": time.time_ns()}
-    step_metadata = {"item_handlers": handler.typestr(), "custom_metadata": {}} | step
-    (folder / STEP_METADATA).write_text(json.dumps(step_metadata))
+
+def _write_step_files(folder: Path, handler_name: str, began: int) -> None:
+    """Write the files with which a Checkpointer marks a save as finished."""
+    step = {
+        "item_handlers": handler_name,
+        "custom_metadata": {},
+        "init_timestamp_nsecs": began,
+        "commit_timestamp_nsecs": time.time_ns(),
+    }
+    (folder / STEP_METADATA).write_text(json.dumps(step))
     (folder / "commit_success.txt").write_text("Checkpoint commit was successful")
-    if values.strings:
-        (folder / "_strings.json").write_text(json.dumps(values.strings))
-    if values.keys:
-        (folder / "array_metadatas").mkdir()
-        (folder / "array_metadatas/process_0").write_text(
-            json.dumps({"array_metadatas": values.keys})
-        )
-    return values.names
 
 
 def _adapt(node: Any, name: str) -> Any:
@@ -83,9 +92,11 @@ def _adapt(node: Any, name: str) -> Any:
     if isinstance(node, bytes | bytearray):
         return np.frombuffer(node, np.uint8)
     if isinstance(node, str | PurePath):
-        # Orbax looks a string up by a JSON pointer, in which these two characters have a meaning.
         is_unicode = str(node).encode(errors="ignore").decode() == str(node)
-        return str(node) if is_unicode and not {"/", "~"} & {*name} else None
+        # Orbax looks a string up by a JSON pointer, in which these two characters have a meaning.
+        if not is_unicode or "/" in name or "~" in name:
+            return None
+        return str(node)
     if isinstance(node, np.ndarray | np.generic | int | float | complex):
         values = np.asarray(node)
         if values.dtype.kind not in "biufc" and values.dtype.type.__module__ != "ml_dtypes":
@@ -96,9 +107,9 @@ def _adapt(node: Any, name: str) -> Any:
 
 def _distinct_keys(node: dict[Any, Any]) -> dict[Any, str]:
     """Give each key a text from which no two arrays get the same dotted name."""
-    texts = {k: k if isinstance(k, str) and k and k.isprintable() else spell([k]) for k in node}
+    texts = {key: _key_text(key) for key in node}
     taken: set[str] = set()
-    # Shorter keys go first, so that "a.b" finds "a" taken, and text keys go before their doubles.
+    # Shorter keys go first, so that "a.b" finds "a" taken. Of "1" and 1, the text keeps its name.
     for key in sorted(node, key=lambda key: (len(texts[key]), key != texts[key])):
         text = texts[key]
         if any(text[:end] in taken for end, char in enumerate(text) if char == "."):
@@ -110,18 +121,29 @@ def _distinct_keys(node: dict[Any, Any]) -> dict[Any, str]:
     return texts
 
 
+def _key_text(key: Any) -> str:
+    if isinstance(key, str) and key and key.isprintable():
+        return key
+    return spell([key])
+
+
 class _Values:
-    """Takes each value that Orbax hands over, under the name that Orbax chose."""
+    """Takes each value that Orbax hands over, under the name that Orbax chose.
+
+    Arrays go to `writer` at once. Strings, and the algorithms of random keys, are kept until
+    `write_json_files`.
+    """
 
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.names: dict[str, str] = {}
-        self.strings: dict[str, str] = {}
-        self.keys: list[object] = []
+        """Orbax's name for each leaf written so far."""
+        self._strings: dict[str, str] = {}
+        self._random_keys: list[object] = []
 
     def add(self, name: str, value: Any) -> None:
         if isinstance(value, str):
-            self.strings[name] = value
+            self._strings[name] = value
             return
         if not isinstance(value, Leaf):
             self.writer.write(name, _HostArray(np.asarray(value)))
@@ -132,10 +154,20 @@ class _Values:
         if value.framework == "jax" and value.variant.startswith(KEY):
             facts = {"param_name": name, "write_shape": value.shape, "chunk_shape": value.shape}
             algorithm = {"random_key_impl": value.variant.removeprefix(KEY)}
-            self.keys.append({"array_metadata": facts | {"ext_metadata": algorithm}})
+            self._random_keys.append({"array_metadata": facts | {"ext_metadata": algorithm}})
+
+    def write_json_files(self, folder: Path) -> None:
+        if self._strings:
+            (folder / "_strings.json").write_text(json.dumps(self._strings))
+        if self._random_keys:
+            (folder / "array_metadatas").mkdir()
+            listing = json.dumps({"array_metadatas": self._random_keys})
+            (folder / "array_metadatas/process_0").write_text(listing)
 
 
 class _HostArray(Array):
+    """A number or a small NumPy array, in the form that `Writer` takes."""
+
     def __init__(self, values: NDArray[Any]) -> None:
         super().__init__(values.shape, values.dtype, values)
 
@@ -144,8 +176,11 @@ class _HostArray(Array):
         return values
 
 
-class _Kind(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
-    """Stands in for Orbax's own, which need all arrays in memory and write on process 0 alone."""
+class _TypeAdapter(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
+    """Passes the values of one type from Orbax to `_Values`.
+
+    Orbax's own type handlers need all arrays in memory, and write on process 0 alone.
+    """
 
     def __init__(self, values: _Values, name: str) -> None:
         self._values, self._name = values, name

@@ -17,18 +17,20 @@ from relume.plugin import Array, Box
 _CHUNK_BYTES = 16 << 20
 _BATCH_BYTES = 64 << 20
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+"""The system's errors that mean a file is not where it was saved, and not that storage failed."""
 _USED_BITS = {"bool": 0b1, "int2": 0b11, "int4": 0b1111, "float4_e2m1fn": 0b1111}
 """The types that are narrower than their byte, whose spare bits TensorStore may change."""
 
 
 class Store:
-    """The arrays of one folder, by their dotted names."""
+    """The arrays of one folder, by their dotted names. It owns TensorStore's cache of the index."""
 
     def __init__(self, folder: str, *, ocdbt: bool = True, zarr3: bool = False) -> None:
         self.folder = folder
         files = {"driver": "file", "path": os.path.join(os.path.realpath(folder), "")}
         packed = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
-        self._keys: dict[str, Any] = {**packed} if ocdbt else {**files}
+        self._kvstore: dict[str, Any] = {**packed} if ocdbt else {**files}
         self._driver = "zarr3" if zarr3 else "zarr"
         # What is written is synced as a whole before it is published.
         self._context = ts.Context(
@@ -37,16 +39,17 @@ class Store:
 
     def start_opening(self, name: str, spec: dict[str, Any], **options: Any) -> Any:
         """Give the future of an array."""
-        keys = self._keys | {"path": f"{self._keys.get('path', '')}{name}/"}
-        spec = {"driver": self._driver, "kvstore": keys, "recheck_cached_data": False} | spec
+        kvstore = self._kvstore | {"path": f"{self._kvstore.get('path', '')}{name}/"}
+        spec = {"driver": self._driver, "kvstore": kvstore, "recheck_cached_data": False} | spec
         return ts.open(spec | {"recheck_cached_metadata": False}, context=self._context, **options)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
+        """Turn a failure to read into an `OSError`, or into a `CorruptError` if it is damage."""
         try:
             yield
         except (ValueError, IndexError) as error:
-            _raise_storage_failure(error, self.folder, (errno.ENOENT, errno.ENOTDIR, errno.EISDIR))
+            _raise_storage_failure(error, self.folder, unless=_SIGNS_OF_DAMAGE)
             raise CorruptError(
                 f"{self.folder} is damaged: the data of {name!a} cannot be read "
                 f"({_cause(error)!a}); use another copy"
@@ -56,8 +59,9 @@ class Store:
         """Read what `Writer` wrote."""
         with self.reading(name):
             array = self.start_opening(name, {"fill_missing_data_reads": False}).result()
-            form = array.shape, array.dtype.numpy_dtype
-            if form not in ((shape, _native(dtype)), ((*shape, dtype.itemsize), np.uint8)):
+            as_values = (shape, _native(dtype))
+            as_bytes = ((*shape, dtype.itemsize), np.uint8)
+            if (array.shape, array.dtype.numpy_dtype) not in (as_values, as_bytes):
                 raise ValueError("its shape or dtype has changed")
             values: NDArray[Any] = array.read().result()
         if values.shape != shape:
@@ -68,7 +72,10 @@ class Store:
 
 
 class Writer:
-    """Writes arrays a chunk at a time, and commits them in batches of a bounded size."""
+    """Writes arrays a chunk at a time, and commits them in batches of a bounded size.
+
+    It owns the open batch. The last batch is stored only when its user calls `commit`.
+    """
 
     def __init__(self, folder: str) -> None:
         self._store, self._batch = Store(folder), ts.Transaction(atomic=True)
@@ -77,7 +84,8 @@ class Writer:
 
     def write(self, name: str, source: Array) -> None:
         shape, dtype = source.shape, _native(source.dtype)
-        if as_bytes := not _is_storable(source):
+        as_bytes = not _is_storable(source)
+        if as_bytes:
             shape, dtype = (*shape, dtype.itemsize), np.dtype(np.uint8)
         chunk = _chunk_shape(shape, dtype.itemsize)
         spec = {"metadata": {"compressor": None}, "store_data_equal_to_fill_value": True}
@@ -113,7 +121,7 @@ class Writer:
         try:
             yield
         except ValueError as error:
-            _raise_storage_failure(error, self._store.folder, ())
+            _raise_storage_failure(error, self._store.folder)
             raise OSError(errno.EIO, f"TensorStore failed to write: {_cause(error)}") from error
 
 
@@ -137,6 +145,7 @@ def _is_storable(source: Array) -> bool:
 
 
 def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> list[int]:
+    """Give the largest chunk that fits in `_CHUNK_BYTES`, filling the last axes first."""
     room, chunk = _CHUNK_BYTES // itemsize, []
     for size in reversed(shape):
         chunk.append(max(1, min(size, room)))
@@ -144,9 +153,13 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> list[int]:
     return chunk[::-1]
 
 
-def _raise_storage_failure(error: Exception, folder: str, damage: tuple[int, ...]) -> None:
+def _raise_storage_failure(error: Exception, folder: str, unless: tuple[int, ...] = ()) -> None:
     """TensorStore reports all failures as a ValueError, with the system's error in its text."""
-    if (found := _OS_ERROR.search(str(error))) and (code := int(found[1])) not in damage:
+    found = _OS_ERROR.search(str(error))
+    if found is None:
+        return
+    code = int(found[1])
+    if code not in unless:
         raise OSError(code, os.strerror(code), folder) from error
 
 

@@ -12,6 +12,8 @@ from relume_pickle._formats.specs import GZIP
 
 
 class PickleFormat:
+    """Writes files that `pickle.load` opens. It reads any pickle, and runs none unless trusted."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         file = Span.open(location)
         if location.head.startswith(GZIP):
@@ -21,14 +23,16 @@ class PickleFormat:
             return own.OwnReader(file)
         unpickler = Unpickler(file, jax.RULES | torch.RULES)
         rest = file.part(unpickler.size, file.size - unpickler.size)
+        # A line ending after the pickle does no harm.
         if rest.size > 2 or rest.read().strip():
             raise UnsupportedError(
                 f"{location} has {rest.size:,} more bytes after its first pickle: it is damaged, "
                 "or holds several pickles, which need a file each"
             )
-        for_real = partial(pickle.load, file.stream(), encoding="latin-1")
+        run_pickle = partial(pickle.load, file.stream(), encoding="latin-1")
         with parsing(location):
-            return SpanReader(foreign_record(unpickler.load(for_real if trust else None)), file)
+            tree = unpickler.load(run_pickle if trust else None)
+            return SpanReader(foreign_record(tree), file)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         with location.staged(overwrite=overwrite) as path, open(path, "wb") as file:

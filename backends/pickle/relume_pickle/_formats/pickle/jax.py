@@ -35,11 +35,23 @@ _OPTAX_FIELDS = {
 }
 """A named tuple's pickle holds no names. One that is not listed here is read by position."""
 _OPTAX_MODULES = (
-    *(f"_src.{name}" for name in ("combine", "constrain", "factorized", "lookahead", "schedule")),
-    *("_src.transform", "_src.wrappers", "schedules._inject", "schedules.inject"),
-    *(f"transforms._{name}" for name in ("accumulation", "adding", "combining", "conditionality")),
-    *("transforms._constraining", "transforms._masking"),
+    "_src.combine",
+    "_src.constrain",
+    "_src.factorized",
+    "_src.lookahead",
+    "_src.schedule",
+    "_src.transform",
+    "_src.wrappers",
+    "schedules._inject",
+    "schedules.inject",
+    "transforms._accumulation",
+    "transforms._adding",
+    "transforms._combining",
+    "transforms._conditionality",
+    "transforms._constraining",
+    "transforms._masking",
 )
+"""Where one release of optax or another has defined them."""
 _KEY_TAGS = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}
 
 
@@ -56,8 +68,10 @@ def _array(call: Call, unpickler: Unpickler) -> object:
 def _key(call: Call, unpickler: Unpickler) -> object:
     fields = unpickler.fields(call)
     array, algorithm = fields["_base_array"], fields.get("_impl") or fields["impl"]
-    # In this named tuple a shape and four functions come before the name, or once only a tag.
-    array.variant = "key:" + _KEY_TAGS.get(algorithm[5], algorithm[5])
+    # The algorithm is a named tuple: a shape, four functions, and then its name. Older releases
+    # have a short tag in place of the name.
+    name = algorithm[5]
+    array.variant = "key:" + _KEY_TAGS.get(name, name)
     return array
 
 
@@ -67,8 +81,11 @@ def _frozen_dict(call: Call, unpickler: Unpickler) -> object:
 
 
 def _optax_state(call: Call, unpickler: Unpickler) -> Any:
-    names, values = _OPTAX_FIELDS[call.name.partition(":")[2]].split(), unpickler.read(call.args)
+    _, _, class_name = call.name.partition(":")
+    names = _OPTAX_FIELDS[class_name].split()
+    values = unpickler.read(call.args)
     if len(values) > len(names):
+        # It has fields that are not known here, so it is read by position.
         return values
     fields = Fields(zip(names, values, strict=False))
     fields.kind = call.name

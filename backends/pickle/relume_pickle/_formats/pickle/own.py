@@ -29,6 +29,7 @@ from relume_pickle._formats.specs import END, START
 
 _LENGTH = struct.Struct("<Q")
 _AFTER_ARRAY = pickle.TUPLE + pickle.REDUCE + pickle.MEMOIZE + pickle.POP
+_BEFORE_LAST_LENGTH = pickle.POP + pickle.SHORT_BINBYTES + bytes([_LENGTH.size])
 
 
 def _before_array(leaf: Leaf) -> bytes:
@@ -47,27 +48,31 @@ def _before_manifest(size: int) -> bytes:
 
 
 def _after_manifest(size: int) -> bytes:
-    return pickle.POP + pickle.SHORT_BINBYTES + b"\x08" + _LENGTH.pack(size) + pickle.POP + END
+    """End the file with the manifest's size, from which a reader finds the manifest."""
+    return _BEFORE_LAST_LENGTH + _LENGTH.pack(size) + pickle.POP + END
 
 
 class _TreePickler(pickle.Pickler):
+    """Leaves out a `defaultdict`'s factory if opening the file would have to import it."""
+
     def reducer_override(self, value: Any) -> Any:
-        # A factory of the user's own would have to be imported to open the file.
-        if type(value) is defaultdict and getattr(value.default_factory, "__module__", "") not in (
-            "builtins",
-            "collections",
-        ):
-            return defaultdict, (), None, None, iter(value.items())
-        return NotImplemented
+        if type(value) is not defaultdict:
+            return NotImplemented
+        if getattr(value.default_factory, "__module__", "") in ("builtins", "collections"):
+            return NotImplemented
+        return defaultdict, (), None, None, iter(value.items())
 
 
 def _pickle_tree(record: Record) -> bytes:
-    pickler = _TreePickler(data := BytesIO(), protocol=5)
+    data = BytesIO()
+    pickler = _TreePickler(data, protocol=5)
+    # The stream has memoized the arrays by now, so each leaf is written as a reference to its own.
     pickler.memo = {id(leaf): (index, leaf) for index, leaf in enumerate(record.stored)}
     pickler.dump(
         materialise(record.tree, lambda leaf: None if leaf.omitted else record.owner(leaf))
     )
-    # The STOP that ends it is inside a frame, so it is replaced and not removed.
+    # `START` has the two bytes of the protocol already. The STOP at the end is inside a frame,
+    # whose length is fixed, so a harmless opcode takes its place.
     return data.getvalue()[2:-1] + pickle.MEMOIZE
 
 
@@ -77,7 +82,8 @@ def write(file: IO[bytes], record: Record) -> None:
         file.write(_before_array(leaf))
         file.write(np.ascontiguousarray(leaf.read()).reshape(-1).view(np.uint8).data)
         file.write(_AFTER_ARRAY)
-    file.write(tree := _pickle_tree(record))
+    tree = _pickle_tree(record)
+    file.write(tree)
     manifest = encode_manifest(record, xxh3_64_hexdigest(tree))
     file.write(_before_manifest(len(manifest)) + manifest + _after_manifest(len(manifest)))
 
@@ -93,26 +99,36 @@ def is_own(file: Span) -> bool:
 
 
 class OwnReader(Reader):
-    """Reads arrays by position. Between them, its checks cover every byte of the file."""
+    """Owns the open file, and knows where each array starts in it.
+
+    Every byte is checked: the manifest and the tree on opening, the opcodes around an array in
+    `probe`, and its values when they are read.
+    """
 
     def __init__(self, file: Span) -> None:
         self._file = file
         self._starts: dict[Leaf, int] = {}
         with parsing(file.where):
-            end = file.size - len(_after_manifest(0))
-            (size,) = _LENGTH.unpack(file.part(end + 3, _LENGTH.size).read())
-            self._expect(end, _after_manifest(size))
-            record, digest = decode_manifest(file.part(end - size, size).read(), file.where, str)
-            end -= size + len(_before_manifest(size))
-            self._expect(end, _before_manifest(size))
+            record, tree_digest, tree_end = self._read_manifest()
             self._expect(0, START)
-            start = len(START)
+            position = len(START)
             for leaf in record.stored:
-                self._starts[leaf] = start = start + len(_before_array(leaf))
-                start += leaf.nbytes + len(_AFTER_ARRAY)
-            if xxh3_64_hexdigest(file.part(start, end - start).read()) != digest:
+                self._starts[leaf] = position + len(_before_array(leaf))
+                position = self._starts[leaf] + leaf.nbytes + len(_AFTER_ARRAY)
+            if xxh3_64_hexdigest(file.part(position, tree_end - position).read()) != tree_digest:
                 raise ValueError("its tree is not what was saved")
         super().__init__(record, self._values, file.where)
+
+    def _read_manifest(self) -> tuple[Record, str, int]:
+        """Read back from the end. Give the record, the tree's digest, and where the tree ends."""
+        file = self._file
+        end = file.size - len(_after_manifest(0))
+        (size,) = _LENGTH.unpack(file.part(end + len(_BEFORE_LAST_LENGTH), _LENGTH.size).read())
+        self._expect(end, _after_manifest(size))
+        record, tree_digest = decode_manifest(file.part(end - size, size).read(), file.where, str)
+        tree_end = end - size - len(_before_manifest(size))
+        self._expect(tree_end, _before_manifest(size))
+        return record, tree_digest, tree_end
 
     def _expect(self, start: int, expected: bytes) -> None:
         if self._file.part(start, len(expected)).read() != expected:

@@ -1,6 +1,7 @@
 """The tensors that plain `pickle.dump` writes, read without torch."""
 
 from io import BytesIO
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -8,35 +9,43 @@ import numpy as np
 from relume import UnsupportedError
 from relume.foreign import Call, Span, SpanArray, Unpickler
 
-_STORAGES = {
-    f"torch.{name}Storage": np.dtype(dtype)
-    for name, dtype in zip(
-        ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "BFloat16"),
-        ("?", "u1", "i1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8", ml_dtypes.bfloat16),
-        strict=True,
-    )
+_STORAGES: dict[str, np.dtype[Any]] = {
+    "torch.BoolStorage": np.dtype("?"),
+    "torch.ByteStorage": np.dtype("u1"),
+    "torch.CharStorage": np.dtype("i1"),
+    "torch.ShortStorage": np.dtype("<i2"),
+    "torch.IntStorage": np.dtype("<i4"),
+    "torch.LongStorage": np.dtype("<i8"),
+    "torch.HalfStorage": np.dtype("<f2"),
+    "torch.FloatStorage": np.dtype("<f4"),
+    "torch.DoubleStorage": np.dtype("<f8"),
+    "torch.BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
 }
+_COUNT_BYTES = 8
 
 
 def _storage(call: Call, unpickler: Unpickler) -> object:
     """Each storage is a whole file of `torch.save`: five pickles, a count, and the data."""
-    (rest,), values = call.args, []
+    (rest,) = call.args
     if not isinstance(rest, Span):
         rest = Span.of(BytesIO(unpickler.read(rest)), unpickler.where)
+    pickles = []
     for _ in range(5):
         part = Unpickler(rest, persistent=lambda saved_id: saved_id)
-        values.append(part.load())
+        pickles.append(part.load())
         rest = rest.part(part.size, rest.size - part.size)
-    _, kind, _, _, count, _ = values[3]
-    if kind not in _STORAGES or not values[2]["little_endian"]:
+    _magic, _protocol, system, storage, _keys = pickles
+    _tag, kind, _key, _device, count, _view = storage
+    if kind not in _STORAGES or not system["little_endian"]:
         raise _needs_torch(unpickler)
-    return SpanArray(rest.part(8, rest.size - 8), (count,), _STORAGES[kind])
+    return SpanArray(rest.part(_COUNT_BYTES, rest.size - _COUNT_BYTES), (count,), _STORAGES[kind])
 
 
 def _tensor(call: Call, unpickler: Unpickler) -> object:
-    storage, offset, shape, strides, _, _, *flags = unpickler.read(call.args)
+    storage, offset, shape, strides, _requires_grad, _hooks, *flags = unpickler.read(call.args)
     if any(flags):
         raise _needs_torch(unpickler)
+    # Unlike `*`, this refuses a list or a text from a damaged file, and does not repeat it.
     start, *steps = (int.__mul__(n, storage.dtype.itemsize) for n in (offset, *strides))
     array = SpanArray(storage.span, shape, storage.dtype, start, tuple(steps))
     array.framework, array.storage = "torch", object()

@@ -1,0 +1,193 @@
+"""Reads one tree that Orbax wrote by itself, in any of the layouts of its releases."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume import CorruptError
+from relume.plugin import Array, Box, Location
+from relume_jax._formats.flax import read_tree
+from relume_jax._formats.orbax.metadata import LeafMetadata, TreeMetadata, read_json
+from relume_jax._formats.orbax.zarr import Store
+from relume_jax._formats.specs import AGGREGATE, MANIFEST, TREE_METADATA
+from relume_jax._variants import KEY
+
+_PLACEHOLDER = "PLACEHOLDER://"
+"""In the aggregate file, this and a name stand for an array that is stored apart."""
+_EMPTY: dict[str, Callable[[], object]] = {
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+    "None": lambda: None,
+    "NamedTuple": lambda: None,
+}
+
+
+class TreeFolder:
+    """The folder of one tree.
+
+    It owns the store of the tree's arrays, and a cache of the last chunks read, which they share.
+    Each of its other files is read once, when first needed.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        metadata = TreeMetadata(tree_metadata={})
+        if TREE_METADATA in folder.names:
+            metadata = read_json(folder / TREE_METADATA, TreeMetadata)
+        self._metadata = metadata
+        if metadata.custom_metadata == {"relume": MANIFEST} and MANIFEST not in folder.names:
+            raise CorruptError(f"{folder / MANIFEST} is missing; use another copy")
+        ocdbt = metadata.use_ocdbt
+        if ocdbt is None:
+            ocdbt = "manifest.ocdbt" in folder.names
+        self._store = Store(folder.path, ocdbt=ocdbt, zarr3=bool(metadata.use_zarr3))
+        # Older releases left out the Zarr 3 chunks that are all zeros.
+        sparse = bool(metadata.use_zarr3) and not metadata.store_array_data_equal_to_fill_value
+        self._spec = {"fill_missing_data_reads": sparse}
+        self._chunks = lru_cache(maxsize=4)(_StoredArray.read)
+
+    def tree(self) -> Any:
+        try:
+            if TREE_METADATA in self._folder.names:
+                return self._described_tree()
+            return self._fill_placeholders(self._aggregate)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise CorruptError(
+                f"{self._folder} is damaged: its files do not agree ({error!a}); use another copy"
+            ) from error
+
+    @cached_property
+    def _aggregate(self) -> Any:
+        if (file := self._folder / AGGREGATE).size() is None:
+            raise CorruptError(f"{file} is missing; use another copy")
+        return read_tree(file)
+
+    def _fill_placeholders(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: self._fill_placeholders(child) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            return type(node)(map(self._fill_placeholders, node))
+        if isinstance(node, str) and node.startswith(_PLACEHOLDER):
+            name = node.removeprefix(_PLACEHOLDER)
+            return self._array(name, self._start_opening(name))
+        return node
+
+    def _described_tree(self) -> Any:
+        entries = self._metadata.tree_metadata.values()
+        arrays = [entry.name for entry in entries if entry.is_array]
+        # All are started before any is awaited, so that they open side by side.
+        openings = {name: self._start_opening(name) for name in arrays}
+        if len(openings) < len(arrays):
+            name = Counter(arrays).most_common()[0][0]
+            raise CorruptError(
+                f"{self._folder} has two arrays that Orbax named {name!a}, so one overwrote the "
+                "other; save them again under keys without dots"
+            )
+        root: dict[Any, Any] = {}
+        for entry in entries:
+            keys = [key.as_key() for key in entry.key_metadata]
+            node = root
+            for key in keys[:-1]:
+                node = node.setdefault(key, {})
+            node.setdefault(keys[-1], self._value(entry, openings.get(entry.name)))
+        return _with_lists(root)
+
+    def _value(self, entry: LeafMetadata, opening: Any) -> object:
+        name, kind = entry.name, entry.value_metadata.value_type
+        if opening is not None:
+            array = self._array(name, opening)
+            if kind == "jax.Array":
+                array.framework = "jax"
+                if algorithm := self._key_algorithms.get(name):
+                    array.variant = KEY + algorithm
+            if kind == "scalar" and not array.shape:
+                return array.get(array.boxes[0]).item()
+            return array
+        if kind in _EMPTY:
+            return _EMPTY[kind]()
+        if entry.value_metadata.skip_deserialize:
+            return _follow(self._aggregate, [key.key for key in entry.key_metadata])
+        # Orbax takes the name of a string for a JSON pointer, with that syntax's escapes.
+        pointer = [part.replace("~1", "/").replace("~0", "~") for part in name.split("/")]
+        return _follow(self._strings, pointer)
+
+    @cached_property
+    def _strings(self) -> Any:
+        return read_json(self._folder / "_strings.json", dict)
+
+    @cached_property
+    def _key_algorithms(self) -> dict[str, str | None]:
+        """The algorithm of each array that is a random key, by name."""
+        folder = self._folder / "array_metadatas"
+        if not folder.names:
+            return {}
+        # Every process's file says the same of keys.
+        algorithms = {}
+        for entry in read_json(folder / folder.names[0], dict)["array_metadatas"]:
+            array = entry["array_metadata"]
+            name = array["param_name"]
+            algorithms[name] = (array.get("ext_metadata") or {}).get("random_key_impl")
+        return algorithms
+
+    def _start_opening(self, name: str) -> Any:
+        with self._store.reading(name):
+            return self._store.start_opening(name, self._spec, read=True)
+
+    def _array(self, name: str, opening: Any) -> "_StoredArray":
+        with self._store.reading(name):
+            return _StoredArray(self._store, name, opening.result(), self._chunks)
+
+
+def _follow(node: Any, keys: list[str]) -> Any:
+    for key in keys:
+        node = node[key if isinstance(node, dict) else int(key)]
+    return node
+
+
+def _with_lists(node: Any) -> Any:
+    """Turn each dict whose keys are 0, 1, 2 and so on into a list."""
+    if not isinstance(node, dict):
+        return node
+    children = {key: _with_lists(child) for key, child in node.items()}
+    if children and children.keys() == {*range(len(children))}:
+        return [children[index] for index in range(len(children))]
+    return children
+
+
+class _StoredArray(Array):
+    """An array that TensorStore has opened. Its values are read on demand."""
+
+    def __init__(self, store: Store, name: str, array: Any, cached_read: Any) -> None:
+        super().__init__(tuple(array.shape), array.dtype.numpy_dtype)
+        self._store, self._name, self._array = store, name, array
+        self._cached_read, self._lock = cached_read, Lock()
+
+    def get(self, box: Box) -> NDArray[Any]:
+        if box.shape == self.shape:
+            return self.read(box)
+        around = self._whole_chunks(box)
+        if around == box:
+            return self.read(box)
+        # A chunk is decompressed whole, and may be gigabytes, so it is kept for its other parts.
+        with self._lock:
+            values: NDArray[Any] = self._cached_read(self, around)[box.slices(around)]
+        return values
+
+    def read(self, box: Box) -> NDArray[Any]:
+        with self._store.reading(self._name):
+            values: NDArray[Any] = self._array[box.slices()].read().result()
+        return values
+
+    def _whole_chunks(self, box: Box) -> Box:
+        """Widen a box to the borders of the chunks that it touches."""
+        chunk = np.array(self._array.chunk_layout.read_chunk.shape)
+        start = np.array(box.offset) // chunk * chunk
+        rounded_up = (np.add(box.offset, box.shape) + chunk - 1) // chunk * chunk
+        stop = np.minimum(rounded_up, self.shape)
+        return Box(tuple(start.tolist()), tuple((stop - start).tolist()))

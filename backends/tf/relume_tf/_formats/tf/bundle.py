@@ -1,0 +1,81 @@
+"""A tensor bundle: the index and the data files under one prefix."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tensorflow as tf
+
+from relume import CorruptError
+from relume.plugin import (
+    Location,
+    spell,
+)
+from relume_tf._errors import first_line
+from relume_tf._names import keys_of
+
+_STORAGE_FAILURES = (
+    errno.ENOSPC,
+    errno.EFBIG,
+    errno.EDQUOT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.EMFILE,
+    errno.EROFS,
+    errno.ESTALE,
+)
+
+
+def storage_failure(error: Exception, where: object) -> OSError | None:
+    """Give the system's error, which TensorFlow reports only as text, or None if there is none."""
+    for code in _STORAGE_FAILURES:
+        if f"; {os.strerror(code)}" in str(error):
+            return OSError(code, os.strerror(code), str(where))
+    return None
+
+
+class Bundle:
+    """Owns TensorFlow's reader of one prefix, which checks each tensor's CRC as it reads it."""
+
+    def __init__(self, prefix: Location) -> None:
+        self.prefix, path = prefix, prefix.path
+        self._files = [n for n in prefix.parent.names if n.startswith(f"{prefix.name}.")]
+        if f"{prefix.name}.index" not in self._files:
+            raise CorruptError(f"{prefix}.index is missing; use another copy")
+        if re.search(r"[*?\[\\]", path):
+            # TensorFlow would take the path for a pattern, so it gets links with plain names.
+            self._links = TemporaryDirectory()
+            path = os.path.join(self._links.name, "linked")
+            for name in self._files:
+                os.symlink((prefix.parent / name).path, path + name.removeprefix(prefix.name))
+        with self._reading(f"{prefix}.index"):
+            self._reader = tf.compat.v1.train.NewCheckpointReader(path)
+            self.shapes = self._reader.get_variable_to_shape_map()
+            self.dtypes = self._reader.get_variable_to_dtype_map()
+
+    def tensor(self, key: str) -> Any:
+        name, _, _ = key.partition("/.ATTR")
+        with self._reading(f"{self.prefix}, at {spell(keys_of(name))},"):
+            return self._reader.get_tensor(key)
+
+    def check_files(self) -> None:
+        shards = [re.search(r"\.data-\d{5}-of-(\d{5})$", name) for name in self._files]
+        count = max((int(found[1]) for found in shards if found), default=1)
+        for number in range(count):
+            name = f"{self.prefix.name}.data-{number:05}-of-{count:05}"
+            if name not in self._files:
+                raise CorruptError(f"{self.prefix.parent / name} is missing; use another copy")
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, RuntimeError, ValueError, LookupError, TypeError) as error:
+            failure = storage_failure(error, self.prefix)
+            damage = CorruptError(f"{what} is damaged: {first_line(error)}; use another copy")
+            raise failure or damage from error

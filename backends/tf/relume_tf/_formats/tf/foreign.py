@@ -1,0 +1,68 @@
+"""Reads a checkpoint that TensorFlow wrote by itself."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+
+from relume import CorruptError, UnsupportedError
+from relume.plugin import (
+    Array,
+    Box,
+    Keys,
+    Reader,
+    foreign_record,
+)
+from relume_tf._formats.names import tree_of
+from relume_tf._formats.tf.bundle import Bundle
+from relume_tf._formats.tf.graph import GRAPH_KEY, read_graph
+from relume_tf._names import keys_of
+
+
+class ForeignReader(Reader):
+    """Names a bundle's tensors by its object graph. It holds the last tensor that was read."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        bundle.check_files()
+        try:
+            paths = read_graph(bundle.tensor(GRAPH_KEY)) if GRAPH_KEY in bundle.shapes else {}
+        except (DecodeError, LookupError, ValueError) as error:
+            raise CorruptError(f"{bundle.prefix} has a damaged object graph") from error
+        self._bundle = bundle
+        self._held: dict[str, NDArray[Any]] = {}
+        values: list[tuple[Keys, object]] = []
+        for key in sorted(bundle.shapes.keys() - {GRAPH_KEY}):
+            keys = paths.get(key) or keys_of(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))
+            dtype = bundle.dtypes[key]
+            if dtype == tf.string:
+                values.append((keys, np.array(bundle.tensor(key), object).tolist()))
+            elif dtype.is_quantized:
+                raise UnsupportedError(f"{bundle.prefix} holds {key!a} as {dtype.name}")
+            elif dtype.is_numpy_compatible:
+                shape = tuple(bundle.shapes[key])
+                values.append((keys, _Tensor(self, key, shape, np.dtype(dtype.as_numpy_dtype))))
+        super().__init__(foreign_record(tree_of(values, bundle.prefix)))
+        self.checksummed = True
+
+    def whole(self, key: str) -> NDArray[Any]:
+        """Read a tensor, and keep the last, which may be asked for in parts."""
+        held = self._held  # Another thread may replace it meanwhile.
+        if key not in held:
+            held = self._held = {key: np.asarray(self._bundle.tensor(key))}
+        return held[key]
+
+
+class _Tensor(Array):
+    """A tensor in a bundle. Its values are read on demand."""
+
+    def __init__(
+        self, reader: ForeignReader, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._reader, self._key = reader, key
+
+    def get(self, box: Box) -> NDArray[Any]:
+        part: NDArray[Any] = self._reader.whole(self._key)[box.slices()]
+        return part
