@@ -1,6 +1,6 @@
 """Prints docs/capabilities.md from what the backends declare."""
 
-from relume_conformance._subject import CAPABILITIES, roles
+from relume_conformance._harness.subject import CAPABILITIES, roles
 
 BACKENDS = ("safetensors", "torch_fsdp", "jax_orbax", "tf", "pickle", "hdf5")
 INTRODUCTION = """\
@@ -16,7 +16,8 @@ This page is generated: `python conformance/capabilities.py > docs/capabilities.
 def table(role: str) -> list[list[str]]:
     rows = [[role.title(), "Backend", "Needs", *(f"`{name}`" for name in CAPABILITIES[role])]]
     rows.append(["---"] * len(rows[0]))
-    for subject in (found for name in BACKENDS for found in roles(name) if found.role == role):
+    subjects = [subject for name in BACKENDS for subject in roles(name) if subject.role == role]
+    for subject in subjects:
         marks = ["yes" if subject.declares(name) else "-" for name in CAPABILITIES[role]]
         needs = ", ".join(subject.spec.requires) or "-"
         rows.append([f"`{subject.name}`", f"`{subject.backend}`", needs, *marks])

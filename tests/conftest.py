@@ -23,6 +23,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    # This imports NumPy, which must come after the environment is set.
+    from relume_conformance._harness.generation import ignore_local_constants
+
+    ignore_local_constants()
+
+
 @pytest.fixture
 def path(tmp_path):
     """A place where there is no checkpoint yet."""

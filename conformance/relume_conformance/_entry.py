@@ -8,8 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from textwrap import indent
 
-from relume_conformance._report import Result, Task, as_json, as_junit, printable, verdict
-from relume_conformance._runner import CannotRun, Worker, plan
+from relume_conformance._harness.errors import CannotRun
+from relume_conformance._runner.plan import plan
+from relume_conformance._runner.report import Result, Task, as_json, as_junit, printable, verdict
+from relume_conformance._runner.worker import Worker
 
 File = str | os.PathLike[str] | None
 
@@ -35,22 +37,23 @@ def main(
         if not names:
             raise CannotRun("name at least one backend")
         plans = [plan(name, seed, examples) for name in names]
-        results = [result for tasks in plans for result in _run_aloud(tasks)]
+        results = [result for tasks in plans for result in _run_and_print(tasks)]
         for file, form in files:
             file.write_bytes(form(results))
     except (CannotRun, OSError) as error:
         print(printable(f"could not run: {error}"), file=sys.stderr)
         return 2
-    return int(any(result.failed for result in results))
+    return 1 if any(result.failed for result in results) else 0
 
 
-def _run_aloud(tasks: list[Task]) -> list[Result]:
+def _run_and_print(tasks: list[Task]) -> list[Result]:
     results: list[Result] = []
     with closing(Worker()) as worker:
         for task in tasks:
             if not results or results[-1].task.subject != task.subject:
                 print(task.subject)
-            results.append(result := worker.run(task))
+            result = worker.run(task)
+            results.append(result)
             if result.status == "unrun":
                 raise CannotRun(result.problem)
             print(result.line(), flush=True)
@@ -86,6 +89,9 @@ def tests(
             pytest.fail(f"could not run: {result.problem}", pytrace=False)
         print(result.line())
         if result.failed:
-            pytest.fail(f"{result.task.clause} {result.task.title}: {result.details()}", False)
+            pytest.fail(
+                f"{result.task.clause} {result.task.title}: {result.details()}", pytrace=False
+            )
 
+    # With no plan there is still one item, which fails with the reason.
     return pytest.mark.parametrize("clause", [*cases] or [name])(test)

@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from relume.plugin import Box
-from relume_conformance._samples import AWKWARD_KEYS, DTYPES, PLAIN_VALUES, STRIDES, from_bytes
+from relume_conformance._inputs.samples import (
+    AWKWARD_KEYS,
+    DTYPES,
+    PLAIN_VALUES,
+    STRIDES,
+    from_bytes,
+)
 
 __all__ = [
     "arrays",
@@ -33,7 +39,9 @@ def dtypes() -> st.SearchStrategy[np.dtype[Any]]:
 
 def shapes(min_dims: int = 0, min_side: int = 0) -> st.SearchStrategy[tuple[int, ...]]:
     """Small shapes of up to three axes. By default they include 0-d and empty ones."""
-    sides = st.sampled_from([side for side in (1, 2, 3, 4, 5, 0) if side >= min_side] or [min_side])
+    # Zero comes last, so that a failing array does not shrink to an empty one.
+    allowed = [side for side in (1, 2, 3, 4, 5, 0) if side >= min_side]
+    sides = st.sampled_from(allowed or [min_side])
     return st.lists(sides, min_size=min_dims, max_size=max(3, min_dims)).map(tuple)
 
 
@@ -77,7 +85,10 @@ def trees(leaves: st.SearchStrategy[Any] | None = None) -> st.SearchStrategy[dic
         mappings = st.dictionaries(keys(), children, max_size=3)
         sequences = st.lists(children, max_size=3)
         return st.one_of(
-            *(mappings, sequences, sequences.map(tuple), mappings.map(OrderedDict)),
+            mappings,
+            sequences,
+            sequences.map(tuple),
+            mappings.map(OrderedDict),
             sequences.map(lambda items: deque(items, maxlen=4)),
             mappings.map(lambda items: defaultdict(list, items)),
             st.lists(keys(), max_size=3).map(Counter),

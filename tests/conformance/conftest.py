@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ def python_with(tmp_path):
     """Run Python in a folder of its own, with these broken backends installed."""
 
     def run(backends, *arguments):
-        (site := tmp_path / "site").mkdir()
-        path = os.pathsep.join(map(str, [broken_backends.install(site, backends), SUPPORT]))
+        site = tempfile.mkdtemp(dir=tmp_path)
+        path = os.pathsep.join(map(str, [broken_backends.install(Path(site), backends), SUPPORT]))
         return subprocess.run(
             [sys.executable, *arguments],
             env=os.environ | {"PYTHONPATH": path},

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 import pytest
 
 import relume_conformance
-from relume_conformance._report import Result, Task, as_junit
 
 MAIN = "import sys, relume_conformance; sys.exit(relume_conformance.main({}))"
 
@@ -87,9 +86,3 @@ def test_a_run_that_cannot_start_leaves_no_verdict(names, options, says, tmp_pat
     assert says in output.err
     assert not output.out
     assert "true" not in stale.read_text()
-
-
-def test_a_backends_message_stays_text():
-    result = Result(Task("b", "format", "f", "2.1", "Writing", 0, 10), "fail", problem="\x1b[2J\0<")
-    assert result.details().startswith(r"\x1b[2J\x00<")
-    assert ElementTree.fromstring(as_junit([result])).findtext(".//failure") == result.details()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import relume.plugin
 from relume_conformance import Kit, strategies
-from relume_conformance._checks import CLAUSES
-from relume_conformance._subject import CAPABILITIES
+from relume_conformance._clauses.catalogue import CLAUSES
+from relume_conformance._harness.subject import CAPABILITIES
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "relume-hdf5"

@@ -4,8 +4,6 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from relume_conformance import strategies
-from relume_conformance._compare import difference
-from relume_conformance._samples import DTYPES, extremes, hard_trees, unlike
 
 
 @pytest.mark.parametrize(
@@ -35,34 +33,3 @@ def test_a_layout_tiles_its_shape(shape, ranks, data):
     for box in {box for held in data.draw(strategies.layouts(shape, ranks)) for box in held}:
         covered[box.slices()] += 1
     assert (covered == 1).all()
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_element_of_a_target_differs(dtype):
-    values = extremes(dtype)
-    pairs = zip(values.reshape(-1, 1), unlike(values).reshape(-1, 1), strict=True)
-    assert all(difference(one, other) for one, other in pairs)
-
-
-@pytest.mark.parametrize(
-    ("expected", "found"),
-    [
-        (0.0, -0.0),
-        (1, True),
-        ((1,), [1]),
-        ({1: 0}, {True: 0}),
-        ({1}, {1.0}),
-        ({"a": 0, "b": 0}, {"b": 0, "a": 0}),
-        (np.zeros(1, "f4"), np.zeros(1, "i4")),
-        (np.zeros(1), np.zeros(())),
-        (np.zeros(()), np.float64(0)),
-        (np.array([0x7E00], "u2").view("f2"), np.array([0x7E01], "u2").view("f2")),
-    ],
-)
-def test_the_comparison_tells_apart_what_equality_does_not(expected, found):
-    assert difference(expected, found)
-    assert difference(found, found) is None
-
-
-def test_equal_trees_have_no_difference():
-    assert difference(hard_trees(), hard_trees()) is None

@@ -31,7 +31,7 @@ class ToyFormat:
             name=cls.__name__,
             factory=cls,
             capabilities=cls.capabilities,
-            recognise=lambda location: 100 * location.head.startswith(mark),
+            recognise=lambda location: 100 if location.head.startswith(mark) else 0,
         )
         return {"formats": (spec,)}
 
@@ -109,7 +109,7 @@ class LosesNanPayloads(Unchecked):
     def dump(self, leaf):
         values = leaf.read()
         return (
-            np.where(values == values, values, np.nan) if leaf.dtype == "f2" else values
+            np.where(np.isnan(values), np.nan, values) if leaf.dtype == "f2" else values
         ).tobytes()
 
 

@@ -140,7 +140,9 @@ class Kit:
 
     def optimizer(self, model):
         training = [parameter for parameter in model.parameters.values() if parameter.trainable]
-        return Optimizer(self.owner, *({p: np.zeros_like(p.data) for p in training} for _ in "12"))
+        moments = {parameter: np.zeros_like(parameter.data) for parameter in training}
+        pending = {parameter: np.zeros_like(parameter.data) for parameter in training}
+        return Optimizer(self.owner, moments, pending)
 
     def step(self, model, optimizer, batch):
         for _, parameter in sorted(model.parameters.items()):
@@ -218,6 +220,17 @@ class ToyFramework:
 class ForgetsAnObject(ToyFramework):
     def tally(self, tally):
         return Branch(lambda scope: tally.count, lambda _: tally)
+
+
+@backend()
+class RecordsItsSeeds(ToyFramework):
+    """Sound. It lists the cases of clause 3.1 in the file that SEEDS_FILE names."""
+
+    class kit(Kit):
+        def objects(self, seed):
+            with open(os.environ["SEEDS_FILE"], "a") as file:
+                print(seed, file=file)
+            return super().objects(seed)
 
 
 @backend("3.2", "the saved arrays")
@@ -358,15 +371,17 @@ class LoadsModelsLate(BindsByPosition):
 @backend("3.16", "two windows after a save")
 class StepsToSave(ToyFramework):
     def slots(self, optimizer, name, scope):
-        optimizer.clock["microbatches"] += name == "moments" and not scope.restoring
+        if name == "moments" and not scope.restoring:
+            optimizer.clock["microbatches"] += 1
         return super().slots(optimizer, name, scope)
 
 
 @backend("3.17", "two windows after a refused restore")
 class ClearsGradientsEarly(ToyFramework):
     def slots(self, optimizer, name, scope):
-        for gradient in optimizer.pending.values() if scope.restoring else ():
-            gradient[...] = 0
+        if scope.restoring:
+            for gradient in optimizer.pending.values():
+                gradient[...] = 0
         return super().slots(optimizer, name, scope)
 
 

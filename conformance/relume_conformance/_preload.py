@@ -1,6 +1,0 @@
-"""Does once, in the process that others are forked from, what each would otherwise repeat."""
-
-import relume
-import relume_conformance._checks  # noqa: F401
-
-relume.backends()

@@ -1,0 +1,6 @@
+"""Does once, in the process that others are forked from, what each would otherwise repeat."""
+
+import relume
+import relume_conformance._clauses.catalogue  # noqa: F401
+
+relume.backends()
