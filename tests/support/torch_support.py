@@ -6,6 +6,8 @@ import socket
 import traceback
 import warnings
 from datetime import timedelta
+from multiprocessing import forkserver
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -32,22 +34,26 @@ def bits(value):
     return type(value), value
 
 
+# multiprocessing's own server keeps the imports of whichever test started it, so this is another.
+_SERVER = forkserver.ForkServer()
+_SERVER.set_forkserver_preload(
+    [
+        "pytest",
+        "relume_torch._framework.framework",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "torch.distributed.tensor.parallel",
+    ]
+)
+
+
 def launch(size, function, *arguments):
     """Run a test module's function on each rank, and give the results in rank order.
 
     A rank that dies gives None. The ranks are forked from a server that has imported torch.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "pytest",
-            "relume_torch._framework.framework",
-            "torch._dynamo",
-            "torch.distributed.fsdp",
-            "torch.distributed.optim",
-            "torch.distributed.tensor.parallel",
-        ]
-    )
     task = function.__code__.co_filename, function.__name__, arguments
     ranks, outcomes = [], []
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -55,8 +61,10 @@ def launch(size, function, *arguments):
         for rank in range(size):
             receiver, sender = context.Pipe(duplex=False)
             where = rank, size, port, None if rank else listener
-            ranks.append((context.Process(target=_run, args=(*where, sender, *task)), receiver))
-            ranks[-1][0].start()
+            process = context.Process(target=_run, args=(*where, sender, *task))
+            with patch.object(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process):
+                process.start()
+            ranks.append((process, receiver))
             sender.close()
     try:
         for rank, (_, receiver) in enumerate(ranks):
