@@ -68,9 +68,8 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._batch = batch
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        model, done, steps = self.model, epoch + 1, self.params.get("steps")
-        whole = steps is not None and self._batch + model.steps_per_execution >= steps
-        if model.stop_training and not whole:
+        model, done = self.model, epoch + 1
+        if model.stop_training and not self._reached_last_batch():
             # A resume starts at the next epoch, so it would skip the rest of this one.
             return
         if self._run.stop_requested():
@@ -83,13 +82,19 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         _start_fit_at(self.model, None)
         self._run.wait()
 
+    def _reached_last_batch(self) -> bool:
+        steps = self.params.get("steps")
+        return steps is not None and self._batch + self.model.steps_per_execution >= steps
+
     def _items(self) -> dict[str, Any]:
         items = {"model": self.model, "optimizer": self.model.optimizer, "rng": relume.RNG()}
-        return items | ({"callbacks": self._callbacks} if self._callbacks else {}) | self._state
+        if self._callbacks:
+            items["callbacks"] = self._callbacks
+        return items | self._state
 
 
 class _Progress:
-    """The counters of one of Keras's callbacks."""
+    """A view of the counters of one of Keras's callbacks, as an item of a state."""
 
     def __init__(self, callback: object) -> None:
         self._callback = callback

@@ -43,9 +43,10 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         if versions := getattr(checkpoint.get("state_dict"), "_metadata", None):
             checkpoint = checkpoint | {_MODULE_VERSIONS: versions}
         _save(Location(path), checkpoint)
-        # What a resume would stumble over should show now, while it can still be put right.
-        needed = dict.fromkeys(key for key in checkpoint if key not in _HYPERPARAMETERS)
-        if not (report := relume.check(path, needed, trust=True, group=False)):
+        # Try the load now, so that a value which it would refuse shows before a crash needs it.
+        needed = {key: None for key in checkpoint if key not in _HYPERPARAMETERS}
+        report = relume.check(path, needed, trust=True, group=False)
+        if not report:
             raise relume.UnsupportedError(
                 f"{path} was saved, but Lightning could not resume from it. Put state dicts in a "
                 f"checkpoint, and not the objects that they come from:\n{report}"
@@ -100,6 +101,7 @@ def _load(path: _Path, trust: bool) -> dict[str, Any]:
     with relume.open(path, trust=trust) as saved:
         # None takes whatever was saved in its place, with tensors where there were tensors.
         checkpoint: dict[str, Any] = dict.fromkeys(saved.record.tree)
+        # A hyperparameter that cannot be rebuilt, such as a module, must not block a resume.
         as_fields = {
             key: saved.read(key)
             for key in _HYPERPARAMETERS

@@ -22,9 +22,13 @@ from relume.plugin import Group, Mailbox
 _PART_BYTES = 4 << 20
 _COUNT_BYTES = 4
 _NOTHING = b"\xff" * _COUNT_BYTES
+"""No key ever holds this, since no message has so many parts."""
+_MAX_NAMED = 50
 
 
 class TorchEngine:
+    """Connects torch's groups. It owns one mailbox for each, made at first use and gone with it."""
+
     def __init__(self) -> None:
         self._mailboxes: WeakKeyDictionary[object, dict[str, TorchMailbox]] = WeakKeyDictionary()
 
@@ -37,8 +41,10 @@ class TorchEngine:
             ranks = sorted(native.mesh.flatten().tolist())
             if dist.get_rank() not in ranks:
                 raise _outsider()
+            # A mesh has no store of its own, so it gets a prefix in the world's.
             name = xxh3_128_hexdigest(repr(ranks).encode())
-            rank, size, native = ranks.index(dist.get_rank()), len(ranks), dist.group.WORLD
+            rank, size = ranks.index(dist.get_rank()), len(ranks)
+            native = dist.group.WORLD
         elif isinstance(native, dist.ProcessGroup):
             name, rank, size = "all", native.rank(), native.size()
         elif type(native) is int and native == dist.GroupMember.NON_GROUP_MEMBER:
@@ -58,15 +64,22 @@ def _outsider() -> GroupError:
 
 
 class TorchMailbox(Mailbox):
-    """It polls: a blocking call would hold the store's one connection against other threads."""
+    """One rank's messages in the job's store. It owns the keys that this rank has posted.
+
+    It polls, since a blocking call would hold the store's one connection against other threads.
+    A message is stored in parts, and the first begins with the number of further ones.
+    """
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self._store, self._token, self._session = store, secrets.token_hex(8), ""
+        self._store = store
+        self._token = secrets.token_hex(8)
+        self._key_prefix = ""
+        """What every message's key begins with. `introduce` sets it, once."""
         self._introducing = threading.Lock()
-        self._parts: dict[str, int] = {}
+        self._further_parts: dict[str, int] = {}
         self._awaited: list[int] = []
-        """The ranks last seen to be absent. The store's host may leave because of them."""
+        """The ranks last seen to be absent, which are named if the store is then lost."""
 
     def group(self, timeout: float) -> Group:
         return _IntroducedGroup(self, super().group(timeout), self.rank, self.size, timeout)
@@ -81,26 +94,28 @@ class TorchMailbox(Mailbox):
         ranks = range(self.size)
         for _ in _polls(timeout, longest=0.02 + self.size / 200):
             with self._introducing, self._reaching_store():
-                if self._session:
+                if self._key_prefix:
                     return
                 self._store.set(f"token/{self.rank}", self._token)
                 tokens = [self._peek(f"token/{rank}") for rank in ranks]
                 digest = xxh3_128_hexdigest(repr(tokens).encode())
                 self._store.set(f"seen/{self.rank}", digest)
-                absent = [r for r in ranks if self._peek(f"seen/{r}") != digest.encode()]
-                # A rank that came and gave up before a third one came has an older digest.
-                absent = self._awaited = [rank for rank in absent if not tokens[rank]] or absent
+                absent = [rank for rank in ranks if self._peek(f"seen/{rank}") != digest.encode()]
+                # Blame the ranks that never came, if there are any. One that came and gave up
+                # before a third one came has an older digest too, through no fault of its own.
+                never_came = [rank for rank in absent if not tokens[rank]]
+                absent = self._awaited = never_came or absent
                 if not absent:
-                    self._session = digest
+                    self._key_prefix = digest
                     return
         raise GroupError(
-            f"{_name(absent)} did not join within {timeout:g} s: it died, hung or never made the "
-            "call. Call it on every rank, or pass group=False to act alone"
+            f"{_name_ranks(absent)} did not join within {timeout:g} s: it died, hung or never "
+            "made the call. Call it on every rank, or pass group=False to act alone"
         )
 
     def post(self, key: str, data: bytes) -> None:
         starts = range(_PART_BYTES, len(data), _PART_BYTES)
-        self._parts[key] = len(starts)
+        self._further_parts[key] = len(starts)
         with self._reaching_store():
             for number, start in enumerate(starts):
                 self._store.set(self._key(key, number + 1), data[start : start + _PART_BYTES])
@@ -110,14 +125,15 @@ class TorchMailbox(Mailbox):
     def collect(self, keys: Sequence[str], timeout: float) -> list[bytes | None]:
         found: list[bytes | None] = [None] * len(keys)
         with self._reaching_store():
-            for patient in _polls(timeout, longest=0.02):
+            for thorough in _polls(timeout, longest=0.02):
                 for index, key in enumerate(keys):
                     if found[index] is None:
                         found[index] = self._read(key)
                         # One absent key is reason enough to wait, which spares the store.
-                        if found[index] is None and patient:
+                        if found[index] is None and not thorough:
                             break
-                if len(keys) == self.size and not (patient and None in found):
+                looked_at_all = thorough or None not in found
+                if looked_at_all and len(keys) == self.size:
                     absent = {rank for rank, message in enumerate(found) if message is None}
                     self._awaited = sorted(absent - {self.rank})
                 if None not in found:
@@ -125,19 +141,26 @@ class TorchMailbox(Mailbox):
         return found
 
     def discard(self, key: str) -> None:
+        further = self._further_parts.pop(key, None)
+        if further is None:
+            return
         with self._reaching_store():
-            for number in range(self._parts.pop(key, -1) + 1):
+            for number in range(further + 1):
                 self._store.delete_key(self._key(key, number))
 
     def _key(self, key: str, part: int = 0) -> str:
-        return f"{self._session}/{key}#{part}"
+        return f"{self._key_prefix}/{key}#{part}"
 
     def _read(self, key: str) -> bytes | None:
         if (head := self._peek(self._key(key))) is None:
             return None
         count = int.from_bytes(head[:_COUNT_BYTES])
         rest = [self._peek(self._key(key, number + 1)) for number in range(count)]
-        return None if None in rest else b"".join([head[_COUNT_BYTES:], *filter(None, rest)])
+        found = [part for part in rest if part is not None]
+        if len(found) < count:
+            # Its sender has withdrawn it meanwhile.
+            return None
+        return b"".join([head[_COUNT_BYTES:], *found])
 
     def _peek(self, key: str) -> bytes | None:
         # `get` would block on a key that is withdrawn after a `check`. This never blocks, and
@@ -150,7 +173,7 @@ class TorchMailbox(Mailbox):
         try:
             yield
         except RuntimeError as error:
-            waiting = f" while waiting for {_name(self._awaited)}" if self._awaited else ""
+            waiting = f" while waiting for {_name_ranks(self._awaited)}" if self._awaited else ""
             raise GroupError(
                 f"the job's store was lost{waiting}; its host, usually rank 0, has died or left"
             ) from error
@@ -158,6 +181,8 @@ class TorchMailbox(Mailbox):
 
 @dataclass
 class _IntroducedGroup:
+    """A group whose ranks agree on their prefix before the first message, and not at `connect`."""
+
     mailbox: TorchMailbox
     inner: Group
     rank: int
@@ -170,16 +195,20 @@ class _IntroducedGroup:
 
 
 def _polls(timeout: float, *, longest: float) -> Iterator[bool]:
-    """Pace a wait. It gives False now and then, and for the last look."""
-    began = thorough = time.monotonic()
+    """Pace a wait, with pauses of at most `longest` seconds.
+
+    It gives True when a look should be thorough: now and then, and for the last one.
+    """
+    began = last_thorough = time.monotonic()
     while (now := time.monotonic()) < began + timeout:
-        patient = now < thorough + min(5.0, timeout / 4)
-        thorough = thorough if patient else now
-        yield patient
+        thorough = now >= last_thorough + min(5.0, timeout / 4)
+        if thorough:
+            last_thorough = now
+        yield thorough
         time.sleep(min(longest, 0.0002 + (now - began) / 8))
-    yield False
+    yield True
 
 
-def _name(ranks: Sequence[int]) -> str:
-    rest = f" and {len(ranks) - 50} more" if len(ranks) > 50 else ""
-    return ", ".join(f"rank {rank}" for rank in ranks[:50]) + rest
+def _name_ranks(ranks: Sequence[int]) -> str:
+    rest = f" and {len(ranks) - _MAX_NAMED} more" if len(ranks) > _MAX_NAMED else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:_MAX_NAMED]) + rest

@@ -1,4 +1,7 @@
-"""The markers that a user puts in a state."""
+"""The markers that a user puts in a state.
+
+Checkpoints store the text `relume_torch._items:Gradients`, so neither name may ever change.
+"""
 
 from __future__ import annotations
 

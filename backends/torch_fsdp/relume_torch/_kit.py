@@ -1,5 +1,6 @@
 """What the conformance suite tests this backend with."""
 
+import math
 import os
 import socket
 from collections.abc import Collection, Mapping, Sequence
@@ -35,6 +36,8 @@ def _tensor(values: NDArray[Any]) -> torch.Tensor:
 
 
 class TorchKit:
+    """Makes and reads torch's objects without the backend's help. It owns the list of devices."""
+
     dtypes = tuple(_AS_NUMPY.values())
 
     def __init__(self) -> None:
@@ -44,7 +47,7 @@ class TorchKit:
 
     def array(self, values: NDArray[Any], place: int) -> torch.Tensor:
         if values.ndim > 1 and not values.flags.c_contiguous:
-            return self.array(values.T.copy(), place).permute(*range(values.ndim)[::-1])
+            return self.array(values.T.copy(), place).permute(*reversed(range(values.ndim)))
         return _tensor(values).to(self._devices[place])
 
     def values(self, array: torch.Tensor) -> NDArray[Any]:
@@ -68,7 +71,8 @@ class TorchKit:
         torch.manual_seed(seed)
 
     def model(self, weights: Mapping[str, NDArray[Any]], frozen: Collection[str]) -> Any:
-        model, shared = torch.nn.Module(), dict[int, torch.nn.Parameter]()
+        model = torch.nn.Module()
+        shared: dict[int, torch.nn.Parameter] = {}
         for name, values in weights.items():
             parameter = torch.nn.Parameter(_tensor(values), requires_grad=name not in frozen)
             model.register_parameter(name, shared.setdefault(id(values), parameter))
@@ -113,13 +117,14 @@ class TorchKit:
 
     def shards(self, array: DTensor) -> list[tuple[list[int], NDArray[Any]]]:
         offset = [0] * array.ndim
-        if isinstance(placement := array.placements[0], Shard):
+        (placement,) = array.placements
+        if isinstance(placement, Shard):
             offset[placement.dim] = self._start(array.shape[placement.dim], dist.get_rank())
         return [(offset, self.values(array.to_local()))]
 
     def _start(self, side: int, rank: int) -> int:
         """Give where a rank's shard begins, as `torch.chunk` divides an axis."""
-        return min(side, -(-side // dist.get_world_size()) * rank)
+        return min(side, math.ceil(side / dist.get_world_size()) * rank)
 
     def abstract(self, array: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(array, device="meta")
@@ -129,17 +134,24 @@ class TorchKit:
 
 
 class TorchGroupKit:
+    """Joins this process to a gloo job on the loopback interface."""
+
     def join(self, rank: int, size: int, ports: Sequence[int]) -> None:
         names = [name for _, name in socket.if_nameindex()]
         os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in names if name.startswith("lo"))
         # Left to itself, the store would listen on every interface.
         listener = None if rank else socket.create_server(("127.0.0.1", ports[0])).detach()
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            *("127.0.0.1", ports[0], size, rank == 0, timedelta(seconds=120)),
+            host_name="127.0.0.1",
+            port=ports[0],
+            world_size=size,
+            is_master=rank == 0,
+            timeout=timedelta(seconds=120),
             master_listen_fd=listener,
         )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
     def total(self, number: int) -> int:
-        dist.all_reduce(tensor := torch.tensor(number))
+        tensor = torch.tensor(number)
+        dist.all_reduce(tensor)
         return int(tensor)

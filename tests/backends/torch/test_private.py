@@ -44,10 +44,11 @@ def test_single_process_attributes():
 
 def sharded_attributes():
     model = fully_shard(nn.Linear(3, 3), mesh=init_device_mesh("cpu", (2,)))
-    (hiding, _), _ = fsdp2.unsharded_gradients(model).values(), model(torch.ones(3))
+    of_weight, _ = fsdp2.unsharded_gradients(model).values()
+    model(torch.ones(3))
     assert fsdp2.is_fully_sharded(model) and not customises_saving(model)
-    assert hiding.record._unsharded_param is model.weight
-    assert hiding.record.mesh_info.shard_mesh_size == 2
+    assert of_weight.record._unsharded_param is model.weight
+    assert of_weight.record.mesh_info.shard_mesh_size == 2
 
     model = FullyShardedDataParallel(nn.Linear(3, 3), device_id=torch.device("cpu"))
     model(torch.ones(3)).sum().backward()

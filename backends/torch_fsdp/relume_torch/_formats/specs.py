@@ -5,8 +5,11 @@ import re
 from relume.plugin import FormatSpec, Location
 
 ZIP = b"PK\x03\x04"
+ZIP_START = ZIP[:2]
+"""Enough to tell a zip from a pickle, so that a damaged zip is reported as one."""
 INDEX_SUFFIX = ".bin.index.json"
 DCP_METADATA = ".metadata"
+MANIFEST = "relume.json"
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _HUGGING_FACE_NAMES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
@@ -22,17 +25,21 @@ def main_file(folder: Location) -> str | None:
 def _is_torch(location: Location) -> int:
     if location.names:
         # Such a folder often has the same weights as safetensors too, and those are preferred.
-        return 40 * bool(main_file(location))
+        return 40 if main_file(location) else 0
     head = location.head
     if location.name.endswith(INDEX_SUFFIX):
-        return 60 * (b"{" in head)
-    return 70 * bool(_LEGACY_MAGIC in head[:32] or (head[:2] == ZIP[:2] and _RECORD.search(head)))
+        return 60 if b"{" in head else 0
+    is_legacy = _LEGACY_MAGIC in head[:32]
+    is_archive = head.startswith(ZIP_START) and _RECORD.search(head)
+    return 70 if is_legacy or is_archive else 0
 
 
 def _is_dcp(location: Location) -> int:
     if any(name.endswith(".distcp") for name in location.names):
         return 90
-    return 90 * (DCP_METADATA in location.names and b"torch." in (location / DCP_METADATA).head)
+    if DCP_METADATA in location.names and b"torch." in (location / DCP_METADATA).head:
+        return 90
+    return 0
 
 
 FORMATS: tuple[FormatSpec, ...] = (

@@ -24,7 +24,11 @@ _MAX_PINNED_BYTES = 32 << 20
 
 
 class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
-    """The memory from an address on. `Tensor.numpy` would forbid resizing a tensor ever after."""
+    """Host memory from an address on, which keeps the tensor's storage alive as its `owner`.
+
+    It stands in for `Tensor.numpy`, after which a tensor can never be resized. Its length is a mere
+    upper bound, so that one ctypes class serves for every tensor.
+    """
 
     __slots__ = ("owner",)
 
@@ -35,22 +39,27 @@ def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any
     memory = _Memory.from_address(tensor.data_ptr())
     memory.owner = tensor.untyped_storage()
     strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
-    return np.ndarray(shape, dtype, memory, 0, strides)
+    return np.ndarray(shape, dtype, buffer=memory, strides=strides)
 
 
 class _TorchArray(Array):
+    """What all of torch's arrays share: a dtype that is stored as raw bits is never cast."""
+
     framework = "torch"
 
     def objection(self, leaf: Leaf) -> str | None:
-        saved = variant_of(leaf)
-        if saved != self.variant and (saved or leaf.dtype != self.dtype):
-            saved, own = saved or leaf.dtype.name, self.variant or self.dtype.name
-            return f"the saved dtype is {saved!a}, and the target's is {own}; they do not convert"
-        return None
+        saved_variant = variant_of(leaf)
+        if saved_variant == self.variant:
+            return None
+        if not saved_variant and leaf.dtype == self.dtype:
+            # Plain integers of the same width are taken as the target's bits.
+            return None
+        saved, own = saved_variant or leaf.dtype.name, self.variant or self.dtype.name
+        return f"the saved dtype is {saved!a}, and the target's is {own}; they do not convert"
 
 
 class HostArray(_TorchArray):
-    """A dense tensor in host memory."""
+    """A dense tensor in host memory, which is read and filled in place, with no copy."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value = tensor
@@ -80,7 +89,10 @@ class HostArray(_TorchArray):
 
 
 class StagedArray(HostArray):
-    """A tensor whose values pass through host memory: on a device, or a conjugate view."""
+    """A tensor whose values pass through host memory: on a device, or a conjugate view.
+
+    It owns the host copy of each box from `buffer` until `put`.
+    """
 
     staging = "chunks"
 
@@ -89,7 +101,7 @@ class StagedArray(HostArray):
         self.storage = (self.storage, tensor.device, tensor.is_conj(), tensor.is_neg())
         # Reads come from other threads, and must queue behind the caller's pending work.
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        self._waiting: dict[Box, torch.Tensor] = {}
+        self._staged: dict[Box, torch.Tensor] = {}
 
     def _stage(self, box: Box) -> torch.Tensor:
         pin = self.value.is_cuda and box.size * self.dtype.itemsize <= _MAX_PINNED_BYTES
@@ -105,13 +117,13 @@ class StagedArray(HostArray):
         return _host_view(host, box.shape, self.dtype)
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        self._waiting[box] = self._stage(box)
-        return _host_view(self._waiting[box], box.shape, self.dtype)
+        self._staged[box] = self._stage(box)
+        return _host_view(self._staged[box], box.shape, self.dtype)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         # A blocking copy, so that staging memory cannot pile up behind a busy device.
         with torch.inference_mode(self.value.is_inference()):
-            self.value.detach()[box.slices()].copy_(self._waiting.pop(box))
+            self.value.detach()[box.slices()].copy_(self._staged.pop(box))
 
 
 def local_array(tensor: torch.Tensor) -> HostArray:
@@ -120,9 +132,10 @@ def local_array(tensor: torch.Tensor) -> HostArray:
 
 
 class PiecedArray(_TorchArray):
-    """A tensor in any layout: `tensor`, or else one that is allocated when it is first filled.
+    """A tensor in any layout, with one local array for each of the layout's boxes.
 
-    `install` takes the filled tensor, and gives the restored object.
+    Given `tensor`, it reads and fills that one. Otherwise it allocates one at the first `buffer` or
+    at `finish`. `install` takes the filled tensor, and gives the restored object.
     """
 
     def __init__(
@@ -141,7 +154,7 @@ class PiecedArray(_TorchArray):
             self.storage = layout.memory_of(tensor)
             self._pieces = [local_array(view) for view in layout.cut(tensor)]
 
-    def _made(self) -> torch.Tensor:
+    def _allocated(self) -> torch.Tensor:
         if self._tensor is None:
             # An inference tensor could never be trained.
             is_inferring = torch.is_inference_mode_enabled()
@@ -151,6 +164,7 @@ class PiecedArray(_TorchArray):
         return self._tensor
 
     def _locate(self, box: Box) -> tuple[HostArray, Box]:
+        """Give the piece that holds a box of the whole, and where the box is in that piece."""
         if self.boxes[0] == box:
             return self._pieces[0], self._pieces[0].boxes[0]
         for own, piece in zip(self.boxes, self._pieces, strict=True):
@@ -163,7 +177,7 @@ class PiecedArray(_TorchArray):
         return piece.get(part)
 
     def buffer(self, box: Box) -> NDArray[Any]:
-        self._made()
+        self._allocated()
         piece, part = self._locate(box)
         return piece.buffer(part)
 
@@ -172,7 +186,7 @@ class PiecedArray(_TorchArray):
         piece.put(part, buffer)
 
     def finish(self) -> object:
-        tensor = self._made()
+        tensor = self._allocated()
         if tensor is self.value:
             increment_version([tensor, *(piece.value for piece in self._pieces)])
         return self._install(tensor) if self._install else tensor

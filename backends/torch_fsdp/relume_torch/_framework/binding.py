@@ -5,112 +5,159 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from relume import ContractError, Leaf
 from relume.plugin import Keys, Scope, spell
-from relume_torch._framework.members import Member
-from relume_torch._framework.values import class_name
+from relume_torch._framework.classes import class_name
+from relume_torch._framework.live_optimizer import Trained
 from relume_torch._private.modules import WRAPPERS
 
-Members = Sequence[tuple[int, Keys, Member]]
-
 _IMPLEMENTATION = {"params", "foreach", "fused", "capturable", "differentiable", "maximize"}
+"""Arguments that many optimizers share, and that therefore say nothing about the class."""
 _ELEMENTWISE = {
-    *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"),
-    *("momentum_buffer", "prev", "square_avg", "step_size", "sum", "variance"),
+    "acc_delta",
+    "ax",
+    "exp_avg",
+    "exp_avg_sq",
+    "exp_inf",
+    "grad_avg",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "prev",
+    "square_avg",
+    "step_size",
+    "sum",
+    "variance",
 }
+"""The slots of torch's optimizers that have their parameter's shape."""
+_MAX_LISTED = 20
 
 
-def bind_foreign(
-    optimizer: Optimizer, members: Members, scope: Scope
-) -> tuple[dict[Keys, Keys], dict[int, int]]:
-    """In an ordinary `state_dict`, find each parameter's key and each group's index."""
+class Binding(NamedTuple):
+    """Where the saved optimizer has each of the live one's parameters and groups."""
+
+    saved_keys: dict[Keys, Keys]
+    """The keys within the saved `state`, by the parameter's ID."""
+    saved_group: dict[int, int]
+    """The saved index of each group."""
+
+
+class GroupPair(NamedTuple):
+    """The index of one parameter's group, in the live optimizer and in the saved one."""
+
+    name: str
+    now: int
+    before: int
+
+
+class _SavedParameter(NamedTuple):
+    """An entry of an ordinary `state_dict`. Without `param_names`, its name is its key."""
+
+    group: int
+    key: Any
+    name: Any
+
+
+def bind_foreign(optimizer: Optimizer, trained: Sequence[Trained], scope: Scope) -> Binding:
+    """Bind an ordinary `state_dict`: by name if it has names, and otherwise by position."""
     groups, state = scope.saved["param_groups"], scope.saved.get("state") or {}
-    if not all(isinstance(g, dict) and isinstance(g.get("params"), list | tuple) for g in groups):
-        raise ContractError("its param_groups do not list their parameters as torch's do")
-    entries = [
-        (index, key, name)
-        for index, group in enumerate(groups)
-        for key, name in zip(
-            group["params"], group.get("param_names") or group["params"], strict=False
-        )
-    ]
-    if entries and all(isinstance(name, str) for _, _, name in entries):
-        chosen = _by_name(entries, members)
+    listed = _saved_parameters(groups)
+    if listed and all(isinstance(saved.name, str) for saved in listed):
+        matches = _by_name(listed, trained)
     else:
-        chosen = _by_position(entries, members, scope)
-    spelling = {str(key): key for key in state}
-    places: dict[Keys, Keys] = {}
-    for (_, keys, _), (_, key, _) in zip(members, chosen, strict=True):
-        places[keys] = (spelling.get(str(key), key),)
-    pairs = [(own[0], saved[0], spell(own[1])) for own, saved in zip(members, chosen, strict=True)]
-    order = pair_groups(pairs, groups, optimizer.param_groups, scope)
-    for now, before in order.items():
+        matches = _by_position(listed, trained, scope)
+    # A group may list the key 0 where the state has "0", as after a trip through DCP.
+    state_keys = {str(key): key for key in state}
+    saved_keys: dict[Keys, Keys] = {}
+    pairs = []
+    for own, saved in zip(trained, matches, strict=True):
+        saved_keys[own.keys] = (state_keys.get(str(saved.key), saved.key),)
+        pairs.append(GroupPair(spell(own.keys), now=own.group, before=saved.group))
+    saved_group = pair_groups(pairs, groups, optimizer.param_groups, scope)
+    for now, before in saved_group.items():
         _check_class(optimizer, optimizer.param_groups[now], groups[before])
-    return places, order
+    return Binding(saved_keys, saved_group)
 
 
 def pair_groups(
-    pairs: Sequence[tuple[int, int, str]], saved: Sequence[Any], own: Sequence[Any], scope: Scope
+    pairs: Sequence[GroupPair], saved: Sequence[Any], own: Sequence[Any], scope: Scope
 ) -> dict[int, int]:
-    """Give the saved index of each group, from each parameter's two indices and its name."""
+    """Give the saved index of each group. Groups may change places, but not members."""
     remedy = "divide the parameters into groups as before, or leave the optimizer out"
     if len(saved) != len(own):
         raise ContractError(
             f"it was saved with {len(saved)} parameter groups, and has {len(own)}; {remedy}"
         )
-    order: dict[int, int] = {}
-    for now, before, _ in pairs:
-        order.setdefault(now, before)
-    moved = [f"{name} (group {before}, now {now})" for now, before, name in pairs if now != before]
-    order = {now: order.get(now, now) for now in range(len(own))}
-    if {*order.values()} != {*order} or any(order[now] != before for now, before, _ in pairs):
-        raise ContractError(f"parameters have changed group: {', '.join(moved[:20])}; {remedy}")
+    # A group's first parameter says which saved group it is. An empty one stays where it is.
+    by_first: dict[int, int] = {}
+    for pair in pairs:
+        by_first.setdefault(pair.now, pair.before)
+    order = {now: by_first.get(now, now) for now in range(len(own))}
+    moves = [f"{name} (group {before}, now {now})" for name, now, before in pairs if now != before]
+    moved = ", ".join(moves[:_MAX_LISTED])
+    is_permutation = set(order.values()) == set(order)
+    if not is_permutation or any(order[pair.now] != pair.before for pair in pairs):
+        raise ContractError(f"parameters have changed group: {moved}; {remedy}")
     if moved and any("initial_lr" in group for group in saved):
         raise ContractError(
             "its parameter groups are in another order, and a scheduler knows them by position; "
-            f"put them in the saved order: {', '.join(moved[:20])}"
+            f"put them in the saved order: {moved}"
         )
     if moved:
         scope.warn("its parameter groups are in another order; each gets its own options back")
     return order
 
 
-def _by_name(entries: list[tuple[int, Any, Any]], members: Members) -> list[tuple[int, Any, Any]]:
-    added = {attribute for _, _, attribute in WRAPPERS}
-    exact = {entry[2]: entry for entry in entries}
+def _saved_parameters(groups: Sequence[Any]) -> list[_SavedParameter]:
+    listed = []
+    for index, group in enumerate(groups):
+        if not (isinstance(group, dict) and isinstance(group.get("params"), list | tuple)):
+            raise ContractError("its param_groups do not list their parameters as torch's do")
+        names = group.get("param_names") or group["params"]
+        for key, name in zip(group["params"], names, strict=False):
+            listed.append(_SavedParameter(index, key, name))
+    return listed
+
+
+def _by_name(listed: list[_SavedParameter], trained: Sequence[Trained]) -> list[_SavedParameter]:
+    """Match the longest ending of each ID: `model/0.weight` is `model.0.weight` or `0.weight`.
+
+    Names as they were saved come first, and then names without the segments that wrappers add.
+    """
+    added = {wrapper.attribute for wrapper in WRAPPERS}
+    exact = {saved.name: saved for saved in listed}
     unwrapped = {
-        ".".join(part for part in name.split(".") if part not in added): entry
-        for name, entry in exact.items()
+        ".".join(part for part in name.split(".") if part not in added): saved
+        for name, saved in exact.items()
     }
-    chosen = []
-    for _, keys, _ in members:
-        names = [".".join(map(str, keys[start:])) for start in range(len(keys))]
-        found = [known[name] for known in (exact, unwrapped) for name in names if name in known]
+    matches = []
+    for _, keys, _ in trained:
+        endings = [".".join(map(str, keys[start:])) for start in range(len(keys))]
+        found = [known[name] for known in (exact, unwrapped) for name in endings if name in known]
         if not found:
             raise ContractError(f"it was saved without {spell(keys)}; give it the same parameters")
-        chosen.append(found[0])
-    if len({name for _, _, name in chosen}) < len(chosen):
+        matches.append(found[0])
+    if len({saved.name for saved in matches}) < len(matches):
         raise ContractError("the saved names do not tell its parameters apart; leave it out")
-    return chosen
+    return matches
 
 
 def _by_position(
-    entries: list[tuple[int, Any, Any]], members: Members, scope: Scope
-) -> list[tuple[int, Any, Any]]:
-    if any(member.is_packed for _, _, member in members):
+    listed: list[_SavedParameter], trained: Sequence[Trained], scope: Scope
+) -> list[_SavedParameter]:
+    if any(entry.member.is_packed for entry in trained):
         raise ContractError("the file names no parameters, and FSDP1 has changed their positions")
-    if len(entries) != len(members):
+    if len(listed) != len(trained):
         raise ContractError(
-            f"it was saved with {len(entries)} parameters, and has {len(members)}; give it the "
+            f"it was saved with {len(listed)} parameters, and has {len(trained)}; give it the "
             "same parameters in the same order"
         )
     scope.warn("the file names no parameters, so its state is bound by position")
-    return entries
+    return listed
 
 
 def check_shapes(shape: tuple[int, ...], slots: dict[Any, Any]) -> None:
@@ -127,15 +174,16 @@ def check_shapes(shape: tuple[int, ...], slots: dict[Any, Any]) -> None:
 
 def _check_class(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> None:
     """The file names no class, but each of torch's optimizers has options that others lack."""
-    alien = (saved.keys() & _known_options()) - own.keys()
+    unknown = (saved.keys() & _known_options()) - own.keys()
+    # Adam and AdamW have the same options, and differ in the value of this one.
     if "decoupled_weight_decay" in own and isinstance(optimizer, torch.optim.Adam):
         decoupled = own["decoupled_weight_decay"]
         if saved.get("decoupled_weight_decay", decoupled) != decoupled:
-            alien.add("decoupled_weight_decay")
-    if alien:
+            unknown.add("decoupled_weight_decay")
+    if unknown:
         raise ContractError(
             f"it was saved from another class than {class_name(optimizer)}, to judge by the "
-            f"options {sorted(alien)}; build the same optimizer, or leave it out of the target"
+            f"options {sorted(unknown)}; build the same optimizer, or leave it out of the target"
         )
 
 

@@ -9,25 +9,31 @@ from typing import Any
 import torch
 
 from relume import ContractError, Leaf
-from relume.plugin import Array
+from relume.plugin import Array, Fields
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.layouts import Layout, real_device
 from relume_torch._framework.members import FlatMember, Member
+from relume_torch._framework.sparse import is_saved_sparse, new_sparse
 from relume_torch._framework.tensors import dense_array
-from relume_torch._framework.values import blank
 
 _SCALARS = (bool, int, float, str)
 
 
 class Companions:
-    """Offers a target for each saved companion, in a present one's memory where that fits."""
+    """Makes the targets for one item's slots or gradients, in one restore.
+
+    A present tensor is filled in place where it fits. This remembers which are spoken for, and
+    owns the flat tensors that the members of one FSDP1 parameter fill between them.
+    """
 
     def __init__(self) -> None:
         self._in_use: set[Hashable] = set()
         self._flat: dict[Hashable, torch.Tensor] = {}
 
     def offer(self, member: Member, name: Hashable, saved: object, present: object) -> object:
+        """Give the target for a member's saved slot, sharded as the member is."""
+
         def array_for(leaf: Leaf) -> Array:
             if isinstance(member, FlatMember) and not (leaf is saved and member.fits(leaf)):
                 raise ContractError(
@@ -39,7 +45,8 @@ class Companions:
         return self._offer(saved, reusable, array_for, member.parameter.device)
 
     def offer_whole(self, saved: object, present: object, device: torch.device) -> object:
-        return self._offer(saved, present, partial(whole_array, device), device)
+        """Give the target for a saved value that every rank holds whole, such as an option."""
+        return self._offer(saved, present, partial(_whole_array, device), device)
 
     def new(
         self,
@@ -50,8 +57,9 @@ class Companions:
         dtype: torch.dtype,
         present: object = None,
     ) -> Array:
+        """Give a target in new memory. Only FSDP1's flat companions reuse `present`."""
         layout = member.layout(shape, partial(self._flat_companion, member, name, present))
-        if layout.distributed and leaf.name != leaf.path:
+        if layout.distributed and _is_per_rank(leaf):
             raise ContractError(
                 f"{leaf.path} differs from rank to rank, and the target is one array across ranks; "
                 "resume with the same kind of parallelism"
@@ -59,23 +67,28 @@ class Companions:
         return PiecedArray(layout, dtype)
 
     def _offer(
-        self, saved: object, present: object, array_for: Callable[[Leaf], Array], on: torch.device
+        self,
+        saved: object,
+        present: object,
+        array_for: Callable[[Leaf], Array],
+        device: torch.device,
     ) -> object:
         if type(saved) is Leaf:
-            return self._reuse(present, saved) or array_for(saved)
-        target = blank(saved, array_for, real_device(on))
-        # The present value stands in for a plain one, so that `keep` has something to keep.
-        parts = present if type(present) is tuple else (present,)
-        is_plain = target is None or (type(target) is tuple and not any(target))
-        return present if is_plain and all(type(part) in _SCALARS for part in parts) else target
+            return self._claim(present, saved) or array_for(saved)
+        target = _target_like(saved, array_for, real_device(device))
+        # None takes a plain saved value, but leaves `keep` nothing to keep. So the present value
+        # is the target instead: `lr` is 0.1, not None, and `betas` is (0.9, 0.99), not two Nones.
+        is_placeholder = target is None or (type(target) is tuple and not any(target))
+        return present if is_placeholder and _is_plain(present) else target
 
-    def _reuse(self, tensor: object, leaf: Leaf) -> Array | None:
+    def _claim(self, tensor: object, leaf: Leaf) -> Array | None:
+        """Take a present tensor as a leaf's target, if it fits and no other leaf has it."""
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             return None
         if tensor.shape != leaf.shape or tensor.dtype != dtype_of(leaf) or tensor.is_meta:
             return None
         array = dense_array(tensor)
-        if array.storage in self._in_use or (array.distributed and leaf.name != leaf.path):
+        if array.storage in self._in_use or (array.distributed and _is_per_rank(leaf)):
             return None
         self._in_use.add(array.storage)
         return array
@@ -84,17 +97,48 @@ class Companions:
         self, member: Any, name: Hashable, present: object, dtype: torch.dtype
     ) -> torch.Tensor:
         key, shape = (id(member.parameter), name), member.companion_shape
-        if key not in self._flat:
-            if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (
-                shape,
-                dtype,
-            ):
-                self._flat[key] = present
-            else:
-                # The padding between members is never filled.
-                self._flat[key] = torch.zeros(shape, dtype=dtype, device=member.parameter.device)
+        if key in self._flat:
+            return self._flat[key]
+        if isinstance(present, torch.Tensor) and present.shape == shape and present.dtype == dtype:
+            self._flat[key] = present
+        else:
+            # The padding between members is never filled.
+            self._flat[key] = torch.zeros(shape, dtype=dtype, device=member.parameter.device)
         return self._flat[key]
 
 
-def whole_array(device: torch.device, leaf: Leaf) -> Array:
+def _is_per_rank(leaf: Leaf) -> bool:
+    """Only the name of a leaf that differs by rank has more to it than the path."""
+    return leaf.name != leaf.path
+
+
+def _is_plain(value: object) -> bool:
+    parts = value if type(value) is tuple else (value,)
+    return all(type(part) in _SCALARS for part in parts)
+
+
+def _target_like(saved: Any, array_for: Callable[[Leaf], Array], device: torch.device) -> object:
+    """Give a target that takes all of a saved tree, with its arrays where `array_for` puts them."""
+    if type(saved) is Leaf:
+        return array_for(saved)
+    if is_saved_sparse(saved):
+        return new_sparse(device)
+    if type(saved) is Fields:
+        if saved.kind:
+            # Any dtype or device will do as the target for a saved one.
+            examples = {"torch:dtype": torch.float32, "torch:device": device}
+            return examples.get(saved.kind)
+        return {key: _target_like(part, array_for, device) for key, part in saved.items()}
+    if isinstance(saved, dict):
+        # A copy keeps the class of the dict.
+        target = saved.copy()
+        for key, part in saved.items():
+            target[key] = _target_like(part, array_for, device)
+        return target
+    if type(saved) in (list, tuple):
+        return type(saved)(_target_like(part, array_for, device) for part in saved)
+    return None
+
+
+def _whole_array(device: torch.device, leaf: Leaf) -> Array:
     return PiecedArray(Layout(leaf.shape, device), dtype_of(leaf))

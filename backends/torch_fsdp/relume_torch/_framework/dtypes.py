@@ -23,7 +23,9 @@ def _counterpart(dtype: torch.dtype) -> tuple[np.dtype[Any], str]:
 
 
 BY_NAME = {name_of(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
-AS_NUMPY = {dtype: _counterpart(dtype) for name, dtype in BY_NAME.items() if name[0] != "q"}
+AS_NUMPY = {
+    dtype: _counterpart(dtype) for name, dtype in BY_NAME.items() if not name.startswith("q")
+}
 """The NumPy dtype and the variant for each dtype that is not quantised."""
 _FROM_NUMPY = {counterpart: dtype for dtype, counterpart in AS_NUMPY.items()}
 

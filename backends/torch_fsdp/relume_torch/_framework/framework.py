@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Branch
 from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.gradients import describe_gradients
 from relume_torch._framework.layouts import Layout
@@ -15,13 +16,16 @@ from relume_torch._framework.loaders import describe_loader
 from relume_torch._framework.models import describe_module
 from relume_torch._framework.optimizers import describe_optimizer
 from relume_torch._framework.random import describe_generator, describe_global
-from relume_torch._framework.schedulers import describe_scaler, describe_scheduler
-from relume_torch._framework.tensors import describe_tensor, is_instance
+from relume_torch._framework.scalers import describe_scaler
+from relume_torch._framework.schedulers import describe_scheduler
+from relume_torch._framework.tensors import describe_tensor
 from relume_torch._framework.values import describe_device, describe_dtype, describe_size
 from relume_torch._items import Gradients
 
 
 class TorchFramework:
+    """The `Framework` role for torch. It keeps no state."""
+
     def describe(self, value: object) -> Array | Branch | None:
         match value:
             case torch.Tensor():

@@ -1,7 +1,8 @@
 """The gradients that are pending in the middle of an accumulation window.
 
 `grad` has each parameter's own gradient, or None. `unreduced` has what is valid on one rank only,
-by the place where it is kept. A None there says so explicitly, lest another rank's value be taken.
+by the place where it is kept. A rank that has none saves None there, so that a restore does not
+give it another rank's.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from relume.plugin import Array, Branch, Fields, Scope, Stage
 from relume_torch._framework.companions import Companions
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.layouts import real_device
-from relume_torch._framework.members import Member, flattened_members, is_taken
+from relume_torch._framework.members import Member, index_flat_members, ordinary_parameters
 from relume_torch._framework.sparse import is_saved_sparse, new_sparse
 from relume_torch._framework.unreduced import (
     FlatPlaces,
@@ -26,40 +27,35 @@ from relume_torch._framework.unreduced import (
     clear_unreduced,
     places_by_parameter,
 )
-from relume_torch._framework.values import given
+from relume_torch._framework.values import constant
 from relume_torch._framework.wrappers import named_modules
 from relume_torch._items import Gradients
-from relume_torch._private import fsdp1
-from relume_torch._private.modules import module_parts
 
 _WINDOW = ("microbatches", "weight", "scale")
 
 
 class _Entry(NamedTuple):
+    """One parameter of the model, and where its gradient may be."""
+
     name: str
     member: Member
     places: Places | None
-    is_own: bool
-    """False if `grad` of this parameter is covered by an unreduced gradient."""
+    has_own_gradient: bool
+    """False if its `grad` is only a view of an unreduced gradient."""
 
 
 def describe_gradients(item: Gradients) -> Branch:
     if not isinstance(item.model, nn.Module):
         raise UnsupportedError(f"Gradients takes a module, not a {type(item.model).__name__}")
-    assignments: list[Callable[[], None]] = []
+    target = _GradientTarget(item.model)
 
     def content(scope: Scope) -> Fields:
         fields = Fields((name, getattr(item, name)) for name in _WINDOW)
-        if scope.restoring:
-            fields.update(_offer(item.model, scope.saved, assignments.append))
-        else:
-            fields.update(_list(item.model))
+        fields.update(target.offer(scope.saved) if scope.restoring else _list(item.model))
         return fields
 
     def rebuild(restored: Fields) -> Gradients:
-        clear_unreduced(item.model)
-        for assign in assignments:
-            assign()
+        target.apply()
         for name in _WINDOW:
             setattr(item, name, restored[name])
         return item
@@ -69,70 +65,103 @@ def describe_gradients(item: Gradients) -> Branch:
 
 def _entries(model: nn.Module) -> Iterator[_Entry]:
     """Give each parameter once, under its first name."""
-    flattened = flattened_members(fsdp1.flat_groups(model))
-    surveyed, seen = places_by_parameter(model), set()
+    flattened = index_flat_members(model)
+    known_places = places_by_parameter(model)
+    seen: set[int] = set()
     for prefix, module in named_modules(model):
         for name, (member, group) in flattened.get(module, {}).items():
             if id(member.identity) not in seen:
                 seen.add(id(member.identity))
+                # A flat parameter's unreduced gradient is saved under its first member's name.
                 is_first = member.identity is group.stretches[0].identity
                 places = FlatPlaces(group) if is_first else None
-                yield _Entry(prefix + name, member, places, not group.unreduced_gradients())
-        for name, parameter in module_parts(module)[0].items():
-            if parameter is None or id(parameter) in seen or is_taken(parameter, flattened):
-                continue
-            seen.add(id(parameter))
-            yield _Entry(prefix + name, Member(parameter), surveyed.get(id(parameter)), True)
+                has_own = not group.unreduced_gradients()
+                yield _Entry(prefix + name, member, places, has_own_gradient=has_own)
+        for name, parameter in ordinary_parameters(module, flattened):
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                found = known_places.get(id(parameter))
+                yield _Entry(prefix + name, Member(parameter), found, has_own_gradient=True)
 
 
 def _list(model: nn.Module) -> Fields:
     own, unreduced = Fields(), Fields()
-    for name, member, places, is_own in _entries(model):
-        found = places.describe() if places else None
-        if places:
-            unreduced[name] = found and Branch(given(found), dict, per_rank="never")
-        gradient = member.parameter.grad if is_own and not (found and "grad" in found) else None
+    for name, member, places, has_own_gradient in _entries(model):
+        waiting = places.describe() if places else Fields()
+        if waiting:
+            unreduced[name] = Branch(constant(waiting), dict, per_rank="never")
+        elif places:
+            unreduced[name] = None
         if member.is_here:
-            described = member.describe(gradient)
-            if isinstance(described, Array):
-                described.role = "gradient"
-            elif described is not None:
-                described = Branch(given(described), dict, role="gradient")
-            own[name] = described
+            is_reduced = has_own_gradient and "grad" not in waiting
+            own[name] = _describe(member, member.parameter.grad) if is_reduced else None
     return Fields(grad=own, unreduced=unreduced)
 
 
-def _offer(model: nn.Module, saved: Any, later: Callable[[Callable[[], None]], None]) -> Fields:
-    if not isinstance(saved, dict) or not isinstance(saved.get("grad"), dict):
-        raise ContractError("the target is Gradients, and none were saved there")
-    own, unreduced, companions = Fields(), Fields(), Companions()
-    held: dict[int, bool] = {}
+def _describe(member: Member, gradient: torch.Tensor | None) -> Array | Branch | None:
+    if gradient is None:
+        return None
+    described = member.describe(gradient)
+    if isinstance(described, Array):
+        described.role = "gradient"
+        return described
+    return Branch(constant(described), dict, role="gradient")
 
-    def offer_own(member: Member, scope: Scope) -> object:
-        parameter, found = member.parameter, scope.saved
-        if held.setdefault(id(parameter), found is None) != (found is None):
+
+class _GradientTarget:
+    """Owns one model's restored gradients, from when each is read until `apply` assigns them all.
+
+    They wait because the stale ones must be cleared first.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._companions = Companions()
+        self._was_missing: dict[int, bool] = {}
+        """Whether no gradient was saved, by the parameter's id. All its members must agree."""
+        self._assignments: list[Callable[[], None]] = []
+
+    def offer(self, saved: Any) -> Fields:
+        if not isinstance(saved, dict) or not isinstance(saved.get("grad"), dict):
+            raise ContractError("the target is Gradients, and none were saved there")
+        own, unreduced = Fields(), Fields()
+        for name, member, places, _ in _entries(self._model):
+            if member.is_here:
+                assign = partial(_set_gradient, member.parameter)
+                own[name] = self._deferred(partial(self._offer_own, member), assign)
+            if name in saved.get("unreduced", ()):
+                places = places or Places()
+                unreduced[name] = self._deferred(places.offer, places.put)
+        return Fields(grad=own, unreduced=unreduced)
+
+    def apply(self) -> None:
+        clear_unreduced(self._model)
+        for assign in self._assignments:
+            assign()
+
+    def _deferred(
+        self, content: Callable[[Scope], object], assign: Callable[[Any], None]
+    ) -> Branch:
+        def rebuild(restored: object) -> None:
+            self._assignments.append(partial(assign, restored))
+
+        return Branch(content, rebuild, Stage.GRADIENTS)
+
+    def _offer_own(self, member: Member, scope: Scope) -> object:
+        parameter, saved = member.parameter, scope.saved
+        is_missing = saved is None
+        self._was_missing.setdefault(id(parameter), is_missing)
+        if self._was_missing[id(parameter)] != is_missing:
             raise ContractError("FSDP1 flattens it with parameters of which some have no gradient")
-        if is_saved_sparse(found):
-            if found["size"] != member.shape:
-                raise ContractError(f"its shape is {found['size']}, and not {member.shape}")
+        if is_saved_sparse(saved):
+            if saved["size"] != member.shape:
+                raise ContractError(f"its shape is {saved['size']}, and not {member.shape}")
             return new_sparse(real_device(parameter.device))
-        if not isinstance(found, Leaf):
+        if not isinstance(saved, Leaf):
             return None
-        shape = found.shape if member.shape is None else member.shape
-        return companions.new(member, "grad", found, shape, parameter.grad_dtype or dtype_of(found))
-
-    def defer(assign: Callable[[Any], None], value: object) -> None:
-        # The stale ones are cleared first, and an unreduced one may need its parameter's `grad`.
-        later(partial(assign, value))
-
-    for name, member, places, _ in _entries(model):
-        if member.is_here:
-            assign = partial(_set_gradient, member.parameter)
-            own[name] = Branch(partial(offer_own, member), partial(defer, assign), Stage.GRADIENTS)
-        if name in saved.get("unreduced", ()):
-            places = places or Places()
-            unreduced[name] = Branch(places.offer, partial(defer, places.put), Stage.GRADIENTS)
-    return Fields(grad=own, unreduced=unreduced)
+        shape = saved.shape if member.shape is None else member.shape
+        dtype = parameter.grad_dtype or dtype_of(saved)
+        return self._companions.new(member, "grad", saved, shape, dtype)
 
 
 def _set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:

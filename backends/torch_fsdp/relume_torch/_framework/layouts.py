@@ -17,20 +17,24 @@ def real_device(device: torch.device) -> torch.device:
 
 
 class Layout:
-    """A whole tensor on one device. `model` lends its strides to new tensors of its shape."""
+    """The shape and the device of a tensor, and the boxes of it that this process holds.
+
+    This class is a whole tensor on one device, and subclasses are sharded ones. `template` lends
+    its strides to new tensors. A layout does not change once it is in use.
+    """
 
     distributed = False
 
     def __init__(
-        self, shape: Sequence[int], device: torch.device, model: torch.Tensor | None = None
+        self, shape: Sequence[int], device: torch.device, template: torch.Tensor | None = None
     ) -> None:
-        self.shape, self.device, self._model = tuple(shape), real_device(device), model
+        self.shape, self.device, self._template = tuple(shape), real_device(device), template
         self.boxes: Sequence[Box] = (Box.whole(self.shape),)
 
     def allocate(self, dtype: torch.dtype) -> torch.Tensor:
-        if self._model is None or self._model.is_contiguous():
+        if self._template is None or self._template.is_contiguous():
             return torch.empty(self.shape, dtype=dtype, device=self.device)
-        return torch.empty_like(self._model, dtype=dtype, device=self.device)
+        return torch.empty_like(self._template, dtype=dtype, device=self.device)
 
     def cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         """Give a plain view of the tensor for each of `boxes`."""

@@ -18,6 +18,8 @@ from relume_torch._private.loaders import (
 
 _FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
+_GeneratorStates = list[tuple[torch.Generator, torch.Tensor]]
+
 
 def describe_loader(loader: Any) -> Branch:
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -42,17 +44,18 @@ def describe_loader(loader: Any) -> Branch:
         _set_states(pairs)
         loader.load_state_dict(position)
         loader.next_iter_state = position or None
-        # Prefetching runs ahead of the saved position, and such a sampler draws as it goes.
+        # A sampler with replacement draws as it goes, and workers prefetch as soon as the epoch
+        # is taken up. Those draws are real ones, so they are not undone.
         if loader.num_workers and getattr(sampler, "replacement", False):
             pairs = []
         # The epoch is taken up lazily, because the caller may yet call the sampler's set_epoch.
-        around_next_start(loader, partial(_take_up, pairs) if position else None)
+        around_next_start(loader, partial(_resume_epoch, pairs) if position else None)
         return loader
 
     return Branch(content, rebuild, Stage.STATE, replaced=True)
 
 
-def _take_up(pairs: list[tuple[torch.Generator, torch.Tensor]], start: Callable[[], Any]) -> Any:
+def _resume_epoch(pairs: _GeneratorStates, start: Callable[[], Any]) -> Any:
     """Go on with an epoch, and undo the draws that the unbroken run made when it began."""
     with torch.random.fork_rng(devices=()):
         iterator = start()
@@ -61,7 +64,7 @@ def _take_up(pairs: list[tuple[torch.Generator, torch.Tensor]], start: Callable[
     return iterator
 
 
-def _set_states(pairs: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+def _set_states(pairs: _GeneratorStates) -> None:
     for generator, state in pairs:
         generator.set_state(state.cpu())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from relume import Leaf, UnsupportedError
-from relume.plugin import Array
+from relume.plugin import Array, Box
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.layouts import Layout
 from relume_torch._framework.tensors import dense_array, layout_of
 from relume_torch._private import fsdp1
 from relume_torch._private.fsdp1 import FlatGroup, Stretch
+from relume_torch._private.modules import module_parts
 
 Allocate = Callable[[torch.dtype], torch.Tensor]
 
@@ -25,7 +26,11 @@ _OWNERS: Any = WeakIdKeyDictionary()
 
 
 class Member:
-    """An ordinary parameter. Its slots and its gradient are its companions."""
+    """One parameter as its model names it, and how tensors that go with it are laid out.
+
+    Those tensors, its optimizer slots and its gradient, are its companions. This class is an
+    ordinary parameter. A member lasts for one save or restore, and never changes the parameter.
+    """
 
     is_packed = False
     """True if its companions are shared with the other members of `parameter`."""
@@ -34,11 +39,15 @@ class Member:
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self.parameter = parameter
+        """The tensor that an optimizer holds, and that has the `grad`."""
         self.identity: object = parameter
+        """What the model's ID for it refers to."""
         self._layout: Layout | None = None
         self.shape = None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+        """None until a lazy parameter has one."""
 
     def describe(self, companion: object) -> object:
+        """Give an array for a dense companion, and any other as it is."""
         if isinstance(companion, torch.Tensor) and companion.layout is torch.strided:
             return dense_array(companion)
         return companion
@@ -62,8 +71,9 @@ class FlatMember(Member):
         self._stretch = stretch
         # Whole companions are compared across ranks, since a gradient may be unreduced.
         self._is_whole = fsdp1.is_replicated(flat)
-        self._own = stretch if self.is_packed else stretch._replace(offset=0)
-        self.companion_shape = fsdp1.resting_shape(flat, stretch)
+        # An original parameter has companions of its own, so its part starts at their beginning.
+        self._companion_stretch = stretch if self.is_packed else stretch._replace(offset=0)
+        self.companion_shape = fsdp1.optimizer_shape(flat, stretch)
 
     def describe(self, companion: object) -> object:
         if not isinstance(companion, torch.Tensor):
@@ -83,14 +93,16 @@ class FlatMember(Member):
         return self._place(self.parameter.device, allocate)
 
     def _place(self, device: torch.device, allocate: Allocate | None) -> Layout:
-        layout = _FlatLayout(self._own, device, allocate)
+        layout = _FlatLayout(self._companion_stretch, device, allocate)
         layout.distributed = not self._is_whole
         return layout
 
     def fits(self, leaf: Leaf) -> bool:
+        """Say whether FSDP1 can hold a saved companion: a scalar, or one value for each element."""
         return leaf.shape in ((), self.shape)
 
     def values(self, shard: torch.Tensor) -> Array:
+        """Describe the parameter itself, within this rank's shard of the flat one."""
         array = PiecedArray(_FlatLayout(self._stretch, shard.device), shard.dtype, shard)
         array.value, array.storage = self.identity, id(self.identity)
         array.role, array.trainable = "parameter", self.parameter.requires_grad
@@ -98,13 +110,16 @@ class FlatMember(Member):
 
 
 class _FlatLayout(Layout):
+    """A stretch of a flat tensor, as the boxes that it covers in its parameter's own shape."""
+
     distributed = True
 
     def __init__(
         self, stretch: Stretch, device: torch.device, allocate: Allocate | None = None
     ) -> None:
         super().__init__(stretch.shape, device)
-        self.boxes = list(self.boxes[0].span(stretch.start, stretch.start + stretch.length))
+        whole = Box.whole(self.shape)
+        self.boxes = list(whole.span(stretch.start, stretch.start + stretch.length))
         self._offset, self._allocate = stretch.offset, allocate
 
     def allocate(self, dtype: torch.dtype) -> torch.Tensor:
@@ -112,44 +127,56 @@ class _FlatLayout(Layout):
         return self._allocate(dtype)
 
     def cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-        flat, start, views = tensor.detach().view(-1), self._offset, []
+        flat = tensor.detach().view(-1)
+        start = self._offset
+        views = []
         for box in self.boxes:
             views.append(flat[start : start + box.size].view(box.shape))
             start += box.size
         return views
 
 
+FlatMembers = dict[nn.Module, dict[str, tuple[FlatMember, FlatGroup]]]
+"""The parameters that FSDP1 has taken from each module, by name."""
+
+
 def members_of(parameter: torch.Tensor) -> Sequence[Member]:
+    """Give what one of an optimizer's parameters stands for in its model."""
     if not fsdp1.is_flattened(parameter):
         return (Member(parameter),)
     if stretches := fsdp1.stretches(parameter):
         return [FlatMember(parameter, stretch) for stretch in stretches]
-    owner, index = _OWNERS.get(parameter, (None, 0))
-    if owner is None or (flat := owner()) is None:
-        return (Member(parameter),)
-    return (FlatMember(flat, fsdp1.stretch(flat, index)),)
+    if parameter in _OWNERS:
+        reference, index = _OWNERS[parameter]
+        if (flat := reference()) is not None:
+            return (FlatMember(flat, fsdp1.stretch(flat, index)),)
+    return (Member(parameter),)
 
 
-def is_taken(parameter: torch.Tensor, flattened: object) -> bool:
-    """Say whether a module's parameter is FSDP1's, and so among `flattened_members`."""
-    if not fsdp1.is_flattened(parameter):
-        return False
-    if not flattened:
-        raise UnsupportedError(
-            "FSDP1 has flattened its parameters; give the FullyShardedDataParallel module itself"
-        )
-    return True
+def ordinary_parameters(
+    module: nn.Module, flattened: FlatMembers
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Give a module's own parameters by name, without those that are in `flattened`."""
+    for name, parameter in module_parts(module).parameters.items():
+        if parameter is None:
+            continue
+        if not fsdp1.is_flattened(parameter):
+            yield name, parameter
+        elif not flattened:
+            raise UnsupportedError(
+                "FSDP1 has flattened its parameters; give the FullyShardedDataParallel module "
+                "itself"
+            )
 
 
-def flattened_members(
-    groups: Sequence[FlatGroup],
-) -> dict[nn.Module, dict[str, tuple[FlatMember, FlatGroup]]]:
-    """Give the parameters that FSDP1 has taken from each module, by name."""
-    found: dict[nn.Module, dict[str, tuple[FlatMember, FlatGroup]]] = {}
-    for group in groups:
+def index_flat_members(model: nn.Module) -> FlatMembers:
+    """Find what FSDP1 has flattened, and note each original parameter's owner for `members_of`."""
+    found: FlatMembers = {}
+    for group in fsdp1.flat_groups(model):
         members = [FlatMember(group.parameter, stretch) for stretch in group.stretches]
-        for module, name, index in group.homes():
-            found.setdefault(module, {})[name] = members[index], group
-            if not members[index].is_packed:
-                _OWNERS[members[index].parameter] = weakref.ref(group.parameter), index
+        for module, name, index in group.owners():
+            member = members[index]
+            found.setdefault(module, {})[name] = member, group
+            if not member.is_packed:
+                _OWNERS[member.parameter] = weakref.ref(group.parameter), index
     return found

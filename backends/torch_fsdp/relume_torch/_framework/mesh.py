@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,27 @@ from relume.plugin import Box
 from relume_torch._framework.layouts import Layout
 from relume_torch._private import dtensor
 
-Split = tuple[int, int, int, int]
-"""An axis, the number of strides that it has already, a number of shards, and this one's index."""
+
+class _Split(NamedTuple):
+    """How one dimension of the mesh divides an axis, and which shard is this rank's."""
+
+    axis: int
+    strides: int
+    shards: int
+    own_shard: int
+
+
+class _Run(NamedTuple):
+    """Consecutive indices of one axis that a rank holds."""
+
+    start: int
+    local_start: int
+    length: int
 
 
 class MeshLayout(Layout):
+    """A DTensor's mesh and placements, and where each of this rank's boxes is in its local part."""
+
     distributed = True
     local_shape: tuple[int, ...]
     _local_boxes: Sequence[Box]
@@ -42,7 +58,8 @@ class MeshLayout(Layout):
         splits = []
         for placement, count, index in zip(placements, mesh.shape, coordinate, strict=True):
             if (sharding := dtensor.sharding_of(placement)) is not None:
-                splits.append((sharding[0] % len(shape), sharding[1], count, index))
+                axis = sharding.axis % len(shape)
+                splits.append(_Split(axis, sharding.strides, shards=count, own_shard=index))
             elif not placement.is_replicate():
                 raise UnsupportedError(
                     f"it is a DTensor with the placement {placement!r}, so no rank has its "
@@ -56,7 +73,8 @@ class MeshLayout(Layout):
         device = torch.device(mesh.device_type) if local.is_meta else local.device
         layout = cls(tensor.shape, device, mesh, tensor.placements)
         is_empty = not layout.boxes and not local.numel()
-        if not (is_empty or tuple(local.shape) == layout.local_shape) or dtensor.reorders(tensor):
+        fits = is_empty or tuple(local.shape) == layout.local_shape
+        if not fits or dtensor.reorders(tensor):
             raise UnsupportedError(
                 f"it is a DTensor of shape {layout.shape} whose local part, of shape "
                 f"{tuple(local.shape)}, is not the one that {tensor.placements} implies; give "
@@ -89,44 +107,56 @@ class MeshLayout(Layout):
 
 @lru_cache(maxsize=4096)
 def _boxes(
-    shape: tuple[int, ...], splits: tuple[Split, ...]
+    shape: tuple[int, ...], splits: tuple[_Split, ...]
 ) -> tuple[tuple[Box, ...], tuple[Box, ...], tuple[int, ...]]:
     """Give a rank's boxes in the whole and in its local tensor, and that tensor's shape."""
     held: dict[int, NDArray[Any]] = {}
-    for axis, strides, count, index in splits:
-        indices = held[axis] if axis in held else np.arange(shape[axis])
-        stretches = [_chunk(indices, strides, number) for number in range(strides)]
-        held[axis] = np.concatenate([_chunk(stretch, count, index) for stretch in stretches])
-    runs = [_runs(held[axis]) if axis in held else [(0, 0, n)] for axis, n in enumerate(shape)]
+    for split in splits:
+        indices = held[split.axis] if split.axis in held else np.arange(shape[split.axis])
+        parts = [_chunk(indices, split.strides, number) for number in range(split.strides)]
+        shards = [_chunk(part, split.shards, split.own_shard) for part in parts]
+        held[split.axis] = np.concatenate(shards)
+    runs_by_axis = [
+        _runs(held[axis]) if axis in held else [_Run(start=0, local_start=0, length=side)]
+        for axis, side in enumerate(shape)
+    ]
+    local_shape = tuple(sum(run.length for run in runs) for runs in runs_by_axis)
+    if 0 in shape:
+        return (), (), local_shape
     whole, local = [], []
-    for combination in product(*runs) if 0 not in shape else ():
-        starts, places, sizes = zip(*combination, strict=True) if shape else ((), (), ())
-        whole.append(Box(starts, sizes))
-        local.append(Box(places, sizes))
-    return tuple(whole), tuple(local), tuple(sum(size for *_, size in axis) for axis in runs)
+    for runs in product(*runs_by_axis):
+        sides = tuple(run.length for run in runs)
+        whole.append(Box(tuple(run.start for run in runs), sides))
+        local.append(Box(tuple(run.local_start for run in runs), sides))
+    return tuple(whole), tuple(local), local_shape
 
 
 def _chunk(indices: NDArray[Any], count: int, number: int) -> NDArray[Any]:
-    size = -(-len(indices) // count)
+    """Give one of `count` parts, as `torch.chunk` cuts them: the last may be short or empty."""
+    size = (len(indices) + count - 1) // count
     return indices[number * size : (number + 1) * size]
 
 
-def _runs(indices: NDArray[Any]) -> list[tuple[int, int, int]]:
-    """Give the first index, the position and the length of each run of consecutive indices."""
-    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
-    return [(int(indices[a]), a, b - a) for a, b in pairwise(edges) if b > a]
+def _runs(indices: NDArray[Any]) -> list[_Run]:
+    jumps = np.flatnonzero(np.diff(indices) != 1) + 1
+    edges = [0, *jumps.tolist(), len(indices)]
+    return [
+        _Run(start=int(indices[begin]), local_start=begin, length=end - begin)
+        for begin, end in pairwise(edges)
+        if end > begin
+    ]
 
 
 def is_unreduced(tensor: DTensor) -> bool:
     return any(placement.is_partial() for placement in tensor.placements)
 
 
-def spell_placements(tensor: Any) -> list[str]:
+def format_placements(tensor: Any) -> list[str]:
     return [repr(placement) for placement in tensor.placements]
 
 
 def parse_placements(texts: Any, like: DTensor) -> list[Placement]:
-    """Give the placements that were spelt so, for a gradient of a tensor like this one."""
+    """Undo `format_placements`, for a gradient of a tensor like this one."""
     options = [Replicate(), Partial("sum"), Partial("avg"), *map(Shard, range(like.ndim))]
     known = {repr(placement): placement for placement in [*options, *like.placements]}
     if len(texts) != like.device_mesh.ndim or not all(text in known for text in texts):

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from copy import copy
-from typing import Any
-
 import torch
 from torch import nn
 
 from relume import Leaf, UnsupportedError
-from relume.plugin import Array, Branch, Fields, Scope
-from relume_torch._framework.members import flattened_members, is_taken
+from relume.plugin import Branch, Fields, Scope
+from relume_torch._framework.classes import is_instance
+from relume_torch._framework.hooks import HookedModule
+from relume_torch._framework.members import index_flat_members, ordinary_parameters
 from relume_torch._framework.tensors import (
-    CopiedArray,
     dense_array,
-    is_instance,
     lazy_array,
     resized_array,
 )
 from relume_torch._framework.unreduced import clear_unreduced
-from relume_torch._framework.values import given
-from relume_torch._framework.wrappers import plain_name, unwrap
-from relume_torch._private import fsdp1, fsdp2
+from relume_torch._framework.wrappers import unwrap
+from relume_torch._private import fsdp2
 from relume_torch._private.modules import (
     EXTRA_STATE,
     customises_loading,
@@ -37,18 +32,23 @@ def describe_module(module: nn.Module) -> Branch:
 
 
 class _Model:
-    """Lists plain modules itself, and leaves each subtree with hooks to its own `state_dict`."""
+    """Walks one model, for one save or restore.
+
+    It lists plain modules itself, and leaves each subtree with hooks to a `HookedModule`. `content`
+    notes what a restore has to tidy afterwards, and `rebuild` does that.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._loaders: list[Callable[[Fields], None]] = []
+        self._hooked: list[HookedModule] = []
         self._parameters: list[torch.Tensor] = []
         self._left_on_meta: list[str] = []
         self._fully_sharded: list[nn.Module] = []
-        self._flattened = flattened_members(fsdp1.flat_groups(root))
+        self._flattened = index_flat_members(root)
 
     def content(self, scope: Scope) -> Fields:
-        self._scope, fields = scope, Fields()
+        self._scope = scope
+        fields = Fields()
         self._visit(self._root, "", fields, hooks=True)
         if scope.restoring and self._left_on_meta:
             scope.warn(
@@ -58,8 +58,8 @@ class _Model:
         return fields
 
     def rebuild(self, restored: Fields) -> nn.Module:
-        for load in self._loaders:
-            load(restored)
+        for hooked in self._hooked:
+            hooked.load(restored)
         for parameter in self._parameters:
             parameter.grad = None
         for module in self._fully_sharded:
@@ -68,34 +68,47 @@ class _Model:
         return self._root
 
     def _visit(self, module: nn.Module, prefix: str, fields: Fields, *, hooks: bool) -> None:
+        """Add a subtree to `fields`. Without `hooks`, add only the tensors that it registers."""
         module = unwrap(module)
         if hooks and (customises_saving(module) or customises_loading(module)):
-            if not (self._flattened and any(part in self._flattened for part in module.modules())):
-                return self._delegate(module, prefix, fields)
-            self._pass_over_hooks(module)
+            if not self._holds_flattened(module):
+                self._add_hooked(module, prefix, fields)
+                return
+            self._report_hooks_under_fsdp1(module)
         if fsdp2.is_fully_sharded(module):
             fsdp2.reshard(module)
             self._fully_sharded.append(module)
         for name, (member, group) in self._flattened.get(module, {}).items():
             fields[prefix + name] = member.values(group.shard)
-        parameters, buffers, transient, children = module_parts(module)
-        for name, tensor in parameters.items():
-            if tensor is not None and not is_taken(tensor, self._flattened):
-                self._parameters.append(tensor)
-                fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=False)
-        for name, tensor in buffers.items():
-            if tensor is not None and name not in transient:
+        for name, tensor in ordinary_parameters(module, self._flattened):
+            self._parameters.append(tensor)
+            fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=False)
+        parts = module_parts(module)
+        for name, tensor in parts.buffers.items():
+            if tensor is None:
+                continue
+            if name not in parts.non_persistent:
                 fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=True)
-            elif tensor is not None and tensor.is_meta:
+            elif tensor.is_meta:
                 self._left_on_meta.append(prefix + name)
         if hooks and type(module).get_extra_state is not nn.Module.get_extra_state:
             fields[prefix + EXTRA_STATE] = _extra_state(module)
-        for name, child in children.items():
+        for name, child in parts.children.items():
             if child is not None:
                 self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
 
-    def _pass_over_hooks(self, module: nn.Module) -> None:
-        """FSDP1 would gather every parameter for a hook to see."""
+    def _holds_flattened(self, module: nn.Module) -> bool:
+        return bool(self._flattened) and any(part in self._flattened for part in module.modules())
+
+    def _add_hooked(self, module: nn.Module, prefix: str, fields: Fields) -> None:
+        hooked = HookedModule(module, prefix)
+        live = Fields()
+        self._visit(module, prefix, live, hooks=False)
+        fields.update(hooked.describe(live))
+        self._hooked.append(hooked)
+
+    def _report_hooks_under_fsdp1(self, module: nn.Module) -> None:
+        """Such hooks are never run, since FSDP1 would gather every parameter for them to see."""
         name = type(module).__name__
         if customises_saving(module):
             raise UnsupportedError(
@@ -115,13 +128,7 @@ class _Model:
         if nn.parameter.is_lazy(tensor):
             shape = self._saved_shape(name)
             array = lazy_array(tensor, (0,) if shape is None else shape)
-        elif (
-            is_buffer
-            and _sizes_itself(owner)
-            and not tensor.is_meta
-            and (shape := self._saved_shape(name)) is not None
-            and shape != tensor.shape
-        ):
+        elif is_buffer and (shape := self._resized_shape(owner, name, tensor)) is not None:
             array = resized_array(tensor, shape)
         else:
             try:
@@ -133,69 +140,20 @@ class _Model:
         array.trainable = tensor.requires_grad and not is_buffer
         return array
 
-    def _delegate(self, module: nn.Module, prefix: str, fields: Fields) -> None:
-        is_own = type(module).state_dict is nn.Module.state_dict
-        is_own = is_own and "state_dict" not in vars(module)
-        state = copy(module.state_dict(keep_vars=True) if is_own else module.state_dict())
-        live = Fields()
-        self._visit(module, prefix, live, hooks=False)
-        arrays = {name: array for name, array in live.items() if isinstance(array, Array)}
-        by_memory = {array.storage: array for array in arrays.values()}
-        by_memory |= {id(array.value): array for array in arrays.values()}
-        names, offered = {}, {}
-        for key, value in state.items():
-            name = names[key] = prefix + plain_name(module, key)
-            namesake = arrays.get(name)
-            if not isinstance(value, torch.Tensor) or key.endswith(EXTRA_STATE):
-                part: Any = Branch(given(value), lambda got: got, replaced=True)
-            elif found := by_memory.get(id(value)) or _alias(value, namesake, by_memory):
-                part = namesake if namesake and namesake.value is found.value else copy(found)
-                state[key] = part.value
-            else:
-                part = _derived(value, namesake)
-            fields[name] = part
-            offered[key] = part.value if isinstance(part, Array) else part
-
-        def load(restored: Fields) -> None:
-            for key, name in names.items():
-                if restored[name] is not offered[key]:
-                    state[key] = restored[name]
-            if type(module).load_state_dict is nn.Module.load_state_dict:
-                # The keys are the module's own, even if its hooks are not each other's inverse.
-                module.load_state_dict(state, strict=False)
-            else:
-                module.load_state_dict(state)
-
-        self._loaders.append(load)
+    def _resized_shape(
+        self, owner: nn.Module, name: str, buffer: torch.Tensor
+    ) -> tuple[int, ...] | None:
+        """Give a buffer's saved shape, if that is another one and its owner would take it."""
+        if not _sizes_itself(owner) or buffer.is_meta:
+            return None
+        shape = self._saved_shape(name)
+        return None if shape == buffer.shape else shape
 
 
 def _sizes_itself(module: nn.Module) -> bool:
     """The observers of quantisation-aware training size their buffers on the first batch."""
     package = "torch.ao.quantization"
     return any(is_instance(module, package, name) for name in ("ObserverBase", "FakeQuantizeBase"))
-
-
-def _derived(tensor: torch.Tensor, namesake: Array | None) -> object:
-    """Describe a tensor that a hook computed. It stands for the parameter of its name."""
-    try:
-        array = CopiedArray(dense_array(tensor))
-    except UnsupportedError:
-        return tensor
-    array.role, array.trainable = "buffer", False
-    if namesake:
-        array.value, array.role, array.trainable = namesake.value, namesake.role, namesake.trainable
-    return array
-
-
-def _alias(
-    tensor: torch.Tensor, namesake: Array | None, by_memory: dict[Any, Array]
-) -> Array | None:
-    if tensor.is_meta:
-        return namesake
-    try:
-        return by_memory.get(dense_array(tensor).storage)
-    except UnsupportedError:
-        return None
 
 
 def _extra_state(module: nn.Module) -> Branch:

@@ -19,7 +19,8 @@ def describe_global() -> Branch:
         states: dict[str, object] = {"cpu": torch.get_rng_state()}
         for name, backend in _DEVICES.items():
             if isinstance(scope.saved, dict):
-                if len(scope.saved.get(name, ())) > (count := backend.device_count()):
+                count = backend.device_count()
+                if len(scope.saved.get(name, ())) > count:
                     scope.warn(f"generators are left out: this process has {count} {name} devices")
             elif backend.is_initialized():
                 states[name] = backend.get_rng_state_all()
@@ -39,5 +40,6 @@ def _set_device_states(backend: Any, states: list[torch.Tensor]) -> None:
             generator.set_state(state.cpu())
 
     if backend.device_count():
-        # torch applies an earlier manual_seed after all else when the device starts.
+        # When a device starts, torch runs its pending `manual_seed` last. That would undo a
+        # plain `set_rng_state`, so this takes the seeding's place.
         after_seeding(backend, set_states)

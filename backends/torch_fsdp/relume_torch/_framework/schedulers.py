@@ -1,15 +1,14 @@
-"""What steers an optimizer: schedulers of its rate, and the scaler of its loss."""
+"""Schedulers of an optimizer's rate. The rate itself is the optimizer's state."""
 
 import inspect
 from functools import partial
 from typing import Any
 
-import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from relume import ContractError, UnsupportedError
+from relume import ContractError
 from relume.plugin import Branch, Fields, Scope, Stage
-from relume_torch._private.optimizers import inner_schedulers, is_mid_step, make_ready
+from relume_torch._private.optimizers import inner_schedulers
 
 _KIND = "torch.optim.lr_scheduler:"
 
@@ -19,8 +18,10 @@ def describe_scheduler(scheduler: LRScheduler) -> Branch:
 
     def content(scope: Scope) -> Fields:
         state, name = Fields(scheduler.state_dict()), _full_name(scheduler)
-        # Functions are the program's and not the run's, as LambdaLR holds too.
-        functions.update({key: state.pop(key) for key in [*state] if _is_code(state[key])})
+        # A function is code and not state, so the target keeps its own, as with LambdaLR.
+        for key in list(state):
+            if _is_code(state[key]):
+                functions[key] = state.pop(key)
         state.kind = _KIND + name
         if scope.restoring:
             _check_scheduler(scope.saved, state, name)
@@ -54,10 +55,10 @@ def _check_scheduler(saved: object, own: Fields, name: str) -> None:
                 "build the same scheduler"
             )
     else:
-        # A bare state_dict names no class. Releases of torch differ in private settings only.
+        # A bare state_dict names no class, so the names of its public settings have to tell.
         settings = {str(key) for key in saved if not str(key).startswith("_")} - {"verbose"}
         expected = {key for key in own if not key.startswith("_")}
-        if settings - expected and expected - settings:
+        if not (settings <= expected or expected <= settings):
             raise ContractError(
                 f"it was saved with the settings {sorted(settings)!a}, and a {name} has "
                 f"{sorted(expected)}; build the same scheduler"
@@ -68,27 +69,3 @@ def _check_scheduler(saved: object, own: Fields, name: str) -> None:
             f"it was saved for {len(before)} parameter groups, and the target has {len(now)}; "
             "build the same groups"
         )
-
-
-def describe_scaler(scaler: torch.amp.GradScaler) -> Branch:
-    def content(scope: Scope) -> dict[str, object]:
-        if not scope.restoring and is_mid_step(scaler):
-            raise UnsupportedError(
-                f"{scope.path} is in the middle of a step; save before unscale_() or after update()"
-            )
-        state = scaler.state_dict()
-        if scope.restoring and not (
-            isinstance(scope.saved, dict) and scope.saved.keys() == state.keys()
-        ):
-            raise ContractError(
-                f"the target is a GradScaler with enabled={scaler.is_enabled()}, and the saved "
-                "one was not; build it the same, or leave it out of the target"
-            )
-        return state
-
-    def rebuild(state: dict[str, Any]) -> object:
-        scaler.load_state_dict(state)
-        make_ready(scaler)
-        return scaler
-
-    return Branch(content, rebuild, Stage.STATE, replaced=True)

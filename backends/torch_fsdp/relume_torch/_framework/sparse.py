@@ -24,9 +24,10 @@ def describe_sparse(tensor: torch.Tensor) -> Branch:
     def content(scope: Scope) -> Fields:
         if not scope.restoring:
             return _parts(tensor.detach())
-        parts = _blank_parts(scope.saved, tensor.device)
+        parts = _targets_for_parts(scope.saved, tensor.device)
         saved = scope.saved["sparse_layout"], scope.saved["size"], dtype_of(scope.saved["values"])
-        if saved != (own := (str(tensor.layout), tuple(tensor.shape), tensor.dtype)):
+        own = str(tensor.layout), tuple(tensor.shape), tensor.dtype
+        if saved != own:
             raise ContractError(f"it was saved as {saved}, and the target is {own}; use the same")
         return parts
 
@@ -41,7 +42,7 @@ def describe_sparse(tensor: torch.Tensor) -> Branch:
 
 
 def new_sparse(device: torch.device) -> Branch:
-    return Branch(lambda scope: _blank_parts(scope.saved, device), _assemble)
+    return Branch(lambda scope: _targets_for_parts(scope.saved, device), _assemble)
 
 
 def _parts(tensor: torch.Tensor) -> Fields:
@@ -50,23 +51,24 @@ def _parts(tensor: torch.Tensor) -> Fields:
         indices, values = uncoalesced_parts(tensor)
         parts.update(indices=indices, values=values, coalesced=tensor.is_coalesced())
     elif tensor.layout in _BY_ROW:
-        parts.update(starts=tensor.crow_indices(), indices=tensor.col_indices())
+        parts.update(
+            starts=tensor.crow_indices(), indices=tensor.col_indices(), values=tensor.values()
+        )
     else:
-        parts.update(starts=tensor.ccol_indices(), indices=tensor.row_indices())
-    if "values" not in parts:
-        parts["values"] = tensor.values()
+        parts.update(
+            starts=tensor.ccol_indices(), indices=tensor.row_indices(), values=tensor.values()
+        )
     return parts
 
 
-def _blank_parts(saved: Any, device: torch.device) -> Fields:
+def _targets_for_parts(saved: Any, device: torch.device) -> Fields:
     if not is_saved_sparse(saved) or saved["sparse_layout"] not in _BY_NAME:
         raise ContractError("the target is sparse, and no sparse tensor was saved there")
-    return Fields(
-        (name, PiecedArray(Layout(part.shape, device), dtype_of(part)))
-        if isinstance(part, Leaf)
-        else (name, None)
-        for name, part in saved.items()
-    )
+    targets = Fields((name, None) for name in saved)
+    for name, part in saved.items():
+        if isinstance(part, Leaf):
+            targets[name] = PiecedArray(Layout(part.shape, device), dtype_of(part))
+    return targets
 
 
 def _assemble(parts: Fields) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from torch import nn
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box, Branch
 from relume_torch._framework.arrays import PiecedArray, local_array
+from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import AS_NUMPY
 from relume_torch._framework.layouts import Layout
 from relume_torch._framework.sparse import SPARSE_LAYOUTS, describe_sparse
@@ -23,19 +23,15 @@ from relume_torch._private.tensors import can_swap, hides_its_values, swap_in
 _ORDINARY = (torch.Tensor, nn.Parameter)
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
-    """Test for a class whose module is slow to import, and so must be imported already."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    return type(tensor) not in _ORDINARY and is_instance(
-        tensor, "torch.distributed.tensor", "DTensor"
-    )
+    if type(tensor) in _ORDINARY:
+        return False
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     if is_dtensor(tensor):
+        # Importing DTensor is slow, so only a program that has done so pays for it.
         from relume_torch._framework.mesh import MeshLayout
 
         return MeshLayout.of(tensor)
@@ -49,12 +45,13 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
     if isinstance(tensor, nn.Parameter):
         array.role, array.trainable = "parameter", tensor.requires_grad
     elif tensor.requires_grad and tensor.is_leaf:
-        # The converse does not hold: a detached tensor may well be a parameter's values.
+        # Any other tensor is left undecided, not frozen: `weight.detach()` may be in training.
         array.trainable = True
     return array
 
 
 def dense_array(tensor: torch.Tensor) -> Array:
+    """Describe a strided tensor or a DTensor, or raise `UnsupportedError`."""
     local = tensor
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
@@ -104,7 +101,10 @@ def resized_array(tensor: torch.Tensor, shape: tuple[int, ...]) -> Array:
 
 
 class _MetaArray(PiecedArray):
-    """Gains its values as the same object, so that ties and optimizers still refer to it."""
+    """A tensor on the meta device. At `finish` it gains its values and stays the same object.
+
+    So ties and optimizers still refer to it.
+    """
 
     abstract = True
 
@@ -131,7 +131,8 @@ class CopiedArray(PiecedArray):
     def __init__(
         self, present: Array, install: Callable[[torch.Tensor], object] | None = None
     ) -> None:
-        self._present, tensor = present, present.value
+        self._present = present
+        tensor = present.value
         super().__init__(layout_of(tensor), tensor.dtype, install=install)
         self.value, self.abstract = tensor, self._present.abstract
         self.storage = id(tensor) if install else None
@@ -146,6 +147,7 @@ def _repoint(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Say whether two elements may share memory: a stride lands within the smaller axes' reach."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

@@ -17,9 +17,10 @@ def _wrapped_attribute(module: object) -> str | None:
 @cache
 def _wrapped_by(kind: type) -> str | None:
     # A wrapper's module is imported before any instance of it can exist.
-    for module, name, attribute in WRAPPERS:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
-            return attribute
+    for wrapper in WRAPPERS:
+        wrapper_class = getattr(sys.modules.get(wrapper.module), wrapper.name, None)
+        if wrapper_class is not None and issubclass(kind, wrapper_class):
+            return wrapper.attribute
     return None
 
 
@@ -33,7 +34,7 @@ def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
     """Give every module that is not a wrapper, under each prefix that it has without them."""
     module = unwrap(module)
     yield prefix, module
-    for name, child in module_parts(module)[3].items():
+    for name, child in module_parts(module).children.items():
         if child is not None:
             yield from named_modules(child, f"{prefix}{name}.")
 
@@ -42,9 +43,11 @@ def plain_name(module: nn.Module | None, key: str) -> str:
     """Give a key of the module's `state_dict` without the segments that wrappers added."""
     kept = []
     for segment in key.split("."):
-        # Some wrappers remove their own segment.
-        while (attribute := _wrapped_attribute(module)) not in (None, segment):
-            module = getattr(module, str(attribute))
+        # A wrapper may leave its own segment out of the key, as `checkpoint_wrapper` does.
+        attribute = _wrapped_attribute(module)
+        while attribute is not None and attribute != segment:
+            module = getattr(module, attribute)
+            attribute = _wrapped_attribute(module)
         if attribute is None:
             kept.append(segment)
         module = None if module is None else _child(module, segment)
@@ -52,5 +55,6 @@ def plain_name(module: nn.Module | None, key: str) -> str:
 
 
 def _child(module: nn.Module, name: str) -> nn.Module | None:
-    children = module_parts(module)[3]
-    return children[name] if name in children else None  # noqa: SIM401 (scripts have no get)
+    children = module_parts(module).children
+    # The children of a scripted module have no `get`.
+    return children[name] if name in children else None  # noqa: SIM401

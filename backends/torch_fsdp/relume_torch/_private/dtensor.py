@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,13 +15,21 @@ def local_part(tensor: Any) -> torch.Tensor:
     return local.wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
 
 
-def sharding_of(placement: Any) -> tuple[int, int] | None:
-    """Give the axis that a placement shards, and into how many strides it is cut beforehand."""
+class Sharding(NamedTuple):
+    """How one placement divides a tensor."""
+
+    axis: int
+    strides: int
+    """Into how many parts the axis is cut first. Each of them is then divided among the ranks."""
+
+
+def sharding_of(placement: Any) -> Sharding | None:
+    """Give None for a placement that does not shard."""
     from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
     if isinstance(placement, _StridedShard):
-        return placement.dim, int(placement.split_factor)
-    return (placement.dim, 1) if type(placement) is Shard else None
+        return Sharding(placement.dim, int(placement.split_factor))
+    return Sharding(placement.dim, 1) if type(placement) is Shard else None
 
 
 def reorders(tensor: Any) -> bool:

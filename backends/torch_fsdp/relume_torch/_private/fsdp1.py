@@ -17,10 +17,12 @@ class Stretch(NamedTuple):
     """One of the parameters in a flat one, and the part of it that this rank holds."""
 
     identity: object
+    """What stands for it among a model's IDs: `original`, or else FSDP1's record of it."""
     original: nn.Parameter | None
     """The parameter that the user sees, with `use_orig_params=True`."""
     shape: tuple[int, ...]
     start: int
+    """Where this rank's part begins in the parameter's own flattened values."""
     length: int
     offset: int
     """Where that part begins in this rank's shard of the flat parameter."""
@@ -39,11 +41,17 @@ def stretch(flat: Any, index: int) -> Stretch:
     held = flat._shard_param_infos[index]
     original = None if flat._params is None else flat._params[index]
     identity = flat._param_infos[index] if original is None else original
-    where = held.intra_param_start_idx or 0, held.numel_in_shard or 0, held.offset_in_shard or 0
-    return Stretch(identity, original, tuple(flat._shapes[index]), *where)
+    return Stretch(
+        identity=identity,
+        original=original,
+        shape=tuple(flat._shapes[index]),
+        start=held.intra_param_start_idx or 0,
+        length=held.numel_in_shard or 0,
+        offset=held.offset_in_shard or 0,
+    )
 
 
-def resting_shape(flat: Any, stretch: Stretch) -> tuple[int, ...]:
+def optimizer_shape(flat: Any, stretch: Stretch) -> tuple[int, ...]:
     """Give the shape in which an optimizer sees a stretch's parameter."""
     if stretch.original is None:
         return tuple(flat._sharded_size)
@@ -56,7 +64,7 @@ def is_replicated(flat: Any) -> bool:
 
 
 class FlatGroup:
-    """One of FSDP1's flat parameters."""
+    """A view of one of FSDP1's flat parameters. Only `put_unreduced` and `reset` change it."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._handle = wrapper, wrapper._handle
@@ -80,7 +88,7 @@ class FlatGroup:
     def device(self) -> torch.device:
         return self._handle.device  # type: ignore[no-any-return]
 
-    def homes(self) -> Iterator[tuple[nn.Module, str, int]]:
+    def owners(self) -> Iterator[tuple[nn.Module, str, int]]:
         """Give each module and name that stands for a stretch, with the stretch's index."""
         indices = {}
         for index, info in enumerate(self.parameter._param_infos):
@@ -99,8 +107,10 @@ class FlatGroup:
             return {}
         if self._handle._offload_params:
             raise UnsupportedError("FSDP1 cannot keep unreduced gradients with CPU offloading")
-        reduced = getattr(flat, "_saved_grad_shard", None)
-        return {"flat": flat.grad} | ({} if reduced is None else {"flat_reduced": reduced})
+        gradients = {"flat": flat.grad}
+        if (reduced := getattr(flat, "_saved_grad_shard", None)) is not None:
+            gradients["flat_reduced"] = reduced
+        return gradients
 
     def put_unreduced(self, place: str, gradient: torch.Tensor) -> None:
         flat = self.parameter

@@ -36,6 +36,7 @@ def adopt_parameters(module: nn.Module) -> None:
 
 
 def fsdp_modules(model: nn.Module, name: str) -> list[Any]:
+    """Give a model's submodules that are of this class of `torch.distributed.fsdp`."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), name, None)
     if kind is None or not torch.distributed.is_initialized():
         return []
@@ -43,10 +44,16 @@ def fsdp_modules(model: nn.Module, name: str) -> list[Any]:
 
 
 class UnshardedGradients(NamedTuple):
-    """Where FSDP2 keeps one parameter's gradient while it is not reduced."""
+    """A view of the two places where FSDP2 keeps one parameter's gradient until it is reduced.
+
+    `unsharded` is the `grad` of the gathered parameter. `accumulated` is the sum of earlier
+    microbatches, in the dtype of the reduction. `put` and `clear` change FSDP2's own objects.
+    """
 
     group: Any
+    """FSDP2's `FSDPParamGroup`."""
     record: Any
+    """FSDP2's `FSDPParam`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,13 +101,14 @@ class UnshardedGradients(NamedTuple):
             record._unsharded_param.grad = gradient
 
     def clear(self) -> None:
-        self.group._partial_reduce_output = self.record.unsharded_accumulated_grad = None
+        self.group._partial_reduce_output = None
+        self.record.unsharded_accumulated_grad = None
         if hasattr(self.record, "_unsharded_param"):
             self.record._unsharded_param.grad = None
 
 
 def unsharded_gradients(model: nn.Module) -> dict[int, UnshardedGradients]:
-    """Give the hiding place of each of FSDP2's sharded parameters, by its id."""
+    """Give the places of each of FSDP2's sharded parameters, by its id."""
     return {
         id(record.sharded_param): UnshardedGradients(group, record)
         for module in fsdp_modules(model, "FSDPModule")

@@ -7,7 +7,9 @@ from typing import Any
 
 def loader_position(loader: Any) -> dict[str, Any]:
     """Give a StatefulDataLoader's state. Its own `state_dict` would start an epoch to have one."""
-    return dict(loader.next_iter_state or {} if loader._iterator is None else loader.state_dict())
+    if loader._iterator is None:
+        return dict(loader.next_iter_state or {})
+    return dict(loader.state_dict())
 
 
 def around_next_start(loader: Any, wrap: Callable[[Callable[[], Any]], Any] | None) -> None:
@@ -25,7 +27,11 @@ def around_next_start(loader: Any, wrap: Callable[[Callable[[], Any]], Any] | No
 
 
 def end_finished_epoch(iterator: Any) -> None:
-    """A lazy sampler would apply the position of a finished epoch to the next, and skip it all."""
+    """Run out the sampler of an epoch that was saved at its end.
+
+    A sampler takes up its saved position when it is first asked for an index. If that were in the
+    next epoch, it would skip all of that epoch.
+    """
     if iterator._finished:
         next(iterator._sampler_iter, None)
 

@@ -1,26 +1,34 @@
 """The private attributes of modules, and of the classes that wrap them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from relume_torch._private.fsdp2 import is_fsdp_hook
 
+
+class Wrapper(NamedTuple):
+    """A class that wraps a model, and the attribute that holds the model."""
+
+    module: str
+    name: str
+    attribute: str
+
+
 WRAPPERS = (
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
-    (
+    Wrapper("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    Wrapper("torch.nn.parallel", "DistributedDataParallel", "module"),
+    Wrapper("torch.nn.parallel", "DataParallel", "module"),
+    Wrapper("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+    Wrapper(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
         "ActivationWrapper",
         "_checkpoint_wrapped_module",
     ),
 )
-"""The module and name of each class that wraps a model, and the attribute that holds the model."""
 
 EXTRA_STATE = "_extra_state"
 
@@ -32,34 +40,55 @@ _UPGRADING = (
 )
 
 
-def module_parts(
-    module: nn.Module,
-) -> tuple[Mapping[str, Any], Mapping[str, Any], Iterable[str], Mapping[str, Any]]:
-    """Give a module's own parameters, buffers, names of non-persistent buffers, and children."""
-    return module._parameters, module._buffers, module._non_persistent_buffers_set, module._modules
+class ModuleParts(NamedTuple):
+    """A module's own registries, and not copies of them. An entry may be None."""
+
+    parameters: Mapping[str, Any]
+    buffers: Mapping[str, Any]
+    non_persistent: Container[str]
+    children: Mapping[str, Any]
+
+
+def module_parts(module: nn.Module) -> ModuleParts:
+    return ModuleParts(
+        module._parameters, module._buffers, module._non_persistent_buffers_set, module._modules
+    )
 
 
 def customises_saving(module: nn.Module) -> bool:
-    hooked = _has_hooks(module._state_dict_hooks, module._state_dict_pre_hooks)
-    return hooked or _overrides(cast(type, type(module)))[0] or "state_dict" in module.__dict__
+    """Say whether a hook or an override may make `state_dict` differ from the module's tensors."""
+    kind: type = type(module)
+    return (
+        _has_user_hooks(module._state_dict_hooks, module._state_dict_pre_hooks)
+        or _overrides_saving(kind)
+        or "state_dict" in module.__dict__
+    )
 
 
 def customises_loading(module: nn.Module) -> bool:
-    hooked = _has_hooks(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
-    return hooked or _overrides(cast(type, type(module)))[1]
+    """Say whether a hook or an override may make `load_state_dict` do more than copy."""
+    kind: type = type(module)
+    hooked = _has_user_hooks(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    return hooked or _overrides_loading(kind)
 
 
-def _has_hooks(some: Mapping[int, Any], others: Mapping[int, Any]) -> bool:
-    return bool(some or others) and not all(map(is_fsdp_hook, [*some.values(), *others.values()]))
+def _has_user_hooks(some: Mapping[int, Any], others: Mapping[int, Any]) -> bool:
+    if not some and not others:
+        return False
+    return any(not is_fsdp_hook(hook) for hook in [*some.values(), *others.values()])
 
 
 @cache
-def _overrides(kind: Any) -> tuple[bool, bool]:
-    if issubclass(kind, torch.jit.ScriptModule):
-        return False, False
-    saving = kind.state_dict, kind._save_to_state_dict
-    return (
-        saving != (nn.Module.state_dict, nn.Module._save_to_state_dict),
+def _overrides_saving(kind: Any) -> bool:
+    return not issubclass(kind, torch.jit.ScriptModule) and (
+        kind.state_dict is not nn.Module.state_dict
+        or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+    )
+
+
+@cache
+def _overrides_loading(kind: Any) -> bool:
+    return not issubclass(kind, torch.jit.ScriptModule) and (
         kind.load_state_dict is not nn.Module.load_state_dict
-        or kind._load_from_state_dict not in (nn.Module._load_from_state_dict, *_UPGRADING),
+        or kind._load_from_state_dict not in (nn.Module._load_from_state_dict, *_UPGRADING)
     )

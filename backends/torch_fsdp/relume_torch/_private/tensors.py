@@ -14,15 +14,17 @@ def hides_its_values(tensor: torch.Tensor) -> bool:
     return dispatches or hasattr(tensor, "local_shards")
 
 
-def _as_kind_of(values: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """Give the values as the model's class. `as_subclass` would give a view of them."""
-    if type(values) is type(model):
-        return values.requires_grad_(model.requires_grad)
-    return torch.Tensor._make_subclass(type(model), values, model.requires_grad)
+def _as_class_of(values: torch.Tensor, template: torch.Tensor) -> torch.Tensor:
+    """Give the values as the template's class. `as_subclass` would give a view of them."""
+    if type(values) is type(template):
+        return values.requires_grad_(template.requires_grad)
+    return torch.Tensor._make_subclass(type(template), values, template.requires_grad)
 
 
 def can_swap(tensor: Any) -> bool:
-    return bool(tensor._use_count() <= 1 + tensor.requires_grad)
+    """Say whether nothing holds a tensor but Python and its own gradient accumulator."""
+    allowed_holders = 2 if tensor.requires_grad else 1
+    return bool(tensor._use_count() <= allowed_holders)
 
 
 def swap_in(tensor: Any, values: torch.Tensor) -> None:
@@ -32,7 +34,7 @@ def swap_in(tensor: Any, values: torch.Tensor) -> None:
     """
     hooks = {name: getattr(tensor, name) for name in _TENSOR_HOOKS}
     grad_dtype = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
-    values = _as_kind_of(values, tensor)
+    values = _as_class_of(values, tensor)
     for slot in copyreg._slotnames(type(tensor)):  # type: ignore[attr-defined]
         if hasattr(values, slot):
             setattr(tensor, slot, getattr(values, slot))

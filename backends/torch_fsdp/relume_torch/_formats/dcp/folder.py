@@ -20,6 +20,8 @@ _FILES_KEPT_OPEN = 64
 
 
 class _Place(msgspec.Struct):
+    """DCP's `_StorageInfo`: where the archive of one chunk or value is."""
+
     relative_path: str
     offset: int
     length: int
@@ -27,6 +29,8 @@ class _Place(msgspec.Struct):
 
 
 class _Chunk(msgspec.Struct):
+    """DCP's `ChunkStorageMetadata`: one box of a tensor."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -40,9 +44,13 @@ class _Item(msgspec.Struct):
 
 
 class _Metadata(msgspec.Struct):
+    """The parts of DCP's `Metadata` that a reader needs."""
+
     state_dict_metadata: dict[str, _Item]
     storage_data: dict[Any, _Place]
+    """By an item's name and its chunk's offset, which is None for a plain value."""
     planner_data: Any = None
+    """The keys that each flattened name came from."""
     storage_meta: dict[str, Any] | None = None
 
 
@@ -51,12 +59,24 @@ def _index(call: Call, unpickler: Unpickler) -> object:
     return state["fqn"], state.get("offset")
 
 
+def _is_possible(shape: tuple[int, ...]) -> bool:
+    """Say whether NumPy could have this shape. Its limit on the size holds for empty arrays too."""
+    if len(shape) > 32 or any(side < 0 for side in shape):
+        return False
+    return prod(side for side in shape if side) < 2**56
+
+
 class DcpFolder:
+    """One folder's metadata, checked when it is opened, and its open data files until `close`."""
+
     def __init__(self, folder: Location) -> None:
         self.where = where = folder / DCP_METADATA
-        self.file = lru_cache(_FILES_KEPT_OPEN)(
-            lambda name: Span.open(file_in(folder, name, where))
-        )
+
+        @lru_cache(_FILES_KEPT_OPEN)
+        def open_file(name: str) -> Span:
+            return Span.open(file_in(folder, name, where))
+
+        self._open_file = open_file
         self._tensors = TensorArchives()
         rules = RULES | {"torch.distributed.checkpoint.metadata:MetadataIndex": _index}
         with parsing(where):
@@ -72,7 +92,7 @@ class DcpFolder:
                 f"{self.where} needs the extensions {place.transform_descriptors!a}; load it with "
                 "DCP, and save it without them"
             )
-        file = self.file(place.relative_path)
+        file = self._open_file(place.relative_path)
         with parsing(file.where):
             return file.part(place.offset, place.length)
 
@@ -89,10 +109,10 @@ class DcpFolder:
         for chunk in chunks:
             if chunk.size * dtype.itemsize > self.metadata.storage_data[name, chunk.offset].length:
                 raise ValueError(f"a chunk of {name!r} is larger than its data")
-        rows = np.array(chunks, np.int64).reshape(len(chunks), 2, len(shape))
-        if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 2**56:
+        boxes = np.array(chunks, np.int64).reshape(len(chunks), 2, len(shape))
+        if not _is_possible(shape):
             raise ValueError(f"{name!r} has an impossible shape")
-        if 0 not in shape and not tiles(shape, rows[:, 0], rows[:, 1]):
+        if 0 not in shape and not tiles(shape, boxes[:, 0], boxes[:, 1]):
             raise ValueError(f"the chunks of {name!r} overlap or leave a hole")
         return ChunkedArray(shape, dtype, chunks, lambda box: self._chunk(name, box, dtype))
 
@@ -105,10 +125,11 @@ class DcpFolder:
 
     def tree(self, *, trust: bool) -> dict[Any, Any]:
         """Nest the items as they were before DCP flattened them."""
-        paths, root = self.metadata.planner_data, dict[Any, Any]()
+        paths = self.metadata.planner_data if isinstance(self.metadata.planner_data, dict) else {}
+        root: dict[Any, Any] = {}
         with parsing(self.where):
             for name, item in self.metadata.state_dict_metadata.items():
-                *parents, last = paths.get(name, [name]) if isinstance(paths, dict) else [name]
+                *parents, last = paths.get(name, [name])
                 if len(parents) > 100:
                     raise ValueError("it is nested over 100 levels deep")
                 node = root
@@ -121,7 +142,7 @@ class DcpFolder:
         return {key: _with_lists(child) for key, child in root.items()}
 
     def close(self) -> None:
-        self.file.cache_clear()
+        self._open_file.cache_clear()
 
 
 class _Nest(dict[Any, Any]):
@@ -137,6 +158,8 @@ def _with_lists(node: Any) -> Any:
 
 
 class ChunkedArray(Array):
+    """A saved tensor, whose chunks are opened only when a box that they touch is read."""
+
     framework = "torch"
 
     def __init__(
@@ -150,7 +173,8 @@ class ChunkedArray(Array):
         self._chunks, self._open_chunk = chunks, open_chunk
 
     def get(self, box: Box) -> NDArray[Any]:
-        self.fill(box, out := np.empty(box.shape, self.dtype))
+        out = np.empty(box.shape, self.dtype)
+        self.fill(box, out)
         return out
 
     def fill(self, box: Box, out: NDArray[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,7 @@ from relume.plugin import (
     materialise,
 )
 from relume_torch._formats.dcp.folder import DcpFolder
-from relume_torch._formats.specs import DCP_METADATA
-from relume_torch._formats.torch.archive import MANIFEST
+from relume_torch._formats.specs import DCP_METADATA, MANIFEST
 
 _MARK = "relume"
 
@@ -36,6 +35,8 @@ class UnfinishedError(NotFoundError, CorruptError):
 
 
 class _Storage(msgspec.Struct):
+    """This format's part of the manifest."""
+
     save_id: str
     names: dict[str, str]
     """What DCP calls each stored leaf."""
@@ -44,6 +45,8 @@ class _Storage(msgspec.Struct):
 
 
 class DcpFormat:
+    """Reads any DCP folder without torch, and writes one from a single rank. It keeps no state."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         if (location / DCP_METADATA).size() is None:
             if f"__0{DCP_METADATA}" in location.names:
@@ -56,12 +59,7 @@ class DcpFormat:
                 "hidden file behind"
             )
         folder = DcpFolder(location)
-        about = folder.metadata.storage_meta or {}
-        # DCP itself may have saved over our checkpoint, and left the manifest there.
-        if about.get("modules") == [_MARK] or (
-            MANIFEST in location.names
-            and ascii(about.get("save_id"))[1:-1].encode() in (location / MANIFEST).read()
-        ):
+        if _is_own(location, folder):
             return _OwnReader(location, folder)
         with parsing(location):
             reader = SpanReader(foreign_record(folder.tree(trust=trust)), folder)
@@ -76,6 +74,8 @@ class DcpFormat:
         from relume_torch._formats.torch.tensors import loadable, storage_errors, tensors_of
 
         class Writer(FileSystemWriter):
+            """Marks the metadata as relume's, and leaves the staging path out of it."""
+
             def storage_meta(self) -> Any:
                 return StorageMeta(location.name, self.save_id, modules=[_MARK])
 
@@ -95,7 +95,24 @@ class DcpFormat:
             Path(path, MANIFEST).write_bytes(manifest)
 
 
-def _for_dcp(record: Record, tensor_of: Any, loadable: Any) -> tuple[Any, dict[str, str]]:
+def _is_own(location: Location, folder: DcpFolder) -> bool:
+    """Say whether relume wrote the metadata.
+
+    A manifest alone does not show that: DCP may have saved over relume's checkpoint, and left the
+    manifest there. It counts only if it has the ID of the save that wrote the metadata.
+    """
+    about = folder.metadata.storage_meta or {}
+    if about.get("modules") == [_MARK]:
+        return True
+    if MANIFEST not in location.names:
+        return False
+    quoted_id = ascii(about.get("save_id"))
+    return quoted_id[1:-1].encode() in (location / MANIFEST).read()
+
+
+def _for_dcp(
+    record: Record, tensor_of: Callable[[Leaf], object], loadable: Callable[[Any], object]
+) -> tuple[Any, dict[str, str]]:
     """Give a state whose flattened names are all different, and the name of each leaf."""
     names: dict[str, str] = {}
     taken: set[str] = set()
@@ -111,9 +128,11 @@ def _for_dcp(record: Record, tensor_of: Any, loadable: Any) -> tuple[Any, dict[s
             return loadable(node)
         # DCP looks inside lists but not tuples, and names their items as it does those of dicts.
         items = children(enumerate(node), f"{name}.")
-        return items if "~" in "".join(items) else [*items.values()]
+        was_renamed = any(key.endswith("~") for key in items)
+        return items if was_renamed else list(items.values())
 
-    def children(items: Any, prefix: str) -> dict[str, Any]:
+    def children(items: Iterable[tuple[Any, Any]], prefix: str) -> dict[str, Any]:
+        """Convert a container's items. A key whose flattened name is taken gains a `~`."""
         made: dict[str, Any] = {}
         for key, child in items:
             text = str(key).encode(errors="backslashreplace").decode()
@@ -125,8 +144,10 @@ def _for_dcp(record: Record, tensor_of: Any, loadable: Any) -> tuple[Any, dict[s
 
     tree = materialise(record.tree, lambda leaf: None if leaf.omitted else leaf)
     state = children(tree.items() if isinstance(tree, dict) else [("state", tree)], "")
+    # The tree has the first rank's values only. Those of the other ranks go in at the top.
     others = [(leaf.name, leaf) for leaf in record.stored if leaf.name not in names]
-    return state | children(others, ""), {leaf.name: names[leaf.name] for leaf in record.stored}
+    state |= children(others, "")
+    return state, {leaf.name: names[leaf.name] for leaf in record.stored}
 
 
 def _is_flattened(node: Any) -> bool:
@@ -144,12 +165,14 @@ def _checksum(file: Location) -> str:
 
 
 class _OwnReader(Reader):
+    """Reads a folder that relume wrote, by its manifest. It owns the folder until `close`."""
+
     def __init__(self, location: Location, folder: DcpFolder) -> None:
         self._location, self._folder = location, folder
         manifest = file_in(location, MANIFEST, folder.where)
         record, self._storage = decode_manifest(manifest.read(), manifest, _Storage)
         super().__init__(record, self._values, location)
-        if damage := self._changed(DCP_METADATA):
+        if damage := self._damage_to(DCP_METADATA):
             raise CorruptError(damage)
         with parsing(manifest):
             self._arrays = {
@@ -159,12 +182,11 @@ class _OwnReader(Reader):
                 if leaf.nbytes != Box.whole(array.shape).size * array.dtype.itemsize:
                     raise ValueError(f"{leaf.name} is not what was saved")
 
-    def _changed(self, name: str) -> str | None:
+    def _damage_to(self, name: str) -> str | None:
         file = file_in(self._location, name, self._location / MANIFEST)
-        is_sound = _checksum(file) == self._storage.files.get(name)
-        return (
-            None if is_sound else f"{file} is damaged: it is not what was saved; use another copy"
-        )
+        if _checksum(file) == self._storage.files.get(name):
+            return None
+        return f"{file} is damaged: it is not what was saved; use another copy"
 
     def _values(self, leaf: Leaf) -> NDArray[Any]:
         array = self._arrays[leaf]
@@ -178,7 +200,7 @@ class _OwnReader(Reader):
         damage = super().verify(leaves)
         if len(leaves) == len(self._arrays):
             # DCP's own copies of the plain values and of tied tensors are in no leaf.
-            damage += filter(None, map(self._changed, self._storage.files))
+            damage += filter(None, map(self._damage_to, self._storage.files))
         return damage
 
     def close(self) -> None:

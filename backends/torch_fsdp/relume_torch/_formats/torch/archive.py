@@ -8,17 +8,18 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, Unpickler, parsing
-from relume_torch._formats.specs import ZIP
+from relume_torch._formats.specs import MANIFEST, ZIP, ZIP_START
 from relume_torch._formats.torch.rules import RULES, dtype_named, with_state_dicts
-
-MANIFEST = "relume.json"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DESCRIPTOR = struct.Struct("<4sI")
 """What torch writes straight after a record: a signature, and the CRC."""
+_DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
 
 
 class Archive(NamedTuple):
+    """What one file holds: the saved object, and relume's manifest if relume wrote it."""
+
     tree: Any
     manifest: bytes | None
     has_checksums: bool
@@ -26,48 +27,68 @@ class Archive(NamedTuple):
     """If it is one tensor whose data follows all that describes it, where that data starts."""
 
 
+class _Pattern(NamedTuple):
+    """An archive of one tensor, without its data."""
+
+    head: bytes
+    """All of the file that comes before the data."""
+    data_size: int
+    array: SpanArray
+    """The tensor, with no span."""
+
+
 class TensorArchives:
-    """Reads archives of one tensor each. Those that differ only in their data are parsed once."""
+    """Reads archives of one tensor each. Those that differ only in their data are parsed once.
+
+    It owns a pattern for each kind and size of archive that it has read, and no open file.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[object, tuple[bytes, int, SpanArray]] = {}
+        self._patterns: dict[object, _Pattern] = {}
 
     def read(self, file: Span, kind: object) -> Any:
         """`kind` is anything that is likely to be equal for such archives."""
-        if known := self._known.get(key := (kind, file.size)):
-            head, size, model = known
-            if file.part(0, len(head)).read() == head:
-                after = file.part(len(head) + size, _DESCRIPTOR.size)
-                signature, crc = _DESCRIPTOR.unpack(after.read())
-                if signature == b"PK\x07\x08":
-                    array = copy(model)
-                    array.span = file.part(len(head), size, crc=crc or None)
-                    return array
+        key = kind, file.size
+        if key in self._patterns:
+            array = _read_like(self._patterns[key], file)
+            if array is not None:
+                return array
         archive = read_archive(file, trust=False)
         if archive.lone_start is not None:
-            model = copy(archive.tree)
+            bare = copy(archive.tree)
             # A span would hold its file open.
-            del model.span
-            model.storage = None
-            self._known[key] = (
-                file.part(0, archive.lone_start).read(),
-                archive.tree.span.size,
-                model,
-            )
+            del bare.span
+            bare.storage = None
+            head = file.part(0, archive.lone_start).read()
+            self._patterns[key] = _Pattern(head, archive.tree.span.size, bare)
         return archive.tree
+
+
+def _read_like(pattern: _Pattern, file: Span) -> SpanArray | None:
+    """Give the file's tensor, or None if the file does not follow the pattern."""
+    start = len(pattern.head)
+    if file.part(0, start).read() != pattern.head:
+        return None
+    descriptor = file.part(start + pattern.data_size, _DESCRIPTOR.size)
+    signature, crc = _DESCRIPTOR.unpack(descriptor.read())
+    if signature != _DESCRIPTOR_SIGNATURE:
+        return None
+    array = copy(pattern.array)
+    array.span = file.part(start, pattern.data_size, crc=crc or None)
+    return array
 
 
 def read_archive(file: Span, *, trust: bool) -> Archive:
     """Give the saved object, with an `Array` that is yet to be read for each tensor."""
 
-    def for_real() -> object:
+    def load_with_torch() -> object:
         import torch
 
         return torch.load(file.stream(), map_location="cpu", weights_only=False)
 
     with parsing(file.where):
-        read = _read_zip if file.part(0, 2).read() == ZIP[:2] else _read_legacy
-        archive = read(file, for_real if trust else None)
+        read = _read_zip if file.part(0, 2).read() == ZIP_START else _read_legacy
+        archive = read(file, load_with_torch if trust else None)
         return archive._replace(tree=with_state_dicts(archive.tree))
 
 
@@ -109,7 +130,10 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
     last = max(records, key=lambda name: entries[name].header_offset)
     is_lone = type(tree) is SpanArray and tree.span is records[last]
     return Archive(
-        tree, manifest, bool(entries["data.pkl"].CRC), starts.get(last) if is_lone else None
+        tree,
+        manifest,
+        has_checksums=bool(entries["data.pkl"].CRC),
+        lone_start=starts.get(last) if is_lone else None,
     )
 
 
@@ -136,7 +160,8 @@ def _read_legacy(file: Span, trusted: Callable[[], object] | None) -> Archive:
     except UnsupportedError:
         if not trusted:
             raise
-        return Archive(trusted(), None, False)
+        return Archive(trusted(), manifest=None, has_checksums=False)
+    # Each storage is its number of elements, in 8 bytes, and then its data.
     spans, start = {}, 0
     for key in Unpickler(listing).load():
         count = int.from_bytes(rest.part(start, 8).read(), "little")
@@ -153,7 +178,9 @@ def _read_legacy(file: Span, trusted: Callable[[], object] | None) -> Archive:
             return _storage(spans[key].part(int(offset) * width, int(count) * width), kind, count)
         return _storage(spans[key], kind, count)
 
-    return Archive(Unpickler(body, RULES, storage).load(trusted), None, False)
+    return Archive(
+        Unpickler(body, RULES, storage).load(trusted), manifest=None, has_checksums=False
+    )
 
 
 def _storage(span: Span, kind: str, count: int) -> SpanArray:

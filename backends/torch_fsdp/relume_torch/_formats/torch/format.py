@@ -20,12 +20,14 @@ from relume.plugin import (
     foreign_record,
     materialise,
 )
-from relume_torch._formats.specs import INDEX_SUFFIX, main_file
-from relume_torch._formats.torch.archive import MANIFEST, Archive, read_archive
+from relume_torch._formats.specs import INDEX_SUFFIX, MANIFEST, main_file
+from relume_torch._formats.torch.archive import Archive, read_archive
 from relume_torch._formats.torch.optimizers import with_torch_optimizers
 
 
 class TorchFormat:
+    """Reads and writes `.pt` files, and reads Hugging Face's folders of them. It keeps no state."""
+
     def open(self, location: Location, *, trust: bool) -> Reader:
         if name := main_file(location):
             location = file_in(location, name, location)
@@ -33,16 +35,22 @@ class TorchFormat:
         archives: list[Archive] = []
 
         def read(file: Location) -> Any:
-            files.append(Span.open(file))
-            archives.append(read_archive(files[-1], trust=trust))
-            return archives[-1].tree
+            span = Span.open(file)
+            files.append(span)
+            archive = read_archive(span, trust=trust)
+            archives.append(archive)
+            return archive.tree
 
         if location.name.endswith(INDEX_SUFFIX):
             tree, manifest = read_shards(location, read), None
         else:
-            tree, manifest = read(location), archives[0].manifest
+            tree = read(location)
+            manifest = archives[0].manifest
         with parsing(location):
-            record = foreign_record(tree) if manifest is None else _own(manifest, tree, location)
+            if manifest is None:
+                record = foreign_record(tree)
+            else:
+                record = _own_record(manifest, tree, location)
         reader = SpanReader(record, *files)
         reader.checksummed = all(archive.has_checksums for archive in archives)
         return reader
@@ -59,6 +67,7 @@ class TorchFormat:
             tensors_of,
         )
 
+        # The tree that torch sees has the first rank's values only.
         shown: set[Leaf] = set()
         materialise(record.tree, shown.add)
         for leaf in record.leaves.values():
@@ -83,7 +92,7 @@ class TorchFormat:
                 archive.writestr(f"archive/{MANIFEST}", manifest)
 
 
-def _own(manifest: bytes, tree: Any, location: Location) -> Record:
+def _own_record(manifest: bytes, tree: Any, location: Location) -> Record:
     """The manifest names the stored leaf of each tensor in the file, in order."""
     record, names = decode_manifest(manifest, location, list[str])
     arrays = dict(zip(names, _instances(tree, SpanArray), strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 from relume.plugin import Keys, dig
 
 _REQUIRED = {"class", "param_groups", "group_of", "state"}
+_OPTIONAL = {"position_of", "extra"}
 
 
 def with_torch_optimizers(tree: Any) -> Any:
@@ -13,8 +14,10 @@ def with_torch_optimizers(tree: Any) -> Any:
         return type(tree)(map(with_torch_optimizers, tree))
     if not isinstance(tree, dict):
         return tree
-    if tree.keys() - {"position_of", "extra"} == _REQUIRED and (found := _state_dict(tree)):
-        return found
+    if tree.keys() - _OPTIONAL == _REQUIRED:
+        state_dict = _state_dict(tree)
+        if state_dict is not None:
+            return state_dict
     return type(tree)((key, with_torch_optimizers(child)) for key, child in tree.items())
 
 
@@ -26,8 +29,14 @@ def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
     members = list(flatten(saved["group_of"]))
     if not all(type(index) is int and 0 <= index < len(groups) for _, index in members):
         return None
-    members.sort(key=lambda member: (member[1], dig(saved.get("position_of"), member[0]) or 0))
-    groups, state = [group | {"params": []} for group in groups], {}
+
+    def group_and_position(member: tuple[Keys, int]) -> tuple[int, int]:
+        keys, group = member
+        return group, dig(saved.get("position_of"), keys) or 0
+
+    members.sort(key=group_and_position)
+    groups = [group | {"params": []} for group in groups]
+    state = {}
     for position, (keys, index) in enumerate(members):
         groups[index]["params"].append(position)
         if slots := dig(saved["state"], keys):

@@ -9,22 +9,17 @@ from relume import UnsupportedError
 from relume.foreign import Call, SpanArray, Unpickler
 from relume.plugin import Box, Fields
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{
-        f"{kind}{bits}": np.dtype(f"{kind}{bits}")
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
-    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64")},
-    **{name: np.dtype(name) for name in ("complex64", "complex128")},
-    **{
-        name: np.dtype(getattr(ml_dtypes, name))
-        for name in (
-            *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-            *("float8_e8m0fnu", "complex32"),
-        )
-        if hasattr(ml_dtypes, name)
-    },
+_IN_NUMPY = (
+    "int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool float16 float32 float64 complex64 "
+    "complex128"
+)
+_IN_ML_DTYPES = (
+    "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu complex32"
+)
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _IN_NUMPY.split()} | {
+    name: np.dtype(getattr(ml_dtypes, name))
+    for name in _IN_ML_DTYPES.split()
+    if hasattr(ml_dtypes, name)
 }
 """The dtypes that torch and NumPy both have, by their name in each."""
 
@@ -58,9 +53,11 @@ def dtype_named(name: str, where: object) -> np.dtype[Any]:
 
 
 def _tensor(call: Call, unpickler: Unpickler) -> object:
+    # The rest is `requires_grad`, the hooks, in version 3 the dtype, and perhaps some flags.
     storage, offset, shape, strides, *rest = unpickler.read(call.args)
-    dtype = dtype_named(rest.pop(2), unpickler.where) if call.name.endswith("3") else storage.dtype
-    # Multiplying by anything but a number could take any amount of memory.
+    has_own_dtype = call.name.endswith("_v3")
+    dtype = dtype_named(rest.pop(2), unpickler.where) if has_own_dtype else storage.dtype
+    # `int.__mul__` refuses a list or a text, which `*` would repeat, taking any amount of memory.
     start, *steps = (int.__mul__(count, dtype.itemsize) for count in (offset, *strides))
     array = SpanArray(storage.span, shape, dtype, start, tuple(steps))
     flags = rest[2] if len(rest) > 2 and rest[2] else {}
@@ -139,11 +136,11 @@ def _is_module(value: object) -> bool:
 
 
 def _state_dict(module: Fields, prefix: str) -> dict[str, object]:
-    passing = module.get("_non_persistent_buffers_set", ())
+    non_persistent = module.get("_non_persistent_buffers_set", ())
     state = {
         f"{prefix}{name}": tensor
         for name, tensor in (module["_parameters"] | module["_buffers"]).items()
-        if tensor is not None and name not in passing
+        if tensor is not None and name not in non_persistent
     }
     for name, child in module["_modules"].items():
         if _is_module(child):

@@ -13,6 +13,8 @@ from relume.plugin import Leaf, Record
 from relume_torch._formats.torch.rules import DTYPES
 
 _MAX_INT_BITS = 2000
+_COLLECTIONS: dict[type, type] = {list: list, deque: list, set: set, tuple: tuple, frozenset: tuple}
+"""What each kind of collection is saved as."""
 
 
 def has_dtype(leaf: Leaf) -> bool:
@@ -43,9 +45,8 @@ def loadable(value: Any) -> Any:
     if isinstance(value, dict):
         items = {loadable(key): loadable(child) for key, child in value.items()}
         return OrderedDict(items) if kind is OrderedDict else items
-    if kind in (list, deque, set, tuple, frozenset):
-        made = list if kind is deque else tuple if kind is frozenset else kind
-        return made(map(loadable, value))
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](map(loadable, value))
     if isinstance(value, np.generic) and type(value.item()) is not kind:
         return loadable(value.item())
     if kind is np.ndarray:
@@ -53,6 +54,7 @@ def loadable(value: Any) -> Any:
     if kind is int and value.bit_length() > _MAX_INT_BITS:
         return hex(value)
     if kind in (bytes, bytearray):
+        # Empty bytes are pickled as a call that the safe load refuses.
         return value or ""
     is_known = value is None or kind in (bool, int, float, complex, str, torch.Tensor)
     return value if is_known else str(value)
@@ -64,9 +66,13 @@ def storage_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        causes = [error, *(cause for cause, _ in getattr(error, "failures", {}).values())]
-        for cause in causes:
+        # DCP gathers the error of each rank in `failures`.
+        failures = getattr(error, "failures", {}).values()
+        causes = deque([error, *(cause for cause, _ in failures)])
+        while causes:
+            cause = causes.popleft()
             if isinstance(cause, OSError | KeyboardInterrupt | MemoryError):
                 raise cause from None
-            causes += filter(None, [cause.__context__])
+            if cause.__context__ is not None:
+                causes.append(cause.__context__)
         raise

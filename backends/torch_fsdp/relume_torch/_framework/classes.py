@@ -1,0 +1,15 @@
+"""Recognises and names classes without importing their modules."""
+
+import sys
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class whose module is slow to import. Until it is imported, there are none."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def class_name(optimizer: object) -> str:
+    """Name an optimizer's class as checkpoints do, which survives a move to another module."""
+    kind = type(optimizer)
+    return f"torch.optim.{kind.__name__}" if kind.__module__.startswith("torch.") else kind.__name__
