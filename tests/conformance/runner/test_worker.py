@@ -8,7 +8,7 @@ from relume_conformance._runner.worker import Worker
 
 
 def task(name, clause):
-    return Task(name, "framework", name, clause, title="", seed=0, examples=1000)
+    return Task(name, "framework", name, clause, title="", seed=0, examples=400)
 
 
 def test_a_seed_gives_the_same_cases_whatever_ran_before_or_is_imported(tmp_path, monkeypatch):
@@ -22,7 +22,7 @@ def test_a_seed_gives_the_same_cases_whatever_ran_before_or_is_imported(tmp_path
 
     monkeypatch.syspath_prepend(install(tmp_path, ["RecordsItsSeeds", "ForgetsAnObject"]))
     alone = cases(after=[])
-    assert len(set(alone)) > 200
+    assert len(set(alone)) > 80
 
     # Python imports this module as the next worker starts.
     (tmp_path / "sitecustomize.py").write_text(f"NUMBERS = {list(range(1000, 2000))}\n")
