@@ -93,6 +93,8 @@ def _interleave(rank: int, subject: Subject) -> None:
 def per_rank_values(trial: Trial) -> None:
     def check() -> None:
         path = trial.path()
+        # Two calls, so that a rank that is refused alone cannot run ahead and fail another way.
+        job(trial.subject).call(_refuse_together, path)
         job(trial.subject).call(_save_and_restore, path)
         target = unlike(_own_state(0))
         with refused(relume.ContractError, "restoring on fewer ranks", "on_resize"):
@@ -106,10 +108,14 @@ def _own_state(rank: int) -> dict[str, Any]:
     return {"shared": noise(9, (3,)), "own": noise(rank, (3,)), "cursor": rank}
 
 
-def _save_and_restore(rank: int, path: Path) -> None:
+def _refuse_together(rank: int, path: Path) -> None:
     state = _own_state(rank)
     with refused(relume.UnsupportedError, "a save in which rank 1 has an unknown object", "odd"):
         relume.save(path, state | {"odd": object() if rank == 1 else 0}, timeout=_LONG_TIMEOUT)
+
+
+def _save_and_restore(rank: int, path: Path) -> None:
+    state = _own_state(rank)
     relume.save(path, state, timeout=_LONG_TIMEOUT)
     same(state, relume.restore(path, unlike(state), timeout=_LONG_TIMEOUT), "the restored state")
 
