@@ -3,22 +3,25 @@
 After adding to the interface, run this file to write interface.txt again.
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
 import re
+import textwrap
 from enum import Enum
 from pathlib import Path
 
 import typer.main
 
-from relume import _hooks
+from relume._plugins import hooks
+from relume._run.folder import Step
 from relume_tools._cli import app
 
 PINNED = Path(__file__).with_name("interface.txt")
 PACKAGES = "relume relume_conformance relume_jax relume_pickle relume_safetensors relume_tf"
-PACKAGES += " relume_tools relume_torch"
+PACKAGES += " relume_tools relume_torch relume_integrations"
 
 
 def public_modules():
@@ -39,9 +42,27 @@ def signature(function):
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
 
 
+def instance_attributes(kind):
+    """Give the names that the class's constructor sets on `self`."""
+    constructor = vars(kind).get("__init__")
+    if constructor is None or not Path(constructor.__code__.co_filename).exists():
+        return []
+    return [
+        node.attr
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(constructor))))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and getattr(node.value, "id", None) == "self"
+    ]
+
+
 def members(kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("relume")]
-    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
+    names = {
+        name
+        for base in own
+        for name in (*vars(base), *inspect.get_annotations(base), *instance_attributes(base))
+    }
     for name in sorted(name for name in names if not name.startswith("_")):
         member = inspect.getattr_static(kind, name, None)
         yield name + (signature(member) if inspect.isfunction(member) else "")
@@ -74,7 +95,9 @@ def interface():
     for module in public_modules():
         for name in sorted(getattr(module, "__all__", ())):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
-    for name, hook in vars(_hooks).items():
+    # No module exports this class, but `Run.history` gives instances of it.
+    yield from (f"relume.Run.history[].{member}" for member in members(Step))
+    for name, hook in vars(hooks).items():
         if name.startswith("relume_"):
             yield f"hook {name}{signature(hook)}"
     yield from commands("relume", typer.main.get_command(app))

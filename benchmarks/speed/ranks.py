@@ -13,7 +13,7 @@ import numpy as np
 from timing import emptied
 
 import relume
-from relume._team import _Message
+from relume._ranks.team import _Message
 from relume.plugin import Array, Box, capture
 from relume_safetensors._names import data_name
 from relume_safetensors._writer import write_data

@@ -1,7 +1,6 @@
 """Save a training run and bring it back exactly. Backend authors start at `relume.plugin`."""
 
-from relume._checkpoint import Checkpoint, load, open
-from relume._errors import (
+from relume._data.errors import (
     ContractError,
     CorruptError,
     Error,
@@ -12,14 +11,15 @@ from relume._errors import (
     UntrustedError,
     VersionError,
 )
-from relume._items import RNG, Build, PerRank
-from relume._protocols import Group
-from relume._record import Leaf
-from relume._registry import backends
-from relume._report import Report
-from relume._restore import check, restore
+from relume._data.items import RNG, Build, PerRank
+from relume._data.record import Leaf
+from relume._data.report import Report
+from relume._formats.checkpoint import Checkpoint, load, open
+from relume._plugins.registry import backends
+from relume._plugins.roles import Group
+from relume._restore.restore import check, restore
 from relume._run import Run
-from relume._save import save
+from relume._save.save import save
 
 __all__ = [
     "RNG",

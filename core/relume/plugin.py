@@ -1,20 +1,20 @@
 """What backends, tools and trainers build on. The built-in ones use nothing else of the core."""
 
-from relume._boxes import Box, tiles
-from relume._capture import Snapshot, capture, foreign_record
-from relume._hooks import hookimpl
-from relume._location import Location
-from relume._mailbox import Mailbox
-from relume._manifest import decode_manifest, encode_manifest
-from relume._paths import Keys, spell
-from relume._protocols import Array, Branch, Engine, Format, Framework, Group, Scope, Stage
-from relume._reader import Reader, Request
-from relume._record import Fields, Leaf, Ranked, Record, dig, materialise, nest
-from relume._registry import register
-from relume._restore import build_fresh
-from relume._specs import API_VERSION, Backend, FormatSpec, FrameworkSpec, GroupSpec
-from relume._team import Team
-from relume._walk import describe
+from relume._data.boxes import Box, tiles
+from relume._data.paths import Keys, spell
+from relume._data.record import Fields, Leaf, Ranked, Record, dig, materialise, nest
+from relume._formats.manifest import decode_manifest, encode_manifest
+from relume._formats.reader import Reader, Request
+from relume._live.walk import describe
+from relume._plugins.hooks import hookimpl
+from relume._plugins.registry import register
+from relume._plugins.roles import Array, Branch, Engine, Format, Framework, Group, Scope, Stage
+from relume._plugins.specs import API_VERSION, Backend, FormatSpec, FrameworkSpec, GroupSpec
+from relume._ranks.mailbox import Mailbox
+from relume._ranks.team import Team
+from relume._restore.restore import build_fresh
+from relume._save.capture import Snapshot, capture, foreign_record
+from relume._storage.location import Location
 
 __all__ = [
     "API_VERSION",

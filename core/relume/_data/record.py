@@ -1,0 +1,153 @@
+"""A checkpoint without its data: a tree of built-in containers, plain values and leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume._data.boxes import Box, Shape
+from relume._data.paths import Keys
+from relume._data.values import CONTAINERS, IMMUTABLE, entries, remake
+from relume._plugins.roles import Array, Resize, Role
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Leaf:
+    """One saved array, described without its data."""
+
+    keys: Keys
+    path: str
+    name: str
+    """Unique in a record: the path, with a suffix for the values of later ranks."""
+    shape: Shape
+    dtype: np.dtype[Any]
+    role: Role = "value"
+    trainable: bool | None = None
+    framework: str = "numpy"
+    variant: str = ""
+    tied_to: str | None = None
+    """The name of the leaf that stores this one's data."""
+    fingerprint: str | None = None
+    """Set if the leaf was omitted."""
+    shards: int = 1
+    checksum: str | None = None
+    array: Array | None = None
+    """Where the values can be had."""
+    boxes: Sequence[Box] = ()
+    """In a save, the parts that this rank writes."""
+
+    def __repr__(self) -> str:
+        return f"Leaf({self.path!r}, {self.dtype}{list(self.shape)}{', omitted' * self.omitted})"
+
+    @property
+    def omitted(self) -> bool:
+        return self.fingerprint is not None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> NDArray[Any]:
+        """Give all the values. The result may be a view of live memory: do not change it."""
+        if self.array is None:
+            raise ValueError(f"{self!r} has no data")
+        if len(self.array.boxes) == 1 and self.nbytes:
+            return self.array.get(self.array.boxes[0])
+        whole = np.empty(self.shape, self.dtype)
+        for box in self.array.boxes:
+            if box.size:
+                whole[box.slices()] = self.array.get(box)
+        return whole
+
+
+class Fields(dict[Any, Any]):
+    """The named parts of an object. They are matched by key, and united across ranks."""
+
+    kind: str = ""
+    """The object's class as `module:name`. The core fills it in for a `Branch`'s content."""
+
+
+@dataclass(slots=True, eq=False)
+class Ranked:
+    """A part of the tree that is kept for each rank of a job of `size` ranks."""
+
+    values: dict[int, Any]
+    size: int
+    resize: Resize
+
+    @property
+    def first(self) -> Any:
+        return self.values[min(self.values)]
+
+
+def variant_name(path: str, rank: int | None) -> str:
+    # Spelling escapes every percent sign, so no path can look like this.
+    return path if rank is None else f"{path}%rank{rank}"
+
+
+def nest(values: Mapping[Keys, object] | Iterable[tuple[Keys, object]]) -> Fields:
+    """Arrange values by parameter ID, so that each one's path ends with that ID."""
+    root = Fields()
+    for keys, value in dict(values).items():
+        node = root
+        for key in keys[:-1]:
+            node = node.setdefault(key, Fields())
+        node[keys[-1]] = value
+    return root
+
+
+def dig(tree: Any, keys: Keys, default: Any = None) -> Any:
+    """Look up an ID in a tree that `nest` made."""
+    for key in keys:
+        if not isinstance(tree, dict) or key not in tree:
+            return default
+        tree = tree[key]
+    return tree
+
+
+def materialise(tree: Any, value_of: Callable[[Leaf], object]) -> Any:
+    """Copy a saved tree into built-in containers, with the first rank's values.
+
+    Each leaf becomes `value_of(leaf)`, and each object a dict of its fields.
+    """
+    kind = type(tree)
+    if kind in IMMUTABLE:
+        return tree
+    if kind is Leaf:
+        return value_of(tree)
+    if kind is Ranked:
+        return materialise(tree.first, value_of)
+    if kind is not Fields and kind not in CONTAINERS:
+        return copy(tree) if kind in (bytearray, np.ndarray) else tree
+    children = {key: materialise(child, value_of) for key, child in entries(tree)}
+    return children if kind is Fields else remake(tree, children)
+
+
+@dataclass(eq=False)
+class Record:
+    """All that a checkpoint says, apart from the values of its arrays."""
+
+    tree: Any
+    leaves: dict[str, Leaf]
+    """Every leaf by name, those of all ranks included."""
+    metadata: Any = field(default_factory=dict)
+    foreign: bool = False
+    """True if the file does not keep the contract, so that its names are matched loosely."""
+    identity: str = ""
+    """The manifest's checksum, for a record that was read from one."""
+
+    @property
+    def stored(self) -> list[Leaf]:
+        """The leaves that have data of their own: neither tied to another nor omitted."""
+        leaves = self.leaves.values()
+        return [leaf for leaf in leaves if leaf.tied_to is None and leaf.fingerprint is None]
+
+    def owner(self, leaf: Leaf) -> Leaf:
+        """Give the leaf under which this one's data is stored."""
+        return leaf if leaf.tied_to is None else self.leaves[leaf.tied_to]

@@ -1,0 +1,44 @@
+"""What a restore found, and what it did about it."""
+
+from dataclasses import dataclass, field
+
+from relume._data.errors import listing
+
+
+@dataclass
+class Report:
+    """The outcome of comparing a checkpoint with a target. `str()` gives the readable diff."""
+
+    path: str
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """The path of each `Build`, which a dry run does not call."""
+    kept: list[str] = field(default_factory=list)
+    cast: list[str] = field(default_factory=list)
+    redirected: dict[str, str] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    """The saved paths that `unexpected` let pass."""
+    nbytes: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "fits the target" if self.ok else "does not fit the target:"
+        warnings = [f"warning: {text}" for text in self.warnings]
+        lines = [*self.problems, *warnings, *self._remarks()]
+        return "\n  ".join([f"{self.path} {verdict}", *lines])
+
+    def _remarks(self) -> list[str]:
+        moves = [
+            f"{target or '(root)'} <- {saved or '(root)'}"
+            for target, saved in self.redirected.items()
+        ]
+        groups = {"kept": self.kept, "cast": self.cast, "redirected": moves}
+        groups |= {"skipped": self.skipped, "not checked until built": self.unchecked}
+        return [f"{label}: {listing(paths, 5)}" for label, paths in groups.items() if paths]

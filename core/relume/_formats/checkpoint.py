@@ -1,0 +1,121 @@
+"""Reading a checkpoint with no target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, Self
+
+from relume._data.boxes import Box
+from relume._data.collector import collecting
+from relume._data.errors import CorruptError, NotFoundError, nearest
+from relume._data.paths import join
+from relume._data.record import Leaf, Ranked, Record, materialise
+from relume._data.values import IMMUTABLE, SEQUENCES, entries
+from relume._formats.detect import format_to_read
+from relume._formats.reader import Reader, bind_arrays, read_boxes
+from relume._formats.saved_tree import ABSENT, SavedTree
+from relume._plugins import registry
+from relume._storage.location import Location, PathLike
+
+_DAMAGE_SHOWN = 100
+
+
+class Checkpoint:
+    """A lazy view of a checkpoint, or of the part of one that a `Build` stands for."""
+
+    def __init__(self, path: str, format: str, reader: Reader, tree: Any) -> None:
+        self.path = path
+        self.format = format
+        self.metadata: Any = reader.record.metadata
+        self._reader, self._tree = reader, tree
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path!r}, {self.format}, {len(self.leaves)} leaves>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._reader.close()
+
+    @cached_property
+    def leaves(self) -> dict[str, Leaf]:
+        """Every array by path, without its data. A per-rank one is the first rank's."""
+        return dict(_leaves(self._tree, ""))
+
+    @cached_property
+    def record(self) -> Record:
+        """The whole checkpoint. Its leaves read on demand, and may be put in a state to save."""
+        bind_arrays(self._reader)
+        return self._reader.record
+
+    def read(self, prefix: str = "") -> Any:
+        """Give what is under a prefix, as NumPy arrays, plain values and built-in containers.
+
+        Tied leaves are one array. An omitted leaf stays a `Leaf`.
+        """
+        tree = self._subtree(prefix) if prefix else self._tree
+        record = self._reader.record
+        owners = dict.fromkeys(record.owner(leaf) for _, leaf in _leaves(tree, None))
+        wanted = [(leaf, Box.whole(leaf.shape)) for leaf in owners if not leaf.omitted]
+        arrays = dict(
+            zip((leaf for leaf, _ in wanted), read_boxes(self._reader, wanted), strict=True)
+        )
+        return materialise(tree, lambda leaf: arrays.get(record.owner(leaf), leaf))
+
+    def _subtree(self, prefix: str) -> Any:
+        if (tree := self._index.subtree(prefix)) is ABSENT:
+            hint = nearest(prefix, self._index.entries)
+            raise NotFoundError(f"{self.path} holds nothing under {prefix!r}{hint}")
+        return tree
+
+    @cached_property
+    def _index(self) -> SavedTree:
+        return SavedTree(self._tree)
+
+    def verify(self, leaves: Iterable[Leaf] | None = None) -> bool:
+        """Read all the data, or that of these leaves, and raise `CorruptError` naming all damage.
+
+        The result says whether the format had checksums to compare with.
+        """
+        record = self._reader.record
+        if leaves is None:
+            leaves = record.stored if self._tree is record.tree else self.leaves.values()
+        chosen = dict.fromkeys(map(record.owner, leaves))
+        damage = [
+            *dict.fromkeys(self._reader.verify([leaf for leaf in chosen if not leaf.omitted]))
+        ]
+        if damage:
+            rest = [f"and {len(damage) - _DAMAGE_SHOWN} more"] * (len(damage) > _DAMAGE_SHOWN)
+            raise CorruptError("\n".join(damage[:_DAMAGE_SHOWN] + rest))
+        return self._reader.checksummed
+
+
+def _leaves(node: Any, path: str | None) -> Iterator[tuple[str, Leaf]]:
+    if type(node) is Leaf:
+        yield path or "", node
+    elif type(node) is Ranked:
+        yield from _leaves(node.first, path)
+    elif isinstance(node, dict) or type(node) in SEQUENCES:
+        for key, child in entries(node):
+            if type(child) not in IMMUTABLE:
+                yield from _leaves(child, None if path is None else join(path, key))
+
+
+def open(path: PathLike, *, trust: bool = False) -> Checkpoint:
+    """Open a checkpoint of any format. No code that it names runs, unless `trust` is set."""
+    location = Location(path)
+    spec = format_to_read(location)
+    with collecting(False):
+        reader = registry.implementation(spec).open(location, trust=trust)
+    return Checkpoint(str(location), spec.name, reader, reader.record.tree)
+
+
+def load(path: PathLike, *, trust: bool = False) -> Any:
+    """Read a whole checkpoint as NumPy arrays, plain values and built-in containers."""
+    with collecting(False), open(path, trust=trust) as checkpoint:
+        return checkpoint.read()

@@ -1,0 +1,110 @@
+"""An open checkpoint, as a format gives it to the core."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume._data.boxes import Box
+from relume._data.digests import checksum
+from relume._data.errors import CorruptError
+from relume._data.record import Leaf, Record
+from relume._plugins.roles import Array
+
+Request = tuple[Leaf, Box, NDArray[Any]]
+
+
+class Reader:
+    """Reads the leaves of a record. The core asks only for those in `record.stored`.
+
+    For a record from `decode_manifest`, pass `fetch`, which gives one whole leaf by its `name`;
+    this class verifies it. For one from `foreign_record`, pass nothing. A format that can do
+    better than a leaf at a time overrides `read`.
+    """
+
+    concurrent: bool = False
+    """Whether `read` may be called from two threads at once."""
+
+    def __init__(
+        self,
+        record: Record,
+        fetch: Callable[[Leaf], NDArray[Any]] | None = None,
+        where: object = "the checkpoint",
+    ) -> None:
+        self.record = record
+        self.checksummed = not record.foreign
+        """Whether `verify` would notice a changed bit."""
+        self._fetch, self._where = fetch, where
+        self._last: tuple[Leaf, NDArray[Any]] | None = None
+
+    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        """Raise for any damage that shows without reading the data, before a target changes."""
+
+    def read(self, requests: Sequence[Request]) -> None:
+        """Fill each buffer, which has the leaf's dtype and any strides, with a non-empty box."""
+        for leaf, box, out in requests:
+            if self._fetch:
+                out[...] = self._verified(leaf, self._fetch)[box.slices()]
+            elif leaf.array and len(leaf.array.boxes) == 1:
+                out[...] = leaf.array.get(box)
+            else:
+                out[...] = leaf.read()[box.slices()]
+
+    def verify(self, leaves: Sequence[Leaf]) -> list[str]:
+        """Read these leaves through, and describe each piece of damage."""
+        damage = []
+        for leaf in leaves:
+            try:
+                self.probe([(leaf, Box.whole(leaf.shape))])
+                for box in Box.whole(leaf.shape).split(1 << 24):
+                    self.read([(leaf, box, np.empty(box.shape, leaf.dtype))])
+            except CorruptError as error:
+                damage.append(str(error))
+        return damage
+
+    def close(self) -> None:
+        self._last = None
+
+    def _verified(self, leaf: Leaf, fetch: Callable[[Leaf], NDArray[Any]]) -> NDArray[Any]:
+        if self._last is None or self._last[0] is not leaf:
+            self._last = None
+            values = fetch(leaf)
+            sound = (values.shape, values.dtype) == (leaf.shape, leaf.dtype)
+            if not sound or leaf.checksum not in (None, checksum([values])):
+                raise CorruptError(
+                    f"{self._where} is damaged: the data of {leaf.name} is not what was saved; "
+                    "use another copy"
+                )
+            self._last = leaf, values
+        return self._last[1]
+
+
+class _SavedArray(Array):
+    def __init__(self, reader: Reader, leaf: Leaf, lock: Lock) -> None:
+        super().__init__(leaf.shape, leaf.dtype)
+        self.storage = self._leaf = leaf
+        self._reader, self._lock = reader, lock
+
+    def get(self, box: Box) -> NDArray[Any]:
+        with nullcontext() if self._reader.concurrent else self._lock:
+            return read_boxes(self._reader, [(self._leaf, box)])[0]
+
+
+def read_boxes(reader: Reader, wanted: Iterable[tuple[Leaf, Box]]) -> list[NDArray[Any]]:
+    wanted = list(wanted)
+    # A file that claims sizes it does not have is refused before any memory is taken.
+    reader.probe(wanted)
+    requests = [(leaf, box, np.empty(box.shape, leaf.dtype)) for leaf, box in wanted]
+    reader.read([request for request in requests if request[2].size])
+    return [out for _, _, out in requests]
+
+
+def bind_arrays(reader: Reader) -> None:
+    """Give each leaf an array that reads it on demand."""
+    record, lock = reader.record, Lock()
+    for leaf in record.leaves.values():
+        if leaf.array is None and not leaf.omitted:
+            leaf.array = _SavedArray(reader, record.owner(leaf), lock)

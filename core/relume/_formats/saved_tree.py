@@ -1,0 +1,97 @@
+"""A saved tree as one rank sees it, with a look-up by path."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from relume._data.errors import ContractError, listing
+from relume._data.paths import is_under, join, loosen
+from relume._data.record import Fields, Ranked
+from relume._data.values import MAPPINGS, SEQUENCES, entries, is_plain, remake
+
+ABSENT: Any = object()
+
+
+class Entry(Struct):
+    path: str
+    value: Any
+    resized: Ranked | None
+    """Set under a per-rank value that has no part for this rank. It then holds the first's."""
+
+
+class SavedTree:
+    def __init__(self, tree: Any, rank: int = 0, size: int | None = None) -> None:
+        self._rank, self._size = rank, size
+        self.entries: dict[str, Entry] = {}
+        self.terminals: dict[str, Entry] = {}
+        """The leaves and plain values. A list of plain values counts as one."""
+        self._by_loose_path: dict[str, list[Entry]] = {}
+        self.root = self._index(tree, "", None)
+
+    def _index(self, node: Any, path: str, resized: Ranked | None) -> Any:
+        while (kind := type(node)) is Ranked:
+            if node.size == self._size and self._rank in node.values:
+                node = node.values[self._rank]
+            else:
+                resized = node if resized is None or node.resize == "never" else resized
+                node = node.first
+        if kind is Fields or kind in MAPPINGS or (kind in SEQUENCES and not is_plain(node)):
+            children = {
+                key: self._index(child, join(path, key), resized) for key, child in entries(node)
+            }
+            node = remake(node, children)
+            self.entries[path] = Entry(path, node, resized)
+        else:
+            self.entries[path] = self.terminals[path] = Entry(path, node, resized)
+        return node
+
+    def child(self, parent: Entry, key: object, value: Any) -> Entry:
+        path = join(parent.path, key)
+        return self.entries.get(path) or Entry(path, value, parent.resized)
+
+    def open_list(self, entry: Entry) -> None:
+        """Have the items of a list of plain values count one by one."""
+        if type(entry.value) in SEQUENCES and entry.path in self.terminals:
+            del self.terminals[entry.path]
+            for index, item in enumerate(entry.value):
+                self._index(item, join(entry.path, index), entry.resized)
+            self._by_loose_path = {}
+
+    def find_loosely(self, path: str, tail: str = "") -> Entry | None:
+        """Find a path whichever way its boundaries are spelt. `tail` settles a tie."""
+        keys = path.split("/")
+        for depth in range(len(keys)):
+            if holder := self.terminals.get("/".join(keys[:depth])):
+                self.open_list(holder)
+        if not self._by_loose_path:
+            for entry in self.entries.values():
+                self._by_loose_path.setdefault(loosen(entry.path), []).append(entry)
+        found = self._by_loose_path.get(loosen(path), [])
+        exact = [entry for entry in found if entry.path.endswith(tail)]
+        if len(found) > 1 and len(exact) != 1:
+            raise ContractError(f"{path!r} is ambiguous: it names {listing(e.path for e in found)}")
+        return next(iter(exact or found), None)
+
+    def subtree(self, prefix: str) -> Any:
+        """Give what is under a prefix, which may end inside dotted keys, or else ABSENT."""
+        if entry := self.entries.get(prefix):
+            return entry.value
+        found = _under(self.root, loosen(prefix))
+        if len(found) > 1:
+            raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
+        return found[0] if found else ABSENT
+
+
+def _under(node: Any, prefix: str) -> list[Any]:
+    if not prefix:
+        return [node]
+    if not isinstance(node, dict) and type(node) not in SEQUENCES:
+        return []
+    found, dotted = [], Fields()
+    for key, child in entries(node):
+        name = loosen(join("", key))
+        if name and is_under(prefix, name):
+            found += _under(child, prefix[len(name) + 1 :])
+        elif type(key) is str and is_under(name, prefix):
+            dotted[key.split(".", prefix.count("/") + 1)[-1]] = child
+    return [*found, dotted] if dotted else found

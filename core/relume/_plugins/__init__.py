@@ -1,0 +1,1 @@
+"""What a plugin offers, how it is found, and the events that it hears."""

@@ -1,0 +1,84 @@
+"""How a plugin declares its roles without importing its framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+from relume._data.errors import UnsupportedError
+from relume._storage.location import Location
+
+API_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Spec:
+    name: str
+    factory: str | Callable[[], Any]
+    """A class that implements the role, or its `module:name`, which is imported on first use."""
+    capabilities: frozenset[str] = frozenset()
+    requires: tuple[str, ...] = ()
+    """The top-level modules that the role needs."""
+    extra: str = ""
+    """What to install to get them, such as `relume[torch]`."""
+    kit: str | Callable[[], Any] | None = None
+    """What the conformance suite tests the role with, named as `factory` is."""
+
+    @property
+    def available(self) -> bool:
+        try:
+            return all(find_spec(module) for module in self.requires)
+        except (ImportError, ValueError):
+            return False
+
+    def load(self) -> Any:
+        if not self.available:
+            needs = " and ".join(self.requires)
+            raise UnsupportedError(f"{self.name!r} needs {needs}; install {self.extra or needs}")
+        try:
+            return (resolve_name(self.factory) if isinstance(self.factory, str) else self.factory)()
+        except Exception as error:
+            raise UnsupportedError(f"{self.name!r} failed to load: {error!r}") from error
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FrameworkSpec(Spec):
+    """Declares a `Framework`. It is consulted only once all that it `requires` is imported.
+
+    Its capabilities are among `trainable`, `ties`, `sharding`, `abstract`, `donate` and `random`.
+    """
+
+    modules: tuple[str, ...]
+    """The top-level modules whose types it claims. `builtins` has it asked last, about anything."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FormatSpec(Spec):
+    """Declares a `Format`.
+
+    Its capabilities are among: `write`; `overwrite`, atomically; `contract`, for one that stores
+    the manifest; `checksums`; `sharded`, to write from many ranks; and `remote`, for URLs.
+    """
+
+    recognise: Callable[[Location], int]
+    """How sure it is, by content, that a path is in this format. The highest above 0 wins."""
+    suffixes: tuple[str, ...] = ()
+    """The suffixes that choose it in a save with no `format`."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GroupSpec(Spec):
+    """Declares an `Engine`. It is consulted only once all that it `requires` is imported."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The roles of one plugin. `api` is the plugin interface version it was written for."""
+
+    api: int
+    frameworks: tuple[FrameworkSpec, ...] = ()
+    formats: tuple[FormatSpec, ...] = ()
+    groups: tuple[GroupSpec, ...] = ()
+    error: str | None = None
+    """Why the plugin cannot be used. The core sets it."""

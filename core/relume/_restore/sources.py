@@ -1,0 +1,73 @@
+"""The `sources` option: which saved path each target path is read from."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from relume._data.errors import ContractError
+from relume._data.paths import Patterns, compile_pattern, is_under, loosen
+from relume._formats.saved_tree import Entry, SavedTree
+from relume._live.walk import Node
+
+SourcesOption = Mapping[str, str] | Callable[[str, Collection[str]], str | None] | None
+
+
+class Sources:
+    def __init__(self, option: SourcesOption, saved: SavedTree, *, foreign: bool) -> None:
+        self._saved, self._foreign = saved, foreign
+        self._function = option if callable(option) else None
+        self._prefixes = dict(option) if isinstance(option, Mapping) else {}
+        if option is not None and not callable(option) and not isinstance(option, Mapping):
+            raise TypeError("sources must be {target prefix: saved prefix}, or a function")
+        if len({loosen(prefix) for prefix in self._prefixes}) < len(self._prefixes):
+            raise ContractError(f"sources is ambiguous: two of {[*self._prefixes]} are one prefix")
+        if any("*" in prefix for pair in self._prefixes.items() for prefix in pair):
+            raise ContractError("sources takes prefixes, not globs; pass a function to do more")
+        self.patterns = Patterns("sources", self._prefixes)
+        self._expressions = {prefix: compile_pattern(prefix) for prefix in self._prefixes}
+        self._answers: dict[str, str | None] = {}
+        self.in_use: set[str] = set()
+        """The saved prefixes in which nothing may be left over."""
+        self.redirected: dict[str, str] = {}
+
+    @property
+    def opaque(self) -> bool:
+        """Whether it is unknown which saved paths a target that is yet to be built will take."""
+        return self._function is not None
+
+    def wanted(self, path: str, *, ask: bool = True) -> tuple[str, str] | None:
+        """Give a redirected path's saved path, and the tail that the two share."""
+        if self._function:
+            if ask and path not in self._answers:
+                self._answers[path] = self._function(path, self._saved.terminals.keys())
+            if (source := self._answers.get(path)) is None or source == path:
+                return None
+            self.redirected[path] = source
+            self.in_use.add(source.partition("/")[0])
+            return source, source
+        if not self._prefixes or (prefix := self.patterns.match(path)) is None:
+            return None
+        matched = self._expressions[prefix].match(path)
+        tail = path[matched.end() + 1 :] if matched and matched.end() else path
+        source = self.redirected[prefix] = self._prefixes[prefix].strip("/")
+        self.in_use.add(source)
+        return "/".join(filter(None, (source, tail))), tail
+
+    def find(self, path: str, *, ask: bool = True) -> tuple[str, Entry | None]:
+        """Give the saved path for a target path, and its entry if it has one."""
+        if wanted := self.wanted(path, ask=ask):
+            return wanted[0], self._saved.find_loosely(*wanted)
+        return path, self.find_saved(path)
+
+    def find_saved(self, path: str) -> Entry | None:
+        entry = self._saved.entries.get(path)
+        return self._saved.find_loosely(path) if entry is None and self._foreign else entry
+
+    def reach_into(self, node: Node) -> bool:
+        """Say whether a part of this node has a source of its own."""
+        if self._function:
+            return any(self.wanted(part.path) for part in node.walk() if part.children is None)
+        return bool(self.below(node.path))
+
+    def below(self, path: str) -> list[str]:
+        """Give the saved prefixes of the target prefixes that are inside this path."""
+        inside = [p for p in self._prefixes if is_under(p, path) and loosen(p) != loosen(path)]
+        return [self._prefixes[prefix] for prefix in inside]

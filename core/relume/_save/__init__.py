@@ -1,0 +1,1 @@
+"""A save: capture the state, unite the ranks, assign writers, stage, write."""

@@ -1,0 +1,108 @@
+"""Saving: describe the state, agree on it across ranks, and hand it to a format."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from relume._data.collector import collecting
+from relume._data.errors import ExistsError, UnsupportedError
+from relume._data.values import is_plain
+from relume._formats.detect import format_to_write, recognise, require
+from relume._live.walk import Walk
+from relume._plugins import registry
+from relume._plugins.specs import FormatSpec
+from relume._ranks.team import Team
+from relume._save.capture import Snapshot, capture
+from relume._save.unite import merge
+from relume._storage.location import Location, PathLike
+
+
+def save(
+    path: PathLike,
+    state: object,
+    *,
+    format: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    trainable: Iterable[str] | None = None,
+    omit: Iterable[str] = (),
+    group: object = None,
+    timeout: float = 600,
+) -> None:
+    """Write a checkpoint, durably and atomically. Nothing in the run changes.
+
+    Args:
+        path: A local path or an fsspec URL.
+        state: Any tree, usually a dict of items.
+        format: The default is `relume`, unless the path has another format's suffix.
+        metadata: Plain values to keep beside the state.
+        overwrite: Replace the checkpoint that is there, in one atomic step.
+        trainable: Patterns that say which leaves train, for trees that do not know.
+        omit: Patterns under which frozen parameters are stored as a fingerprint only.
+        group: None for the job's own processes, False to act alone, or a process group.
+        timeout: Seconds to wait for the other ranks at each step.
+    """
+    team, began = Team(group, timeout, "save"), time.perf_counter()
+    with team.failing_together():
+        location = Location(path)
+    registry.emit("save_started", path=str(location), rank=team.rank)
+    try:
+        with team.failing_together(), collecting(False):
+            if not isinstance(state, Snapshot):
+                state = capture(state, trainable=trainable, omit=omit)
+            nbytes = _write(location, state, format, metadata, overwrite, team)
+            del state  # Once it is freed, the collector has nothing to catch up on.
+    except BaseException as error:
+        registry.emit("save_failed", path=str(location), rank=team.rank, error=error)
+        raise
+    seconds = time.perf_counter() - began
+    registry.log.info("saved %s: %.1f MB in %.2f s", location, nbytes / 1e6, seconds)
+    registry.emit(
+        "save_committed", path=str(location), rank=team.rank, nbytes=nbytes, seconds=seconds
+    )
+
+
+def _write(
+    location: Location,
+    snapshot: Snapshot,
+    format: str | None,
+    metadata: Mapping[str, Any] | None,
+    overwrite: bool,
+    team: Team,
+) -> int:
+    spec = format_to_write(location, format)
+    if team.size > 1:
+        remedy = "save in the default format and convert, or pass group=False on one rank"
+        require(spec, "sharded", "be written by several ranks", remedy)
+    if any(leaf.omitted for leaf in snapshot.record.leaves.values()):
+        require(spec, "contract", "omit leaves", "use the default format")
+    if not is_plain(Walk(lenient=True).root(metadata := dict(metadata or {})).value):
+        raise UnsupportedError("metadata may hold only plain values; put the rest in the state")
+    if team.rank == 0:
+        _check_vacant(location, spec, overwrite)
+    where = str(location) if location.fs else os.path.realpath(location.path)
+    record = merge(snapshot, team, f"saving to {where!a}")
+    record.metadata = deepcopy(metadata)
+    registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
+    team.exchange("committed")
+    return sum(leaf.nbytes for leaf in record.stored)
+
+
+def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
+    """Refuse early. The format's atomic commit has the last word, and judges its own debris."""
+    found = None
+    with suppress(OSError):
+        found = recognise(location)
+    if location.size() is not None:
+        if not overwrite:
+            remedy = (
+                "pass overwrite=True to replace it" if found is spec else "save to another path"
+            )
+            raise ExistsError(f"{location} already exists; {remedy}")
+    elif found and found is not spec:
+        raise ExistsError(f"{location} holds a checkpoint in {found.name!r} format; save elsewhere")
+    if overwrite and "overwrite" not in spec.capabilities and location.exists():
+        require(spec, "overwrite", f"overwrite {location} atomically", "save to a new path")
