@@ -11,7 +11,7 @@ import numpy as np
 from states import Arrays
 
 import relume
-from relume_safetensors._buffers import window_buffer
+from relume_safetensors._formats.relume.buffers import window_buffer
 
 
 @dataclass

@@ -15,8 +15,8 @@ from timing import emptied
 import relume
 from relume._ranks.team import _Message
 from relume.plugin import Array, Box, capture
-from relume_safetensors._names import data_name
-from relume_safetensors._writer import write_data
+from relume_safetensors._formats.relume.names import data_name
+from relume_safetensors._formats.relume.writer import write_data
 
 LEAVES, ROWS, COLUMNS = 1_000, 2, 4
 

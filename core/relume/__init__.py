@@ -1,25 +1,31 @@
 """Save a training run and bring it back exactly. Backend authors start at `relume.plugin`."""
 
-from relume._data.errors import (
+from relume._api import (
+    RNG,
+    Build,
+    Checkpoint,
     ContractError,
     CorruptError,
     Error,
     ExistsError,
+    Group,
     GroupError,
+    Leaf,
     NotFoundError,
+    PerRank,
+    Report,
     UnsupportedError,
     UntrustedError,
     VersionError,
+    backends,
+    check,
+    load,
+    open,
+    remove,
+    restore,
+    save,
 )
-from relume._data.items import RNG, Build, PerRank
-from relume._data.record import Leaf
-from relume._data.report import Report
-from relume._formats.checkpoint import Checkpoint, load, open
-from relume._plugins.registry import backends
-from relume._plugins.roles import Group
-from relume._restore.restore import check, restore
-from relume._run import Run
-from relume._save.save import save
+from relume._run.run import Run
 
 __all__ = [
     "RNG",
@@ -43,6 +49,7 @@ __all__ = [
     "check",
     "load",
     "open",
+    "remove",
     "restore",
     "save",
 ]

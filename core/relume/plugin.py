@@ -1,20 +1,27 @@
 """What backends, tools and trainers build on. The built-in ones use nothing else of the core."""
 
+from relume._contracts.reconstruction import Stage
+from relume._contracts.version import API_VERSION
 from relume._data.boxes import Box, tiles
+from relume._data.casts import cast
+from relume._data.leaf import Array, Leaf
 from relume._data.paths import Keys, spell
-from relume._data.record import Fields, Leaf, Ranked, Record, dig, materialise, nest
+from relume._data.record import Fields, Ranked, Record, dig, materialise, nest
+from relume._formats.format import Format, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
 from relume._plugins.registry import register
-from relume._plugins.roles import Array, Branch, Engine, Format, Framework, Group, Scope, Stage
-from relume._plugins.specs import API_VERSION, Backend, FormatSpec, FrameworkSpec, GroupSpec
+from relume._plugins.roles import Branch, Engine, Framework, Group, Scope
+from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec
 from relume._ranks.mailbox import Mailbox
 from relume._ranks.team import Team
 from relume._restore.restore import build_fresh
-from relume._save.capture import Snapshot, capture, foreign_record
+from relume._save.capture import capture, foreign_record
+from relume._save.snapshot import Snapshot
 from relume._storage.location import Location
+from relume._storage.threads import run_in_threads
 
 __all__ = [
     "API_VERSION",
@@ -32,6 +39,7 @@ __all__ = [
     "GroupSpec",
     "Keys",
     "Leaf",
+    "LifeCycle",
     "Location",
     "Mailbox",
     "Ranked",
@@ -44,6 +52,7 @@ __all__ = [
     "Team",
     "build_fresh",
     "capture",
+    "cast",
     "decode_manifest",
     "describe",
     "dig",
@@ -53,6 +62,7 @@ __all__ = [
     "materialise",
     "nest",
     "register",
+    "run_in_threads",
     "spell",
     "tiles",
 ]

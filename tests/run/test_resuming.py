@@ -10,7 +10,7 @@ import pytest
 
 import relume
 from exact_trees import files_in
-from relume_safetensors._disk import DiskSource
+from relume_safetensors._formats.relume.disk import DiskSource
 from run_support import DAMAGE, fill, leave_debris, make_future, resumed, state_of
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -16,7 +16,7 @@ import s3fs
 import relume
 import s3_server
 from relume.plugin import Location
-from relume_safetensors._remote import part_size
+from relume_safetensors._formats.relume.remote import part_size
 
 MIB = 1 << 20
 _folders = itertools.count()

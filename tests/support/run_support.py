@@ -11,7 +11,7 @@ import numpy as np
 import relume
 from exact_trees import data_files, flip_bit
 from relume.plugin import hookimpl, register
-from relume_safetensors._disk import DiskSink
+from relume_safetensors._formats.relume.disk import DiskSink
 
 
 def state_of(value):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from operator import add, sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +34,8 @@ class Box(NamedTuple):
 
     def intersect(self, other: "Box") -> "Box | None":
         offset = tuple(map(max, self.offset, other.offset))
-        axes = zip(offset, *self, *other, strict=True)
-        shape = tuple(min(a + m, b + n) - start for start, a, m, b, n in axes)
+        stop = map(min, map(add, self.offset, self.shape), map(add, other.offset, other.shape))
+        shape = tuple(map(sub, stop, offset))
         return Box(offset, shape) if all(size > 0 for size in shape) else None
 
     def span(self, start: int, stop: int) -> Iterator["Box"]:

@@ -16,8 +16,15 @@ def collecting(enabled: bool) -> Iterator[bool]:
     if threading.current_thread() is not threading.main_thread():
         yield before
         return
-    (gc.enable if enabled else gc.disable)()
+    _set(enabled)
     try:
         yield before
     finally:
-        (gc.enable if before else gc.disable)()
+        _set(before)
+
+
+def _set(enabled: bool) -> None:
+    if enabled:
+        gc.enable()
+    else:
+        gc.disable()

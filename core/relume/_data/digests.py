@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from relume._data.boxes import Box, scramble
-from relume._plugins.roles import Array
+from relume._data.leaf import Array
 
 _ELEMENTS_AT_ONCE = 1 << 20
 

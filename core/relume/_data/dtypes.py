@@ -8,9 +8,9 @@ import numpy as np
 from relume._data.errors import UnsupportedError
 
 _STANDARD = [dtype for dtype in map(np.dtype, np.sctypeDict.values()) if dtype.kind in "biufc"]
-_BY_NAME = {dtype.name: np.dtype(dtype.name) for dtype in _STANDARD} | {
-    swapped.str: swapped for dtype in _STANDARD if not (swapped := dtype.newbyteorder()).isnative
-}
+_SWAPPED = [dtype.newbyteorder() for dtype in _STANDARD if dtype.itemsize > 1]
+_BY_NAME = {dtype.name: np.dtype(dtype.name) for dtype in _STANDARD}
+_BY_NAME |= {dtype.str: dtype for dtype in _SWAPPED}
 
 
 @lru_cache(256)

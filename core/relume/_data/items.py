@@ -1,20 +1,9 @@
 """The markers that a user puts in a state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Build:
-    """A part of a target that is made during the restore, as `f(state, saved)`, and then loaded.
-
-    `state` is the target as restored so far. `saved` is a lazy `Checkpoint` of this part alone.
-    """
-
-    f: Callable[[Any, Any], object]
 
 
 class RNG:

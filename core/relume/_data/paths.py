@@ -46,20 +46,23 @@ def loosen(path: str) -> str:
 
 
 def is_under(path: str, prefix: str) -> bool:
+    """Say whether a path is the prefix or is inside it, however either is spelt."""
     return not prefix or f"{loosen(path)}/".startswith(f"{loosen(prefix)}/")
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Compile a glob to an expression that matches the start of each path it covers."""
-    expression, boundary = "", ""
-    for segment in re.split(_BOUNDARY, pattern.strip("/")) if pattern.strip("/") else ():
+    pattern = pattern.strip("/")
+    expression, has_name = "", False
+    for segment in re.split(_BOUNDARY, pattern):
         if segment == "**":
-            expression += f"(?:{_BOUNDARY}.*?)??" if boundary else f"(?:.*?{_BOUNDARY})??"
-        else:
-            text = re.escape(segment).replace(r"\*\*", ".*").replace(r"\*", "[^/.]*")
-            expression += f'{boundary}"?{text}"?'
-            boundary = _BOUNDARY
-    return re.compile(expression + f"(?={_BOUNDARY}|$)" if boundary else "")
+            expression += f"(?:{_BOUNDARY}.*?)??" if has_name else f"(?:.*?{_BOUNDARY})??"
+            continue
+        name = re.escape(segment).replace(r"\*\*", ".*").replace(r"\*", "[^/.]*")
+        expression += f'{_BOUNDARY}"?{name}"?' if has_name else f'"?{name}"?'
+        has_name = True
+    covers_all = not pattern or not has_name
+    return re.compile("" if covers_all else f"{expression}(?={_BOUNDARY}|$)")
 
 
 class Patterns:
@@ -71,6 +74,7 @@ class Patterns:
         texts.sort(key=lambda text: -len(text.replace("*", "")))
         self._compiled = {text: compile_pattern(text) for text in texts}
         self._matched: dict[str, set[str]] = {text: set() for text in texts}
+        """The prefixes that each pattern has named. A glob may name many, so they count as one."""
 
     def __bool__(self) -> bool:
         return bool(self._compiled)
@@ -91,8 +95,7 @@ class Patterns:
         """Name each faulty pattern, given all ranks' `used` and the subtrees still to be built."""
         used, unseen, problems = set(used), list(unseen), []
         for text, found in self._matched.items():
-            stem = text.partition("*")[0]
-            stem = stem if stem == text else loosen(stem + "*").rpartition("/")[0]
+            stem = _fixed_prefix(text)
             if len(found) > 1:
                 names = " and ".join(sorted(found))
                 problems.append(f"{text!r} in {self.option}= is ambiguous: it names {names}")
@@ -101,3 +104,10 @@ class Patterns:
             ):
                 problems.append(f"{text!r} in {self.option}= matches nothing; correct or remove it")
         return problems
+
+
+def _fixed_prefix(pattern: str) -> str:
+    """Give the whole segments that come before a pattern's first `*`."""
+    if "*" not in pattern:
+        return pattern
+    return loosen(pattern[: pattern.index("*") + 1]).rpartition("/")[0]

@@ -2,68 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from relume._data.boxes import Box, Shape
+from relume._data.leaf import Leaf
 from relume._data.paths import Keys
 from relume._data.values import CONTAINERS, IMMUTABLE, entries, remake
-from relume._plugins.roles import Array, Resize, Role
 
-
-@dataclass(slots=True, eq=False, repr=False)
-class Leaf:
-    """One saved array, described without its data."""
-
-    keys: Keys
-    path: str
-    name: str
-    """Unique in a record: the path, with a suffix for the values of later ranks."""
-    shape: Shape
-    dtype: np.dtype[Any]
-    role: Role = "value"
-    trainable: bool | None = None
-    framework: str = "numpy"
-    variant: str = ""
-    tied_to: str | None = None
-    """The name of the leaf that stores this one's data."""
-    fingerprint: str | None = None
-    """Set if the leaf was omitted."""
-    shards: int = 1
-    checksum: str | None = None
-    array: Array | None = None
-    """Where the values can be had."""
-    boxes: Sequence[Box] = ()
-    """In a save, the parts that this rank writes."""
-
-    def __repr__(self) -> str:
-        return f"Leaf({self.path!r}, {self.dtype}{list(self.shape)}{', omitted' * self.omitted})"
-
-    @property
-    def omitted(self) -> bool:
-        return self.fingerprint is not None
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    def read(self) -> NDArray[Any]:
-        """Give all the values. The result may be a view of live memory: do not change it."""
-        if self.array is None:
-            raise ValueError(f"{self!r} has no data")
-        if len(self.array.boxes) == 1 and self.nbytes:
-            return self.array.get(self.array.boxes[0])
-        whole = np.empty(self.shape, self.dtype)
-        for box in self.array.boxes:
-            if box.size:
-                whole[box.slices()] = self.array.get(box)
-        return whole
+Resize = Literal["first", "ask", "never"]
+"""With another number of ranks: take the first rank's value, ask the user, or always refuse."""
 
 
 class Fields(dict[Any, Any]):

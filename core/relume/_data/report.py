@@ -35,6 +35,7 @@ class Report:
         return "\n  ".join([f"{self.path} {verdict}", *lines])
 
     def _remarks(self) -> list[str]:
+        """Give a line for each way in which the restore differs from a plain one."""
         moves = [
             f"{target or '(root)'} <- {saved or '(root)'}"
             for target, saved in self.redirected.items()

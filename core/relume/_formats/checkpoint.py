@@ -9,8 +9,9 @@ from typing import Any, Self
 from relume._data.boxes import Box
 from relume._data.collector import collecting
 from relume._data.errors import CorruptError, NotFoundError, nearest
+from relume._data.leaf import Leaf
 from relume._data.paths import join
-from relume._data.record import Leaf, Ranked, Record, materialise
+from relume._data.record import Ranked, Record, materialise
 from relume._data.values import IMMUTABLE, SEQUENCES, entries
 from relume._formats.detect import format_to_read
 from relume._formats.reader import Reader, bind_arrays, read_boxes
@@ -85,17 +86,18 @@ class Checkpoint:
         record = self._reader.record
         if leaves is None:
             leaves = record.stored if self._tree is record.tree else self.leaves.values()
-        chosen = dict.fromkeys(map(record.owner, leaves))
-        damage = [
-            *dict.fromkeys(self._reader.verify([leaf for leaf in chosen if not leaf.omitted]))
-        ]
-        if damage:
-            rest = [f"and {len(damage) - _DAMAGE_SHOWN} more"] * (len(damage) > _DAMAGE_SHOWN)
-            raise CorruptError("\n".join(damage[:_DAMAGE_SHOWN] + rest))
+        owners = dict.fromkeys(map(record.owner, leaves))
+        found = self._reader.verify([leaf for leaf in owners if not leaf.omitted])
+        if damage := list(dict.fromkeys(found)):
+            lines = damage[:_DAMAGE_SHOWN]
+            if len(damage) > _DAMAGE_SHOWN:
+                lines.append(f"and {len(damage) - _DAMAGE_SHOWN} more")
+            raise CorruptError("\n".join(lines))
         return self._reader.checksummed
 
 
 def _leaves(node: Any, path: str | None) -> Iterator[tuple[str, Leaf]]:
+    """Give each leaf and its path. A caller that needs no paths passes None, which is faster."""
     if type(node) is Leaf:
         yield path or "", node
     elif type(node) is Ranked:

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from relume._data.dtypes import dtype_named, name_of
+from relume._data.leaf import Leaf, Role
 from relume._data.paths import Keys, join
-from relume._data.record import Fields, Leaf, Ranked, variant_name
+from relume._data.record import Fields, Ranked, Resize, variant_name
 from relume._data.values import IMMUTABLE, MAX_DEPTH, MAX_LEAVES
-from relume._plugins.roles import Resize, Role
 
 Json = Any
 
@@ -26,6 +26,8 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict
 
 
 class LeafJson(msgspec.Struct, omit_defaults=True, gc=False):
+    """A leaf in a manifest. Its place in the tree gives its path."""
+
     dtype: str
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     role: Role = "value"
@@ -42,31 +44,49 @@ def _text(data: Any) -> str:
     return b64encode(data).decode()
 
 
-def encode(node: Any, amend: Callable[[Any, Json], Json] | None = None) -> Json:
-    """Give a tree's JSON form. `amend` may change the form of each container and leaf."""
+def leaf_json(leaf: Leaf) -> LeafJson:
+    return LeafJson(
+        dtype=name_of(leaf.dtype) or "",
+        shape=leaf.shape,
+        role=leaf.role,
+        trainable=leaf.trainable,
+        framework=leaf.framework,
+        variant=leaf.variant,
+        tied_to=leaf.tied_to,
+        fingerprint=leaf.fingerprint,
+        shards=leaf.shards,
+        checksum=leaf.checksum,
+    )
+
+
+def encode(node: Any, encode_leaf: Callable[[Leaf], Json] = leaf_json) -> Json:
+    """Give a tree's JSON form."""
     kind = type(node)
     if kind in IMMUTABLE:
         return _encode_value(node)
     if kind is Leaf:
-        form: Json = LeafJson(
-            name_of(node.dtype) or "", node.shape, node.role, node.trainable, node.framework,
-            node.variant, node.tied_to, node.fingerprint, node.shards, node.checksum,
-        )  # fmt: skip
-    elif kind is Ranked:
-        values = [[rank, encode(value, amend)] for rank, value in node.values.items()]
-        form = ["ranked", values, node.size, node.resize]
-    elif isinstance(node, dict):
-        form = [kind.__name__, [[encode(k), encode(v, amend)] for k, v in node.items()]]
-        if kind is Fields:
-            form.append(node.kind)  # type: ignore[attr-defined]
-        elif isinstance(node, defaultdict):
-            form += [name for name, made in _FACTORIES.items() if made is node.default_factory]
+        return encode_leaf(node)
+    if kind is Ranked:
+        values = [[rank, encode(value, encode_leaf)] for rank, value in node.values.items()]
+        return ["ranked", values, node.size, node.resize]
+    if isinstance(node, dict):
+        body = [[encode(key), encode(child, encode_leaf)] for key, child in node.items()]
     elif isinstance(node, list | tuple | deque):
-        form = [kind.__name__, [encode(child, amend) for child in node]]
-        form += [node.maxlen] if isinstance(node, deque) else []
+        body = [encode(child, encode_leaf) for child in node]
     else:
         return _encode_value(node)
-    return amend(node, form) if amend else form
+    return [kind.__name__, body, *container_extras(node)]
+
+
+def container_extras(container: object) -> list[Json]:
+    """Give what follows the items in a container's form."""
+    if type(container) is Fields:
+        return [container.kind]
+    if isinstance(container, defaultdict):
+        return [name for name, made in _FACTORIES.items() if made is container.default_factory]
+    if isinstance(container, deque):
+        return [container.maxlen]
+    return []
 
 
 def _encode_value(value: Any) -> Json:
@@ -110,6 +130,7 @@ class Decoder:
         self._depth = 0
         self._in_ranked = False
         self._rank: int | None = None
+        """Whose leaves these are, under a per-rank value. The first rank's have plain names."""
 
     def decode(self, form: Json) -> Any:
         tree = self._node(form, (), "")
@@ -124,6 +145,8 @@ class Decoder:
     def _node(self, form: Json, keys: Keys, path: str) -> Any:
         if type(form) is dict:
             return self._leaf(msgspec.convert(form, LeafJson), keys, path)
+        if type(form) is LeafJson:
+            return self._leaf(form, keys, path)
         if type(form) is not list:
             return form
         self._depth += 1
@@ -150,7 +173,7 @@ class Decoder:
         if tag in _COLLECTIONS or tag == "deque":
             items = [
                 self._node(child, (*keys, i), join(path, i))
-                if type(child) in (list, dict)
+                if type(child) in (list, dict, LeafJson)
                 else child
                 for i, child in enumerate(body)
             ]
@@ -158,8 +181,9 @@ class Decoder:
                 _hashable(tuple(items))
             return deque(items, *extra) if tag == "deque" else _COLLECTIONS[tag](items)
         if tag == "ranked":
-            return self._ranked(dict(body), *msgspec.convert(extra, tuple[int, Resize]), keys, path)
-        return _decode_value(tag, [self._node(part, keys, path) for part in form[1:2]] + extra)
+            size, resize = msgspec.convert(extra, tuple[int, Resize])
+            return self._ranked(dict(body), size, resize, keys, path)
+        return _decode_value(tag, [self._node(body, keys, path), *extra])
 
     def _ranked(self, forms: Json, size: int, resize: Resize, keys: Keys, path: str) -> Ranked:
         first, outermost = min(msgspec.convert(list(forms), list[int])), not self._in_ranked
@@ -179,10 +203,20 @@ class Decoder:
         if len(form.shape) > 32 or prod(filter(None, form.shape)) >= 2**58:
             raise ValueError(f"{path} has an impossible shape")
         leaf = self.leaves[name] = Leaf(
-            keys, path, name, form.shape, dtype_named(form.dtype), form.role, form.trainable,
-            form.framework, form.variant, form.tied_to, form.fingerprint, form.shards,
-            form.checksum,
-        )  # fmt: skip
+            keys=keys,
+            path=path,
+            name=name,
+            shape=form.shape,
+            dtype=dtype_named(form.dtype),
+            role=form.role,
+            trainable=form.trainable,
+            framework=form.framework,
+            variant=form.variant,
+            tied_to=form.tied_to,
+            fingerprint=form.fingerprint,
+            shards=form.shards,
+            checksum=form.checksum,
+        )
         if leaf.tied_to is not None:
             self._tied.append((leaf, self._rank))
         return leaf

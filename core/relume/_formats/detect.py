@@ -17,6 +17,7 @@ _FOLDER_ENTRIES_TRIED = 200
 
 
 def recognise(location: Location) -> FormatSpec | None:
+    """Give the format that is surest of a path. One that fails to look does not stop the rest."""
     best, surest, failure = None, 0, None
     for spec in registry.formats():
         try:
@@ -31,7 +32,8 @@ def recognise(location: Location) -> FormatSpec | None:
             best, surest = spec, sureness
     if failure and not best:
         raise failure
-    return best and registry.format_named(best.name)
+    # Asking by name refuses a name that two plugins offer.
+    return registry.format_named(best.name) if best else None
 
 
 def format_to_read(location: Location) -> FormatSpec:

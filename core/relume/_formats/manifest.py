@@ -6,28 +6,45 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
+from relume._contracts.version import require_readable, version_to_write
 from relume._data.boxes import Box
 from relume._data.digests import checksum, checksum_of
-from relume._data.errors import CorruptError, VersionError
+from relume._data.errors import CorruptError
 from relume._data.record import Record
 from relume._formats.codec import Decoder, encode
 
-VERSION = 1
+_MALFORMED = (
+    LookupError,
+    OverflowError,
+    RecursionError,
+    SyntaxError,
+    SystemError,
+    TypeError,
+    ValueError,
+    msgspec.MsgspecError,
+    struct.error,
+)
+"""What the decoders raise for text that is not a manifest."""
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every version of a manifest has."""
+
     version: int | float | str
 
 
 class _Body(msgspec.Struct):
+    """The other fields of version 1."""
+
     checksum: str
     metadata: Any
     tree: Any
     storage: msgspec.Raw
 
 
-def _seal(body: bytes | memoryview) -> bytes:
-    return f'{{"version": {VERSION}, "checksum": "{xxh3_64_hexdigest(body)}", '.encode()
+def _seal(version: int, body: bytes | memoryview) -> bytes:
+    """Give the text that precedes a body. Its length depends on the version alone."""
+    return f'{{"version": {version}, "checksum": "{xxh3_64_hexdigest(body)}", '.encode()
 
 
 def encode_manifest(record: Record, storage: object = None, *, checksums: bool = True) -> bytes:
@@ -45,31 +62,23 @@ def encode_manifest(record: Record, storage: object = None, *, checksums: bool =
                 leaf.checksum = checksum([leaf.read()])
     parts = {"metadata": encode(record.metadata), "tree": encode(record.tree), "storage": storage}
     # With no line ending, a manifest survives tools that convert them, such as git on Windows.
-    body = msgspec.json.encode(parts)[1:]
-    return _seal(body) + body
+    body = msgspec.json.encode(parts).removeprefix(b"{")
+    return _seal(version_to_write(record), body) + body
 
 
 def decode_manifest(data: bytes, where: object, storage: Any = Any) -> tuple[Record, Any]:
     """Check a manifest, and give its record and its storage, decoded as the msgspec type given."""
     try:
         # The version comes first, because a later one may checksum in another way.
-        version = msgspec.json.decode(data, type=_Versioned).version
-        if version != VERSION:
-            raise VersionError(
-                f"{where} has format version {version!r}, and this release reads version "
-                f"{VERSION}; upgrade relume to open it"
-            )
-        start = len(_seal(b""))
-        if data[:start] != _seal(memoryview(data)[start:]):
+        version = require_readable(msgspec.json.decode(data, type=_Versioned).version, where)
+        start = len(_seal(version, b""))
+        if data[:start] != _seal(version, memoryview(data)[start:]):
             raise ValueError("its checksum does not match its content")
         body = msgspec.json.decode(data, type=_Body)
         decoder = Decoder()
         record = Record(decoder.decode(body.tree), decoder.leaves, Decoder().decode(body.metadata))
         record.identity = body.checksum
         return record, msgspec.json.decode(body.storage, type=storage)
-    except (
-        *(ValueError, TypeError, LookupError, OverflowError, RecursionError, SyntaxError),
-        *(struct.error, SystemError, msgspec.MsgspecError),
-    ) as error:
+    except _MALFORMED as error:
         cause = ascii(str(error)[:200])[1:-1]
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from relume._data.boxes import Box
 from relume._data.digests import checksum
 from relume._data.errors import CorruptError
-from relume._data.record import Leaf, Record
-from relume._plugins.roles import Array
+from relume._data.leaf import Array, Leaf
+from relume._data.record import Record
 
 Request = tuple[Leaf, Box, NDArray[Any]]
 
@@ -83,6 +83,8 @@ class Reader:
 
 
 class _SavedArray(Array):
+    """A leaf of an open checkpoint, read on demand. Those of one reader share the lock."""
+
     def __init__(self, reader: Reader, leaf: Leaf, lock: Lock) -> None:
         super().__init__(leaf.shape, leaf.dtype)
         self.storage = self._leaf = leaf

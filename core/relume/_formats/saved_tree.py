@@ -13,6 +13,8 @@ ABSENT: Any = object()
 
 
 class Entry(Struct):
+    """A saved container, leaf or plain value, and its path."""
+
     path: str
     value: Any
     resized: Ranked | None
@@ -20,6 +22,11 @@ class Entry(Struct):
 
 
 class SavedTree:
+    """An index of a saved tree, in which each per-rank value is resolved for one rank.
+
+    With no `size`, each is the first rank's. Only `open_list` adds to the index.
+    """
+
     def __init__(self, tree: Any, rank: int = 0, size: int | None = None) -> None:
         self._rank, self._size = rank, size
         self.entries: dict[str, Entry] = {}
@@ -83,6 +90,10 @@ class SavedTree:
 
 
 def _under(node: Any, prefix: str) -> list[Any]:
+    """Give each part of a tree that a loose prefix names.
+
+    The prefix `a` also names the part `{"b": x}` of the flat `{"a.b": x}`.
+    """
     if not prefix:
         return [node]
     if not isinstance(node, dict) and type(node) not in SEQUENCES:

@@ -5,26 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from relume._contracts.placement import NewArray
 from relume._data.boxes import Box
-from relume._data.record import Leaf
-from relume._plugins.roles import Array
-
-
-class NewArray(Array):
-    """A NumPy array that the restore makes."""
-
-    _made: NDArray[Any] | None = None
-
-    def buffer(self, box: Box) -> NDArray[Any]:
-        if self._made is None:
-            self._made = np.empty(self.shape, self.dtype)
-        return self._made if box.shape == self.shape else self._made[box.slices()]
-
-    def finish(self) -> object:
-        return self.buffer(self.boxes[0])
-
-    def like(self, leaf: Leaf) -> Array:
-        return NewArray(leaf.shape, leaf.dtype)
 
 
 class NumpyArray(NewArray):

@@ -10,15 +10,17 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
+from relume._contracts.reconstruction import Build, Stage
 from relume._data.errors import ContractError
-from relume._data.items import RNG, Build, PerRank
+from relume._data.items import RNG, PerRank
 from relume._data.record import Fields
 from relume._data.values import MAX_DEPTH, is_atom, is_plain
 from relume._live.random import describe_generator, describe_global
-from relume._plugins.roles import Branch, Stage
+from relume._plugins.roles import Branch
 
 
 def describe_object(value: Any) -> Branch | None:
+    """Describe an object that no framework has claimed, or give None."""
     if isinstance(value, type):
         return None
     if isinstance(value, RNG):
@@ -82,6 +84,7 @@ def _named_tuple(value: Any) -> Branch:
 
 
 def _assign(value: Any, fields: dict[str, object]) -> object:
+    """Set the fields that have changed: in place, or on a copy of a frozen dataclass."""
     changed = {name: new for name, new in fields.items() if new is not getattr(value, name)}
     if changed and dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         value = copy(value)
@@ -90,7 +93,11 @@ def _assign(value: Any, fields: dict[str, object]) -> object:
 
 def _set_fields(value: object, fields: dict[str, object]) -> object:
     for name, field in fields.items():
-        (setattr if isinstance(value, dict) else object.__setattr__)(value, name, field)
+        if isinstance(value, dict):
+            # A dataclass that is a dict too keeps its items in step through its own __setattr__.
+            setattr(value, name, field)
+        else:
+            object.__setattr__(value, name, field)
     return value
 
 

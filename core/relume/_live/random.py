@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError
 from relume._data.items import RNG
 from relume._data.record import Fields
 from relume._plugins import registry
-from relume._plugins.roles import Branch, Scope, Stage
+from relume._plugins.roles import Branch, Scope
 
 
 def describe_generator(value: Any) -> Branch | None:

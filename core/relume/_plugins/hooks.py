@@ -1,14 +1,9 @@
 """The hooks that a plugin may implement. It may leave out any hook, and any argument."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import pluggy
 
-if TYPE_CHECKING:
-    from relume._data.report import Report
-    from relume._plugins.specs import Backend
+from relume._data.report import Report
+from relume._plugins.specs import Backend
 
 hookimpl = pluggy.HookimplMarker("relume")
 _hookspec = pluggy.HookspecMarker("relume")

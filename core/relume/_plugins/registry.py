@@ -9,17 +9,37 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from relume._data.errors import UnsupportedError, VersionError, listing
+from relume._contracts.version import API_VERSION, require_supported_api
+from relume._data.errors import UnsupportedError, listing
 from relume._plugins import hooks
-from relume._plugins.specs import API_VERSION, Backend, FormatSpec, FrameworkSpec, GroupSpec, Spec
+from relume._plugins.events import contain_failures
+from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, Spec
 
 log = logging.getLogger("relume")
 S = TypeVar("S", bound=Spec)
 
 
-class _Registry:
+_DECLARATION = "relume_backend"
+
+
+class _Plugins(pluggy.PluginManager):
+    """pluggy's set of plugins, in which `relume_backend` needs no decorator."""
+
     def __init__(self) -> None:
-        self.plugins = pluggy.PluginManager("relume")
+        super().__init__("relume")
+
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        options = super().parse_hookimpl_opts(plugin, name)
+        if options is None and name == _DECLARATION:
+            return {}
+        return options
+
+
+class _Registry:
+    """The plugins of this process and their roles. After discovery only `register` changes it."""
+
+    def __init__(self) -> None:
+        self.plugins = _Plugins()
         self.plugins.add_hookspecs(hooks)
         self.backends: dict[str, Backend] = {}
 
@@ -41,30 +61,40 @@ class _Registry:
     def add(self, name: str, plugin: object) -> None:
         if name in self.backends:
             raise UnsupportedError(f"a plugin named {name!r} is already registered")
-        declare = getattr(plugin, "relume_backend", None)
-        backend = declare() if declare else Backend(api=API_VERSION)
-        if backend.api > API_VERSION:
-            raise VersionError(
-                f"{name!r} needs plugin interface {backend.api}, and this release offers "
-                f"{API_VERSION}; upgrade relume"
-            )
-        roles = {
-            FrameworkSpec: backend.frameworks,
-            FormatSpec: backend.formats,
-            GroupSpec: backend.groups,
-        }
-        if not all(isinstance(spec, kind) for kind, specs in roles.items() for spec in specs):
-            raise UnsupportedError(f"{name!r} declares a role with something other than its spec")
-        # A trial keeps a plugin with a misspelt hook or argument out of the real registry.
-        trial = _Registry().plugins
-        trial.register(plugin, name)
-        trial.check_pending()
+        backend = _examine(name, plugin)
         self.plugins.register(plugin, name)
+        for hook in self.plugins.get_hookcallers(plugin) or ():
+            for listener in hook.get_hookimpls():
+                if listener.plugin is plugin:
+                    contain_failures(listener, hook.name)
         self.backends[name] = backend
 
     def remove(self, name: str) -> None:
         self.plugins.unregister(name=name)
         self.backends.pop(name, None)
+
+
+def _examine(name: str, plugin: object) -> Backend:
+    """Give a plugin's roles. It is tried alone, so that a faulty one never joins the others."""
+    alone = _Plugins()
+    alone.register(plugin, name)
+    declared = alone.hook.relume_backend() if hasattr(alone.hook, _DECLARATION) else []
+    # The version comes first, since it explains why a newer plugin has unknown hooks.
+    api = max((backend.api for backend in declared), default=API_VERSION)
+    require_supported_api(api, name)
+    alone.add_hookspecs(hooks)
+    alone.check_pending()
+    roles = Backend(
+        api=api,
+        frameworks=tuple(spec for backend in declared for spec in backend.frameworks),
+        formats=tuple(spec for backend in declared for spec in backend.formats),
+        groups=tuple(spec for backend in declared for spec in backend.groups),
+        error=next((backend.error for backend in declared if backend.error), None),
+    )
+    kinds = {FrameworkSpec: roles.frameworks, FormatSpec: roles.formats, GroupSpec: roles.groups}
+    if not all(isinstance(spec, kind) for kind, specs in kinds.items() for spec in specs):
+        raise UnsupportedError(f"{name!r} declares a role with something other than its spec")
+    return roles
 
 
 @cache
@@ -86,12 +116,8 @@ def register(name: str, plugin: object) -> Callable[[], None]:
 
 
 def emit(event: str, **arguments: object) -> None:
-    """Tell the plugins of an event. A faulty listener must not cost a checkpoint or hang a job."""
-    for listener in getattr(_registry().plugins.hook, f"relume_{event}").get_hookimpls():
-        try:
-            listener.function(*(arguments[name] for name in listener.argnames))
-        except Exception:
-            log.exception("the plugin %r failed in relume_%s", listener.plugin_name, event)
+    """Tell the plugins of an event, in pluggy's order. No listener's error comes out of it."""
+    getattr(_registry().plugins.hook, f"relume_{event}")(**arguments)
 
 
 @cache
@@ -116,9 +142,14 @@ def formats() -> list[FormatSpec]:
 
 
 def format_named(name: str) -> FormatSpec:
-    offers = [(by, spec) for by, b in backends().items() for spec in b.formats if spec.name == name]
+    offers = [
+        (plugin, spec)
+        for plugin, backend in backends().items()
+        for spec in backend.formats
+        if spec.name == name
+    ]
     if len(offers) > 1:
-        owners = listing(by for by, _ in offers)
+        owners = listing(plugin for plugin, _ in offers)
         raise UnsupportedError(f"the plugins {owners} each offer the format {name!r}; keep one")
     if not offers:
         known = listing(spec.name for spec in formats())

@@ -1,109 +1,13 @@
-"""What a backend hands the core."""
+"""What a framework's backend hands the core. The `Format` protocol is with the formats."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from relume._data.boxes import Box, Shape
-
-if TYPE_CHECKING:
-    from relume._data.paths import Keys
-    from relume._data.record import Leaf, Record
-    from relume._formats.reader import Reader
-    from relume._ranks.team import Team
-    from relume._storage.location import Location
-
-Role = Literal["parameter", "slot", "buffer", "gradient", "value"]
-Resize = Literal["first", "ask", "never"]
-
-
-class Array:
-    """One live array, as the core sees it. An array that is only read needs just `get`.
-
-    A restore calls `buffer` and then `put` for each box, and at last `finish`, all on the
-    caller's thread. Nothing may change or be allocated before the first `buffer`.
-    """
-
-    shape: Shape
-    """The shape of the whole array, across all ranks."""
-    dtype: np.dtype[Any]
-    boxes: Sequence[Box]
-    """The distinct parts that this process holds."""
-    value: Any = None
-    """The native object, or None for an array that is yet to be made."""
-    framework: str = "numpy"
-    variant: str = ""
-    """What else the framework needs to make the array again, such as a key's algorithm."""
-    role: Role = "value"
-    """Parameters and slots are replicas across ranks. Anything else is compared, and kept
-    per rank where it differs; buffers then resize to the first rank's, and gradients never."""
-    sampled: bool = True
-    """Whether equal first elements are enough to take a parameter or a slot for a replica."""
-    trainable: bool | None = None
-    distributed: bool = False
-    """True if the framework knows this as one array across ranks, sharded or replicated."""
-    storage: Hashable | None = None
-    """Equal for arrays that are the same mutable storage, which ties them."""
-    replaces: object | None = None
-    """The immutable object that `finish` supersedes, or None for an array filled in place."""
-    abstract: bool = False
-    """True if there is a shape but no values, as on torch's meta device."""
-    staging: Literal["none", "whole", "chunks"] = "none"
-    """What `buffer` gives: final memory, or host memory for a whole box or for any part of one."""
-
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], value: Any = None) -> None:
-        self.shape, self.dtype, self.value = shape, dtype, value
-        self.boxes = (Box((0,) * len(shape), shape),)
-
-    def get(self, box: Box) -> NDArray[Any]:
-        """Give the values in a part of one of `boxes`, as a view if possible.
-
-        It is called from several threads at once. The result may have any strides, and must stay
-        valid for as long as the caller holds it.
-        """
-        raise NotImplementedError
-
-    def buffer(self, box: Box) -> NDArray[Any]:
-        """Give writable host memory, with any strides, for a part of one of `boxes`."""
-        raise NotImplementedError
-
-    def put(self, box: Box, buffer: NDArray[Any]) -> None:
-        """Move a filled buffer to this array's own device."""
-
-    def memory(self) -> Collection[Hashable]:
-        """Identify what `release` would free or, after `finish`, what the new array occupies."""
-        return (id(self.replaces),)
-
-    def release(self) -> None:
-        """Free what this array replaces. `donate=True` calls it just before `finish`."""
-
-    def finish(self) -> object:
-        """Give the restored native object."""
-        return self.value
-
-    def like(self, leaf: Leaf) -> Array:
-        """Give an array yet to be made, of the leaf's shape and dtype, placed as this one is."""
-        raise NotImplementedError
-
-    def objection(self, leaf: Leaf) -> str | None:
-        """Say why this array cannot take the leaf, shape and dtype aside."""
-        return None
-
-
-class Stage(IntEnum):
-    """When an object is loaded. Models and plain values come first, and then each `Build`."""
-
-    MODEL = 0
-    OPTIMIZER = 1
-    STATE = 2
-    GRADIENTS = 3
-    RANDOM = 4
+from relume._contracts.reconstruction import Stage
+from relume._data.leaf import Array, Leaf, Role
+from relume._data.paths import Keys
+from relume._data.record import Resize
 
 
 class Scope(Protocol):
@@ -172,16 +76,6 @@ class Framework(Protocol):
 
     def random_state(self) -> object | None:
         """Give a tree that stands for the global generators. It must initialise no device."""
-
-
-class Format(Protocol):
-    """Reads and writes one kind of checkpoint."""
-
-    def open(self, location: Location, *, trust: bool) -> Reader:
-        """List the leaves, as cheaply as the format allows, and change nothing on disk."""
-
-    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
-        """Store the record durably and atomically, or raise and leave what was there."""
 
 
 class Group(Protocol):

@@ -9,11 +9,11 @@ from typing import Any
 from relume._data.errors import UnsupportedError
 from relume._storage.location import Location
 
-API_VERSION = 1
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Spec:
+    """What the core knows of a role before it is loaded."""
+
     name: str
     factory: str | Callable[[], Any]
     """A class that implements the role, or its `module:name`, which is imported on first use."""
@@ -37,7 +37,8 @@ class Spec:
             needs = " and ".join(self.requires)
             raise UnsupportedError(f"{self.name!r} needs {needs}; install {self.extra or needs}")
         try:
-            return (resolve_name(self.factory) if isinstance(self.factory, str) else self.factory)()
+            factory = resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
+            return factory()
         except Exception as error:
             raise UnsupportedError(f"{self.name!r} failed to load: {error!r}") from error
 

@@ -37,39 +37,48 @@ class Mailbox:
 
 @dataclass
 class _MailboxGroup:
+    """A mailbox with a timeout. In each round, a rank posts one key and collects all of them."""
+
     mailbox: Mailbox
     rank: int
     size: int
     timeout: float
 
     def all_gather(self, tag: str, data: bytes) -> list[bytes]:
-        mailbox, number = self.mailbox, self.mailbox._rounds[tag]
+        number = self.mailbox._rounds[tag]
         keys = [f"{tag}/{number}/{rank}" for rank in range(self.size)]
-        mailbox.post(keys[self.rank], data)
-        found = mailbox.collect(keys, self.timeout)
+        self.mailbox.post(keys[self.rank], data)
+        found = self.mailbox.collect(keys, self.timeout)
         if None in found:
-            # Withdrawing leaves the round unused, so that a later call by all ranks still meets.
-            mailbox.discard(keys[self.rank])
-            # A rank that came at the last moment may have seen this one, and gone on.
-            found = [*mailbox.collect(keys, 0)]
-            found[self.rank] = data
-            if None not in found:
-                mailbox.post(keys[self.rank], data)
+            found = self._withdraw(keys, data)
         if absent := [f"rank {rank}" for rank, message in enumerate(found) if message is None]:
             raise GroupError(
                 f"{listing(absent)} did not join {tag!r} within {self.timeout:g} s: it died, hung "
                 "or never made the call. Call it on every rank, or pass group=False to act alone"
             )
-        mailbox._rounds[tag] += 1
+        self.mailbox._rounds[tag] += 1
         with suppress(GroupError):
             # Every rank has posted in this round, so every rank has read the last.
             if number:
-                mailbox.discard(f"{tag}/{number - 1}/{self.rank}")
-                mailbox.discard(f"{tag}/{number - 1}/{self.rank}.read")
-            # Rank 0 often hosts the store, so it must not leave while the others are reading.
-            if self.rank:
-                mailbox.post(f"{keys[self.rank]}.read", b"1")
-            elif self.size > 1:
-                receipts = [f"{key}.read" for key in keys[1:]]
-                mailbox.collect(receipts, min(self.timeout, _FAREWELL_SECONDS))
+                self.mailbox.discard(f"{tag}/{number - 1}/{self.rank}")
+                self.mailbox.discard(f"{tag}/{number - 1}/{self.rank}.read")
+            self._confirm_receipt(keys)
         return [message for message in found if message is not None]
+
+    def _withdraw(self, keys: list[str], data: bytes) -> list[bytes | None]:
+        """Leave the round unused, so that a later call by all ranks still meets."""
+        self.mailbox.discard(keys[self.rank])
+        # A rank that came at the last moment may have seen this one, and gone on.
+        found = list(self.mailbox.collect(keys, 0))
+        found[self.rank] = data
+        if None not in found:
+            self.mailbox.post(keys[self.rank], data)
+        return found
+
+    def _confirm_receipt(self, keys: list[str]) -> None:
+        """Rank 0 often hosts the store, so it must not leave while the others are reading."""
+        if self.rank:
+            self.mailbox.post(f"{keys[self.rank]}.read", b"1")
+        elif self.size > 1:
+            receipts = [f"{key}.read" for key in keys[1:]]
+            self.mailbox.collect(receipts, min(self.timeout, _FAREWELL_SECONDS))

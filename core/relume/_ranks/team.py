@@ -6,19 +6,23 @@ from typing import Any, cast
 
 import msgspec
 
-from relume._data import errors as _errors
+from relume._data import errors
 from relume._data.errors import Error, GroupError, UnsupportedError
 from relume._plugins import registry
 from relume._plugins.roles import Group
 
 
 class _Failure(msgspec.Struct, array_like=True):
+    """An error on its way to the other ranks. `kind` is empty unless they can raise the same."""
+
     kind: str
     text: str
     errno: int | None
 
 
 class _Message(msgspec.Struct, array_like=True):
+    """What one rank sends in an exchange: its payload for a step, or else its failure."""
+
     step: str
     payload: msgspec.Raw
     failure: _Failure | None = None
@@ -33,6 +37,7 @@ class Team:
         self.size = self.group.size if self.group else 1
         self._tag = tag
         self._all_know = False
+        """True after an exchange has failed, since the other ranks have then seen that too."""
 
     def exchange(self, step: str, payload: Any = None, type: Any = Any) -> list[Any]:
         """Wait for every rank to reach this step, and give their payloads as the msgspec type."""
@@ -59,12 +64,9 @@ class Team:
             yield
         except Exception as error:
             if self.size > 1 and not self._all_know:
-                kinds = [kind.__name__ for kind in type(error).__mro__ if kind in _RELAYED.values()]
-                text = str(error) if kinds else repr(error)
-                text = text.encode(errors="backslashreplace").decode()
-                failure = _Failure((*kinds, "")[0], text, getattr(error, "errno", None))
+                nothing = msgspec.Raw(msgspec.msgpack.encode(None))
                 with suppress(GroupError):
-                    self._gather(_Message("", msgspec.Raw(b"\xc0"), failure))
+                    self._gather(_Message("", nothing, _failure_of(error)))
             raise
 
     def _gather(self, message: _Message) -> list[_Message]:
@@ -76,9 +78,16 @@ class Team:
 
 _RELAYED: dict[str, type[Exception]] = {"OSError": OSError} | {
     name: kind
-    for name, kind in vars(_errors).items()
+    for name, kind in vars(errors).items()
     if isinstance(kind, type) and issubclass(kind, Error)
 }
+
+
+def _failure_of(error: Exception) -> _Failure:
+    kind = next((base.__name__ for base in type(error).__mro__ if base in _RELAYED.values()), "")
+    text = str(error) if kind else repr(error)
+    printable = text.encode(errors="backslashreplace").decode()
+    return _Failure(kind, printable, getattr(error, "errno", None))
 
 
 def _relayed(rank: int, failure: _Failure) -> Exception:

@@ -1,217 +1,307 @@
 """Walks a target beside the saved tree, and plans what each part of it becomes."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from relume._data.errors import ContractError, UnsupportedError, UntrustedError, about
-from relume._data.items import Build
-from relume._data.paths import Keys
+from relume._contracts.reconstruction import Stage
+from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
+from relume._data.values import refill
+from relume._formats.reader import Reader
 from relume._formats.saved_tree import ABSENT, Entry
+from relume._live.node import Node
 from relume._live.objects import is_data, is_data_object
-from relume._live.walk import CONTENT, Node
-from relume._plugins.roles import Array
-from relume._restore.match_arrays import ArrayMatcher
-from relume._restore.plan import Plan
+from relume._live.walk import Walk
+from relume._plugins.roles import Branch
+from relume._restore.arrays import ArrayMatcher
+from relume._restore.context import Context
+from relume._restore.parameters import Parameters
+from relume._restore.plan import Construct, Descend, Fill, Keep, Missing, Plan, Replace, Step
 from relume._restore.replace import Replacer
+from relume._restore.scope import RestoreScope
+from relume._restore.sharing import KEPT, Sharing, piecemeal
 
-Anchor = tuple[str, str] | None
-"""A target path and its saved path, inside an object whose parts all come from one place."""
+_ONLY = None
+"""The key of a branch's only part, which is its content."""
 
 
-@dataclasses.dataclass
-class _RestoreScope:
+class _Around(NamedTuple):
+    """What a node's surroundings say about it."""
+
+    anchor: tuple[str, str] | None = None
+    """A target path and its saved path, inside an object whose parts all come from one place."""
+    kept: bool = False
+    in_object: bool = False
+    """Inside an object that is rebuilt. Its containers may hold `Array` and `Branch` instances."""
+
+
+class _Found(NamedTuple):
+    """Where a node is looked for in the checkpoint, and what is there."""
+
     path: str
-    trust: bool
-    _matcher: Matcher
-    _wanted: str
-    _entry: Entry | None
-    restoring: bool = True
-
-    @cached_property
-    def saved(self) -> Any:
-        if self._entry:
-            return self._entry.value
-        found = self._matcher.plan.saved.subtree(self._wanted)
-        return None if found is ABSENT else found
-
-    def id_of(self, parameter: object, among: object = None) -> Keys | None:
-        return self._matcher.arrays.id_of(parameter, among)
-
-    def arrays(self) -> list[Array]:
-        return self._matcher.arrays.identified()
-
-    def expect(self, value: object, message: str) -> None:
-        pass
-
-    def warn(self, message: str) -> None:
-        self._matcher.plan.report.warnings.append(about(self.path, message))
+    entry: Entry | None
 
 
 class Matcher:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.arrays = ArrayMatcher(plan)
-        self._later: list[tuple[Node, Anchor, bool]] = []
+    """Matches the target of one restore, a round at a time.
 
-    def run(self, node: Node) -> None:
-        self._match(node, None, False, strict=not node.keys)
-        # Models go first, so that every parameter has its ID before an optimizer asks for it.
-        while self._later:
-            later, self._later = self._later, []
-            for branch, anchor, kept in later:
-                self._match(branch, anchor, kept, due=True)
+    From one round to the next it remembers the parameters, ties and shared objects that it has met.
+    """
 
-    def _replacer(self) -> Replacer:
-        return Replacer(self.plan, self._match_inside)
-
-    def _match_inside(self, node: Node, entry: Entry) -> None:
-        self._match(node, (node.path, entry.path), False, due=True)
-
-    def _find(self, node: Node, anchor: Anchor, *, ask: bool) -> tuple[str, Entry | None]:
-        if anchor is None:
-            return self.plan.sources.find(node.path, ask=ask)
-        parts = (anchor[1], node.path[len(anchor[0]) :].lstrip("/"))
-        path = "/".join(filter(None, parts))
-        return path, self.plan.sources.find_saved(path)
-
-    def _match(
-        self, node: Node, anchor: Anchor, kept: bool, *, strict: bool = False, due: bool = False
+    def __init__(
+        self, context: Context, reader: Reader, walk: Walk, warn: Callable[[str], None]
     ) -> None:
-        plan, branch = self.plan, node.branch
-        if branch and branch.stage and not due:
-            self._later.append((node, anchor, kept))
-            return
+        self._context, self._walk, self._warn = context, walk, warn
+        self._sharing = Sharing(reader)
+        self._parameters = Parameters(context.record)
+        self._arrays = ArrayMatcher(context, self._sharing, self._parameters)
+        self._plan = Plan(Keep(None))
+        """The plan of the round that is under way."""
+        self._later: list[tuple[dict[Any, Step], Any, Node, _Around]] = []
+
+    def match(self, node: Node) -> Plan:
+        plan = self._plan = Plan(Keep(node.value))
+        # The root is always matched item by item, so that a target may take some and not others.
+        top = self._match_parts({_ONLY: node}, _Around(), by_key=not node.keys)
+        # Models go first, so that every parameter has its ID before an optimizer asks for it.
+        later, self._later = self._later, []
+        for steps, key, branch, around in later:
+            steps[key] = self._match(branch, around)
+        plan.root = top[_ONLY]
+
+        if self._context.record.foreign:
+            # Other tools store only one name of a tied array.
+            missing = plan.findings.missing
+            missing[:] = [item for item in missing if not self._arrays.is_filled(item.node)]
+        if self._context.options.donate:
+            for fill in plan.fills:
+                if fill.array.replaces is not None:
+                    self._walk.require(fill.array, "donate", fill.label)
+        return plan
+
+    def close(self) -> None:
+        """A branch may hold its scope, and the cycle would keep the replaced arrays alive."""
+        self._parameters.clear()
+
+    def _match_parts(
+        self, nodes: dict[Any, Node], around: _Around, *, by_key: bool = False
+    ) -> dict[Any, Step]:
+        steps: dict[Any, Step] = {}
+        for key, node in nodes.items():
+            if node.branch and node.branch.stage != Stage.MODEL and around.anchor is None:
+                steps[key] = Keep(node.value)  # It holds the place, so that the order is kept.
+                self._later.append((steps, key, node, around))
+            else:
+                steps[key] = self._match(node, around, by_key=by_key)
+        return steps
+
+    def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
         try:
-            if node.array:
-                whole = True
-            elif branch:
-                whole = bool(branch.stage or branch.replaced)
-            elif isinstance(node.value, list | tuple) and plan.sources.below(node.path):
-                whole = False
-            else:
-                whole = node.children is None or (not strict and self._is_replaced(node, anchor))
-            wanted, entry = self._find(node, anchor, ask=whole)
-            if not kept and (kept := plan.keeps(node, entry)):
-                plan.passed_over.add(wanted)
-            # What was saved under a target's own path is never unexpected, wherever it reads.
-            if node.array:
-                plan.taken.add(node.path)
-                plan.taken.add(entry.path if entry else wanted)
-                self.arrays.match(node, node.array, wanted, entry, kept)
-            elif type(node.value) is Build:
-                plan.builds.append(node)
-            elif whole and (kept or entry is None):
-                self._leave(node, wanted, kept)
-            else:
-                self._match_parts(node, anchor, kept, whole, wanted, entry)
+            return self._choose_step(node, around, by_key)
         except ContractError as error:
-            plan.refuse(node, error)
-            plan.passed_over.add(node.path)
+            self._plan.findings.refuse(node, error)
+            self._plan.findings.taken_whole.add(node.path)
+            return Keep(node.value)
         except (UnsupportedError, UntrustedError) as error:
             raise node.blame(error) from error
 
-    def _leave(self, node: Node, wanted: str, kept: bool) -> None:
-        self.plan.passed_over |= {wanted, node.path}
-        if kept:
-            self._unshare(node, ABSENT)
-            self.plan.report.kept.append(node.path)
-            if self.plan.options.donate:
-                with suppress(ContractError, UntrustedError):
-                    self._spare_inside(node)
-        # Other tools drop what holds nothing.
-        elif not (self.plan.record.foreign and len(node.keys) > 1 and _is_hollow(node)):
-            self.plan.findings.missing.append((node, wanted))
+    def _choose_step(self, node: Node, around: _Around, by_key: bool) -> Step:
+        findings = self._plan.findings
+        is_whole = self._is_whole(node, around, by_key)
+        found = self._find(node, around, ask=is_whole)
+        if not around.kept:
+            choice = self._context.keeping.choose(node, found.entry)
+            if choice.unsettled:
+                findings.resized.append(choice.unsettled)
+            if choice.stays:
+                findings.taken_whole.add(found.path)
+                around = around._replace(kept=True)
 
-    def _match_parts(
-        self, node: Node, anchor: Anchor, kept: bool, whole: bool, wanted: str, entry: Entry | None
-    ) -> None:
-        plan, branch = self.plan, node.branch
-        if entry and not kept and (whole or not (plan.keep or plan.options.sources)):
-            self._unshare(node, entry.value)
-        else:
-            # Its parts may come from anywhere, so it is like no other place.
-            self._unshare(node, ABSENT if kept else ["at", node.path])
-        if whole and entry:
-            anchor = node.path, entry.path
-            if entry.path != node.path:
-                plan.passed_over.add(node.path)
-        if node.branch and branch:
-            scope = _RestoreScope(node.path, plan.options.trust, self, wanted, entry)
-            rebuild = node.branch.rebuild
-            node.rebuild = lambda children: rebuild(children[CONTENT])
-            if branch.replaced and entry:
-                hint = self._hint(node, scope)
-                content = self._replacer().replace(node, entry, hint, in_place=False)
-                node.children = {CONTENT: content}
-            else:
-                content = plan.walk.open(node, scope)
-                # Its containers may hold Array instances, and `rebuild` must see native values.
-                for part in content.walk():
-                    part.due = not kept and part.children is not None
-                is_fields = type(content.value) is Fields or not node.keys
-                self._match(content, anchor, kept, strict=is_fields, due=bool(anchor))
-            node.due = not kept
-        elif whole and entry:
-            new = self._replacer().replace(node, entry, node, in_place=True)
-            node.fresh, node.due = True, new.due
-            node.value, node.children, node.rebuild = new.value, new.children, new.rebuild
-            if new.array:
-                # The load is planned for the new node, so this one passes its value on.
-                node.children, node.rebuild = {CONTENT: new}, lambda children: children[CONTENT]
-        else:
-            if entry:
-                plan.saved.open_list(entry)
-            for child in plan.walk.descend(node).values():
-                self._match(child, anchor, kept, due=bool(anchor))
+        if node.array:
+            return self._array(node, around, found)
+        if node.is_build:
+            return self._construct(node, around, found)
+        if not is_whole:
+            return self._by_parts(node, around, found)
+        # What was saved under a target's own path is never unexpected, wherever it reads.
+        if around.kept or found.entry is None:
+            findings.taken_whole |= {found.path, node.path}
+            return self._keep(node) if around.kept else self._lack(node, found)
+        if found.entry.path != node.path:
+            findings.taken_whole.add(node.path)
+        return self._as_whole(node, found.entry)
 
-    def _hint(self, node: Node, scope: _RestoreScope) -> Node | None:
+    def _is_whole(self, node: Node, around: _Around, by_key: bool) -> bool:
+        """Say whether a node comes from one saved place. If not, each of its parts has its own."""
+        if node.array:
+            return True
+        if node.branch:
+            return node.branch.stage != Stage.MODEL or node.branch.replaced
+        if isinstance(node.value, list | tuple) and self._context.sources.below(node.path):
+            return False
+        if node.children is None:
+            return True
+        # A container with no arrays takes the saved structure, as a list of losses must.
+        if by_key or isinstance(node.value, Fields | tuple) or not is_data(node.value):
+            return False
+        if around.anchor is None and self._context.sources.reach_into(node):
+            return False
+        # With no entry, a flat file may still hold the parts.
+        return self._find(node, around, ask=False).entry is not None or not node.children
+
+    def _find(self, node: Node, around: _Around, *, ask: bool) -> _Found:
+        sources = self._context.sources
+        if around.anchor is None:
+            return _Found(*sources.find(node.path, ask=ask))
+        target_path, saved_path = around.anchor
+        tail = node.path.removeprefix(target_path).lstrip("/")
+        path = "/".join(filter(None, (saved_path, tail)))
+        return _Found(path, sources.find_saved(path))
+
+    def _array(self, node: Node, around: _Around, found: _Found) -> Step:
+        plan = self._plan
+        plan.findings.taken.add(node.path)
+        plan.findings.taken.add(found.entry.path if found.entry else found.path)
+        step = self._arrays.match(plan, node, found.path, found.entry, kept=around.kept)
+        if type(step) is Fill:
+            plan.fills.append(step)
+        return step
+
+    def _construct(self, node: Node, around: _Around, found: _Found) -> Construct:
+        sources = self._context.sources
+        saved = found.entry.value if found.entry else self._context.saved.subtree(found.path)
+        may_read_elsewhere = sources.opaque or sources.below(node.path)
+        if saved is ABSENT and not around.kept and not may_read_elsewhere:
+            self._plan.findings.missing.append(Missing(node, found.path))
+        step = Construct(node, found.path, saved)
+        self._plan.builds.append(step)
+        return step
+
+    def _keep(self, node: Node) -> Keep | Replace:
+        own = self._unshared(node, KEPT)
+        self._plan.findings.kept.append(node.path)
+        if self._context.options.donate:
+            self._open_all(own)
+            self._plan.staying.append(own)
+        return Keep(node.value) if own is node else Replace(own.value)
+
+    def _lack(self, node: Node, found: _Found) -> Keep:
+        # Other tools drop a part of an item that holds nothing.
+        if not (self._context.record.foreign and len(node.keys) > 1 and _is_empty(node.value)):
+            self._plan.findings.missing.append(Missing(node, found.path))
+        return Keep(node.value)
+
+    def _as_whole(self, node: Node, entry: Entry) -> Step:
+        own = self._unshared(node, entry.value)
+        if own.branch is None:
+            return self._replacer(in_place=True).replace(own, entry, own)
+        found = _Found(entry.path, entry)
+        if own.branch.replaced:
+            present = self._present_content(own, self._scope(own, found))
+            parts = {_ONLY: self._replacer(in_place=False).replace(own, entry, present)}
+        else:
+            parts = self._content(own, _Around(anchor=(node.path, entry.path)), found)
+        return _load_object(own, own.branch, parts, always=True, is_copy=own is not node)
+
+    def _by_parts(self, node: Node, around: _Around, found: _Found) -> Descend:
+        context = self._context
+        if around.kept:
+            own = self._unshared(node, KEPT)
+        elif found.entry is None or context.keeping.keep or context.options.sources:
+            own = self._unshared(node, piecemeal(node.path))
+        else:
+            own = self._unshared(node, found.entry.value)
+        is_copy = own is not node
+        if own.branch:
+            parts = self._content(own, around, found)
+            return _load_object(own, own.branch, parts, always=not around.kept, is_copy=is_copy)
+        if found.entry:
+            context.saved.open_list(found.entry)
+        return Descend(
+            value=own.value,
+            stage=own.stage,
+            parts=self._match_parts(self._walk.descend(own), around),
+            rebuild=partial(refill, own.value),
+            always=around.in_object,
+            is_copy=is_copy,
+        )
+
+    def _content(self, node: Node, around: _Around, found: _Found) -> dict[Any, Step]:
+        content = self._walk.open(node, self._scope(node, found))
+        inside = around._replace(in_object=not around.kept)
+        by_key = type(content.value) is Fields or not node.keys
+        return self._match_parts({_ONLY: content}, inside, by_key=by_key)
+
+    def _scope(self, node: Node, found: _Found) -> RestoreScope:
+        return RestoreScope(
+            path=node.path,
+            trust=self._context.options.trust,
+            _tree=self._context.saved,
+            _saved_path=found.path,
+            _entry=found.entry,
+            _parameters=self._parameters,
+            _warn=self._warn,
+        )
+
+    def _replacer(self, *, in_place: bool) -> Replacer:
+        return Replacer(
+            context=self._context,
+            plan=self._plan,
+            walk=self._walk,
+            sharing=self._sharing,
+            match_object=lambda node, entry: self._match(node, _Around((node.path, entry.path))),
+            in_place=in_place,
+        )
+
+    def _present_content(self, node: Node, scope: RestoreScope) -> Node | None:
         """Give a replaced object's present content, which shows where its arrays belong."""
         try:
-            return self.plan.walk.open(node, scope)
+            return self._walk.open(node, scope)
         except (ContractError, UntrustedError):
             raise
         except Exception:
             # An object that has not been used yet may well have no state to give.
             return None
 
-    def _is_replaced(self, node: Node, anchor: Anchor) -> bool:
-        """Say whether a container holds no arrays, so that it takes the saved structure."""
-        if type(node.value) is Fields or isinstance(node.value, tuple) or not is_data(node.value):
-            return False
-        if anchor is None and self.plan.sources.reach_into(node):
-            return False
-        entry = self._find(node, anchor, ask=False)[1]
-        # With no entry, a flat file may still hold the parts.
-        return entry is not None or not node.children
-
-    def _unshare(self, node: Node, saved: Any) -> None:
-        """Copy a container that stands twice in the target, if it must hold two things."""
-        value, branch, sharing = node.value, node.branch, self.plan.sharing
-        loads_whole = branch and (branch.stage or branch.replaced or branch.per_rank)
-        if isinstance(value, dict | list | deque | set) or is_data_object(value):
-            if sharing.conflicts(value, saved):
-                twin = self.plan.walk.root(copy(value), node.keys, node.path, node.stage)
-                node.value, node.children, node.branch = twin.value, twin.children, twin.branch
-                node.rebuild, node.fresh = twin.rebuild, True
-        elif loads_whole and sharing.conflicts(value, saved, by_value=True):
-            raise ContractError("it stands twice in the target, with two different states")
-
-    def _spare_inside(self, node: Node) -> None:
-        """Keep `donate` from the arrays of a kept object, which other parts may hold too."""
+    def _open_all(self, node: Node) -> None:
+        """Find the arrays inside a kept object, which other parts may hold too."""
         for part in node.walk():
             if part.branch:
-                self._hint(part, _RestoreScope(part.path, False, self, "", Entry("", None, None)))
-        self.plan.spare(node)
-        node.children = None
+                scope = self._scope(part, _Found("", Entry("", None, None)))
+                with suppress(ContractError, UntrustedError):
+                    self._present_content(part, scope)
+
+    def _unshared(self, node: Node, claim: Any) -> Node:
+        """Give the node, or a copy's if its container stands twice and must hold two things."""
+        value, claim_for = node.value, self._sharing.claim
+        if isinstance(value, dict | list | deque | set) or is_data_object(value):
+            return node if claim_for(value, claim) else self._walk.in_place_of(node, copy(value))
+        if node.branch and _loads_whole(node.branch) and not claim_for(value, claim, by_value=True):
+            raise ContractError("it stands twice in the target, with two different states")
+        return node
 
 
-def _is_hollow(node: Node) -> bool:
-    value = node.value
+def _loads_whole(branch: Branch) -> bool:
+    return branch.stage != Stage.MODEL or branch.replaced or branch.per_rank is not None
+
+
+def _load_object(
+    node: Node, branch: Branch, parts: dict[Any, Step], *, always: bool, is_copy: bool
+) -> Descend:
+    return Descend(
+        value=node.value,
+        stage=node.stage,
+        parts=parts,
+        rebuild=lambda values: branch.rebuild(values[_ONLY]),
+        always=always,
+        is_object=True,
+        is_copy=is_copy,
+    )
+
+
+def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, dict | list | tuple) and not value)

@@ -1,118 +1,125 @@
-"""The options of a restore, and all that matching finds out before anything changes."""
+"""What matching gives: for each node what it becomes, and all that was found on the way.
 
-from collections.abc import Hashable, Iterable, Mapping
+These are plain values. Making them changes nothing in the target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, NamedTuple
 
-from relume._data.paths import Patterns
-from relume._data.report import Report
-from relume._formats.checkpoint import Checkpoint
-from relume._formats.saved_tree import Entry, SavedTree
-from relume._live.walk import Node, Walk
-from relume._plugins.roles import Stage
-from relume._ranks.team import Team
-from relume._restore.sharing import Sharing
-from relume._restore.sources import Sources, SourcesOption
-from relume._restore.transfer import Load
+from msgspec import Struct
+from numpy.typing import NDArray
 
-Unexpected = Literal["error", "warn", "ignore"]
-Policy = Literal["error", "keep", "first"]
+from relume._contracts.reconstruction import Stage
+from relume._contracts.trainable import Change
+from relume._data.leaf import Array, Leaf
+from relume._live.node import Node
 
 
-@dataclass(kw_only=True)
-class Options:
-    sources: SourcesOption = None
-    keep: Iterable[str] = ()
-    unexpected: Unexpected = "error"
-    cast: bool | Literal["saved"] = False
-    trainable: Iterable[str] | None = None
-    check_trainable: bool = True
-    on_resize: Policy | Mapping[str, Policy] = "error"
-    donate: bool = False
-    trust: bool = False
+class Keep(Struct):
+    """The value stays as it is."""
 
-    def __post_init__(self) -> None:
-        by_pattern = self.on_resize if isinstance(self.on_resize, Mapping) else {"": self.on_resize}
-        for name, value, choices in (
-            ("unexpected", self.unexpected, get_args(Unexpected)),
-            ("cast", self.cast, (False, True, "saved")),
-            *(("on_resize", policy, get_args(Policy)) for policy in by_pattern.values()),
-        ):
-            if value not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+    value: Any
+
+
+class Replace(Struct):
+    """The value gives way to another, which needs no reading."""
+
+    value: Any
+    into: Any = None
+    """If set, the target's own container, which takes the value's items and keeps its place."""
+
+
+class Fill(Struct, eq=False):
+    """An array is filled from a stored leaf or a saved number. Tied places share one `Fill`."""
+
+    value: Any
+    """What the target has there now, or None if the array is made anew."""
+    label: str
+    stage: Stage
+    array: Array
+    source: Leaf | NDArray[Any]
+
+
+class Descend(Struct):
+    """The parts have steps of their own, and the value is rebuilt from theirs when they change."""
+
+    value: Any
+    stage: Stage
+    parts: dict[Any, Step]
+    rebuild: Callable[[dict[Any, Any]], object]
+    always: bool = False
+    """Rebuild once, even if no part changes."""
+    is_object: bool = False
+    """True for a branch, and false for a container."""
+    is_copy: bool = False
+    """True if `value` is a copy, which the parent must take in place of what it holds."""
+
+
+class Construct(Struct, eq=False):
+    """A `Build` is called, and what it gives is then matched in its place."""
+
+    node: Node
+    saved_path: str
+    saved: Any
+    """The saved tree that the Build may look at, or `ABSENT`."""
+
+
+Step = Keep | Replace | Fill | Descend | Construct
+
+
+class Missing(NamedTuple):
+    """A node that the checkpoint lacks, and the saved path that was looked for."""
+
+    node: Node
+    saved_path: str
+
+
+class Resized(NamedTuple):
+    """A per-rank value that has nothing for this rank, and that `on_resize` does not settle."""
+
+    label: str
+    saved_size: int
+    has_remedy: bool
+
+
+class Omitted(NamedTuple):
+    """An array that must already hold the values of a leaf that was not stored."""
+
+    node: Node
+    leaf: Leaf
 
 
 @dataclass
 class Findings:
-    """What the latest round of matching adds, to be judged together."""
+    """What one round of matching notes beside its steps. Only the verdict reads it."""
 
-    missing: list[tuple[Node, str]] = field(default_factory=list)
-    """Each target node that the checkpoint lacks, and the saved path that was looked for."""
-    resized: list[str] = field(default_factory=list)
-    now_trainable: list[str] = field(default_factory=list)
-    now_frozen: list[str] = field(default_factory=list)
-    omitted: list[tuple[Node, Entry]] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
-
-
-class Plan:
-    def __init__(self, checkpoint: Checkpoint, options: Options, team: Team) -> None:
-        self.checkpoint, self.options, self.team = checkpoint, options, team
-        self.reader = checkpoint._reader
-        self.record = self.reader.record
-        self.saved = SavedTree(self.record.tree, team.rank, team.size)
-        self.sources = Sources(options.sources, self.saved, foreign=self.record.foreign)
-        self.keep = Patterns("keep", options.keep)
-        self.trainable = Patterns("trainable", options.trainable or ())
-        policies = options.on_resize
-        self.on_resize = Patterns("on_resize", policies if isinstance(policies, Mapping) else ())
-        self.walk = Walk()
-        self.sharing = Sharing(self.reader)
-        self.report = Report(checkpoint.path)
-        self.findings = Findings()
-        self.loads: dict[Stage, list[Load]] = {stage: [] for stage in Stage}
-        self.builds: list[Node] = []
-        self.taken: set[str] = set()
-        """The saved paths that are accounted for."""
-        self.passed_over: set[str] = set()
-        """The saved subtrees that are accounted for as a whole."""
-        self.spared: set[Hashable] | None = set() if options.donate else None
-        """When donating: the memory of the arrays that stay in the target."""
+    problems: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    cast: list[str] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
+    resized: list[Resized] = field(default_factory=list)
+    omitted: list[Omitted] = field(default_factory=list)
+    trainable_changes: list[Change] = field(default_factory=list)
+    taken: set[str] = field(default_factory=set)
+    """The saved paths that are accounted for."""
+    taken_whole: set[str] = field(default_factory=set)
+    """The saved subtrees that are accounted for, with all that is under them."""
 
     def refuse(self, node: Node, problem: object) -> None:
-        self.report.problems.append(f"{node.label}: {problem}")
+        self.problems.append(f"{node.label}: {problem}")
 
-    def keeps(self, node: Node, entry: Entry | None) -> bool:
-        """Say whether a node stays as it is, by `keep` or by `on_resize`."""
-        pattern = self.on_resize.match(node.path) if self.on_resize else None
-        if self.keep and self.keep.match(node.path) is not None:
-            return True
-        if entry is None or entry.resized is None:
-            return False
-        policy = self.options.on_resize
-        if isinstance(policy, Mapping):
-            default: Policy = "first" if entry.resized.resize == "first" else "error"
-            policy = default if pattern is None else policy[pattern]
-        elif entry.resized.resize == "first" and policy == "error":
-            policy = "first"
-        change = f"saved by {entry.resized.size} ranks, restored on {self.team.size}"
-        if entry.resized.resize == "never":
-            self.refuse(
-                node,
-                f"it is per rank and unreduced, so no on_resize can carry it over ({change}); "
-                "resume on the same number of ranks, or leave it out of the target",
-            )
-        elif policy == "error":
-            self.findings.resized.append(f"{node.label} ({change})")
-        return policy != "first" or entry.resized.resize == "never"
 
-    def spare(self, node: Node) -> None:
-        if self.spared is not None:
-            for part in node.walk():
-                self.spared.update(part.array.memory() if part.array else ())
+@dataclass
+class Plan:
+    """One round of matching: of the whole target at first, and later of what a `Build` gave."""
 
-    def add(self, load: Load) -> None:
-        if self.options.donate and load.array.replaces is not None:
-            self.walk.require(load.nodes[0], "donate")
-        self.loads[load.nodes[0].stage].append(load)
-        self.findings.loads.append(load)
+    root: Step
+    findings: Findings = field(default_factory=Findings)
+    fills: list[Fill] = field(default_factory=list)
+    builds: list[Construct] = field(default_factory=list)
+    """In the order in which they are called."""
+    staying: list[Node] = field(default_factory=list)
+    """The nodes whose arrays remain in the target, so that `donate` must spare them."""

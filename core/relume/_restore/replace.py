@@ -3,134 +3,163 @@
 from collections import defaultdict
 from collections.abc import Callable
 from copy import copy, deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from relume._contracts.placement import new_array
 from relume._data.kinds import imported_class
+from relume._data.leaf import Array, Leaf
 from relume._data.paths import join
-from relume._data.record import Fields, Leaf
-from relume._data.values import CONTAINERS, IMMUTABLE, SEQUENCES, entries, is_plain, refill, remake
+from relume._data.record import Fields
+from relume._data.values import (
+    CONTAINERS,
+    IMMUTABLE,
+    SEQUENCES,
+    entries,
+    is_plain,
+    refill,
+    remake,
+)
 from relume._formats.saved_tree import Entry
-from relume._live.ndarrays import NewArray
+from relume._live.node import Node
 from relume._live.objects import constructor
-from relume._live.walk import Node
+from relume._live.walk import Walk
 from relume._plugins import registry
-from relume._plugins.roles import Array
-from relume._restore.plan import Plan
-from relume._restore.transfer import Load
+from relume._restore.context import Context
+from relume._restore.plan import Descend, Fill, Keep, Plan, Replace, Step
+from relume._restore.sharing import Sharing
 
 
+@dataclass(kw_only=True)
 class Replacer:
-    def __init__(self, plan: Plan, match: Callable[[Node, Entry], None]) -> None:
-        self._plan, self._match = plan, match
-        self._made: dict[Leaf, Load] = {}
+    """Plans one part that is replaced. It remembers the arrays that it makes, to tie them again.
 
-    def replace(self, place: Node, entry: Entry, hint: Node | None, *, in_place: bool) -> Node:
-        """Give a node that becomes the entry. `hint` is what the target has there now."""
-        self._plan.passed_over.add(entry.path)
-        if type(entry.value) is Fields and not in_place and not (hint and hint.branch):
+    Each method takes a `place`, which gives the path, and `present`, which is what the target has
+    there now, if anything. That shows where an array belongs, and which objects can load a part.
+    """
+
+    context: Context
+    plan: Plan
+    walk: Walk
+    sharing: Sharing
+    match_object: Callable[[Node, Entry], Step]
+    in_place: bool
+    """True for the target's own containers. An object's state is put together in new ones."""
+    _made: dict[Leaf, Fill] = field(default_factory=dict)
+
+    def replace(self, place: Node, entry: Entry, present: Node | None) -> Step:
+        self.plan.findings.taken_whole.add(entry.path)
+        is_object = present is not None and present.branch is not None
+        if type(entry.value) is Fields and not self.in_place and not is_object:
             # These are the fields of the very object that is about to load them.
             entry = Entry(entry.path, dict(entry.value), entry.resized)
-        return self._mirror(Node(None, place.keys, place.path, place.stage), entry, hint, in_place)
+        return self._mirror(place, entry, present)
 
-    def _mirror(self, node: Node, entry: Entry, hint: Node | None, in_place: bool) -> Node:
-        saved, old = entry.value, hint.value if hint else None
-        node.fresh = node.due = True
-        if hint and hint.branch and saved is not None:
-            hint.stage = node.stage
-            self._match(hint, entry)
-            hint.fresh = True
-            return hint
-        if in_place and _can_hold(old, saved) and self._plan.sharing.conflicts(old, saved):
-            old = copy(old)
-        # A plain list is one value, unless `keep` may name a part of it.
-        by_item = type(saved) in SEQUENCES and (
-            not is_plain(saved) or bool(self._plan.keep and _can_hold(old, saved))
-        )
+    def _mirror(self, place: Node, entry: Entry, present: Node | None) -> Step:
+        saved = entry.value
+        if present and present.branch and saved is not None:
+            # It must be ready when its holder loads, whatever its own stage is.
+            return self.match_object(replace(present, stage=place.stage), entry)
         if type(saved) is Leaf:
-            self._create(node, saved, hint)
-        elif isinstance(saved, dict) or by_item:
-            node.children = self._mirror_children(node, entry, hint, in_place)
-            node.rebuild = self._builder(node, saved, old, in_place)
-        elif in_place and type(saved) in CONTAINERS and _can_hold(old, saved):
-            content = dict(enumerate(deepcopy(saved)))
-            node.value, node.children, node.rebuild = old, {}, lambda _: refill(old, content)
-        elif type(saved) is tuple and _can_hold(old, saved):
-            node.value = refill(old, dict(enumerate(deepcopy(saved))))
-        else:
-            node.value = (
-                saved if type(saved) in IMMUTABLE or not is_plain(saved) else deepcopy(saved)
-            )
-        return node
+            return self._create(place, saved, present)
+        container = self._container_for(saved, present)
+        if isinstance(saved, dict) or self._goes_by_item(saved, container):
+            parts = self._mirror_parts(place, entry, present)
+            rebuild = self._builder(place, saved, container)
+            return Descend(None, place.stage, parts, rebuild, always=True)
+        if type(saved) in IMMUTABLE or not is_plain(saved):
+            return Replace(saved)
+        refills = self.in_place or type(saved) is tuple
+        return Replace(deepcopy(saved), into=container if refills else None)
 
-    def _mirror_children(
-        self, node: Node, entry: Entry, hint: Node | None, in_place: bool
-    ) -> dict[Any, Node]:
-        plan, children = self._plan, {}
-        is_container = hint and not hint.branch and isinstance(hint.value, (dict, *SEQUENCES))
-        hints = plan.walk.descend(hint) if hint and is_container else {}
+    def _container_for(self, saved: Any, present: Node | None) -> Any:
+        """Give the target's container, or a copy of it, if that can take the saved items."""
+        if present is None or not _can_hold(present.value, saved):
+            return None
+        if self.in_place and self.sharing.claim(present.value, saved):
+            return present.value
+        # A tuple is never changed, and stays the same object if its items do.
+        return present.value if isinstance(present.value, tuple) else copy(present.value)
+
+    def _goes_by_item(self, saved: Any, container: Any) -> bool:
+        """A plain list is one value, unless `keep` may name a part of it."""
+        may_keep_items = bool(self.context.keeping.keep) and container is not None
+        return type(saved) in SEQUENCES and (may_keep_items or not is_plain(saved))
+
+    def _mirror_parts(self, place: Node, entry: Entry, present: Node | None) -> dict[Any, Step]:
+        held: dict[Any, Node] = {}
+        if present and not present.branch and isinstance(present.value, (dict, *SEQUENCES)):
+            held = self.walk.descend(present)
+        keeping, findings = self.context.keeping, self.plan.findings
+        is_mapping = isinstance(entry.value, dict)
+
+        parts: dict[Any, Step] = {}
         for key, value in entries(entry.value):
-            child = Node(None, (*node.keys, key), join(node.path, key), node.stage)
-            saved = plan.saved.child(entry, key, value)
-            # A list cannot have a hole, so an item that the target lacks is read.
-            if not plan.keeps(child, saved) or not (key in hints or isinstance(entry.value, dict)):
-                children[key] = self._mirror(child, saved, hints.get(key), in_place)
-            elif key in hints:
-                children[key] = self._kept(hints[key])
-        for key, old in hints.items():
-            if key not in children and any(plan.keeps(part, None) for part in old.walk()):
-                if not isinstance(entry.value, dict) and key != len(children):
-                    plan.refuse(old, "it is kept, but the saved list ends before its place")
-                children[key] = self._kept(old)
-        return children
+            part = Node(None, (*place.keys, key), join(place.path, key), place.stage)
+            saved = self.context.saved.child(entry, key, value)
+            choice = keeping.choose(part, saved)
+            if choice.unsettled:
+                findings.resized.append(choice.unsettled)
+            if choice.stays and key in held:
+                parts[key] = self._keep(held[key])
+            # A list cannot have a hole, so an item that the target lacks is read even if kept.
+            elif not choice.stays or not is_mapping:
+                parts[key] = self._mirror(part, saved, held.get(key))
 
-    def _kept(self, node: Node) -> Node:
-        self._plan.report.kept.append(node.path)
-        self._plan.spare(node)
-        return Node(node.value, node.keys, node.path, node.stage)
+        for key, node in held.items():
+            if key not in parts and any(keeping.choose(part, None).stays for part in node.walk()):
+                if not is_mapping and key != len(parts):
+                    findings.refuse(node, "it is kept, but the saved list ends before its place")
+                parts[key] = self._keep(node)
+        return parts
 
-    def _builder(self, node: Node, saved: Any, old: Any, in_place: bool) -> Callable[[Any], object]:
-        if _can_hold(old, saved):
-            return partial(refill, old if in_place else copy(old))
+    def _keep(self, node: Node) -> Keep:
+        self.plan.findings.kept.append(node.path)
+        self.plan.staying.append(node)
+        return Keep(node.value)
+
+    def _builder(self, place: Node, saved: Any, container: Any) -> Callable[[Any], object]:
+        if container is not None:
+            return partial(refill, container)
         if type(saved) is not Fields:
             return partial(remake, saved)
-        made = constructor(imported_class(saved.kind), list(saved)) if saved.kind else dict
-        if made is None and not self._plan.record.foreign:
-            self._plan.refuse(
-                node,
+        make = constructor(imported_class(saved.kind), list(saved)) if saved.kind else dict
+        if make is None and not self.context.record.foreign:
+            self.plan.findings.refuse(
+                place,
                 f"it was saved from a {saved.kind!a}, and the target has none there; put one "
                 "there, or a Build, or an empty dict to get its fields",
             )
-        return made or dict
+        return make or dict
 
-    def _create(self, node: Node, leaf: Leaf, hint: Node | None) -> None:
-        plan, owner = self._plan, self._plan.record.owner(leaf)
+    def _create(self, place: Node, leaf: Leaf, present: Node | None) -> Fill | Keep:
+        findings, owner = self.plan.findings, self.context.record.owner(leaf)
         if leaf.omitted:
-            plan.refuse(node, "it was omitted from the checkpoint, so the target must hold it")
-        elif owner in self._made:
-            node.array = self._made[owner].array
-            self._made[owner].nodes.append(node)
-        else:
-            node.array = hint.array.like(leaf) if hint and hint.array else _new_array(leaf)
-            if objection := node.array.objection(leaf):
-                plan.refuse(node, objection)
-            self._made[owner] = Load([node], node.array, owner)
-            plan.add(self._made[owner])
+            findings.refuse(place, "it was omitted from the checkpoint, so the target must hold it")
+            return Keep(None)
+        if owner not in self._made:
+            array = new_array(leaf, present.array if present else None, _create_in_framework)
+            if objection := array.objection(leaf):
+                findings.refuse(place, objection)
+            self._made[owner] = Fill(None, place.label, place.stage, array, owner)
+            self.plan.fills.append(self._made[owner])
+        return self._made[owner]
 
 
-def _new_array(leaf: Leaf) -> Array:
-    """Use the framework that saved the leaf if this process does, and otherwise NumPy."""
+def _create_in_framework(leaf: Leaf) -> Array | None:
     for spec in registry.frameworks():
         if spec.name == leaf.framework:
             array: Array = registry.implementation(spec).create(leaf)
             return array
-    return NewArray(leaf.shape, leaf.dtype)
+    return None
 
 
-def _can_hold(old: object, saved: Any) -> bool:
+def _can_hold(container: object, saved: Any) -> bool:
     """Say whether the target's container is the saved kind, or a subclass that must survive."""
     if type(saved) not in CONTAINERS:
-        return type(saved) is Fields and isinstance(old, dict)
-    if type(old) in CONTAINERS and type(old) is not defaultdict:
-        return type(old) is type(saved) and getattr(old, "maxlen", 0) == getattr(saved, "maxlen", 0)
-    return isinstance(old, type(saved))
+        return type(saved) is Fields and isinstance(container, dict)
+    if type(container) in CONTAINERS and type(container) is not defaultdict:
+        same_bound = getattr(container, "maxlen", 0) == getattr(saved, "maxlen", 0)
+        return type(container) is type(saved) and same_bound
+    return isinstance(container, type(saved))

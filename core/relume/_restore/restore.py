@@ -2,29 +2,20 @@
 
 import gc
 import time
-import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Literal
 
+from relume._contracts.reconstruction import reconstruct
 from relume._data.collector import collecting
-from relume._data.errors import ContractError
-from relume._data.items import Build
 from relume._data.record import Fields, Record
 from relume._data.report import Report
-from relume._formats import checkpoint as _checkpoint
-from relume._formats.checkpoint import Checkpoint
+from relume._formats.checkpoint import Checkpoint, open
 from relume._formats.reader import Reader
-from relume._formats.saved_tree import ABSENT
-from relume._live.walk import CONTENT, Node
 from relume._plugins import registry
-from relume._plugins.roles import Stage
 from relume._ranks.team import Team
-from relume._restore.match import Matcher
-from relume._restore.plan import Options, Plan, Policy, Unexpected
-from relume._restore.sources import SourcesOption
-from relume._restore.transfer import transfer
-from relume._restore.verdict import judge
+from relume._restore.job import Job
+from relume._restore.options import Options, Policy, SourcesOption, Unexpected
 from relume._storage.location import Location, PathLike
 
 
@@ -66,9 +57,16 @@ def restore(
     with team.failing_together():
         where = str(Location(path))
         options = Options(
-            sources=sources, keep=keep, unexpected=unexpected, cast=cast, trainable=trainable,
-            check_trainable=check_trainable, on_resize=on_resize, donate=donate, trust=trust,
-        )  # fmt: skip
+            sources=sources,
+            keep=keep,
+            unexpected=unexpected,
+            cast=cast,
+            trainable=trainable,
+            check_trainable=check_trainable,
+            on_resize=on_resize,
+            donate=donate,
+            trust=trust,
+        )
     registry.emit("restore_starting", path=where, rank=team.rank)
     with team.failing_together(), collecting(False) as collects:
         state, report = _restore(path, target, options, team, collects)
@@ -86,9 +84,11 @@ def _restore(
 ) -> tuple[Any, Report]:
     job = None
     try:
-        with _checkpoint.open(path, trust=options.trust) as checkpoint:
-            job = _Restore(Plan(checkpoint, options, team), target)
-            return job.run(collects), job.plan.report
+        with open(path, trust=options.trust) as checkpoint:
+            job = Job(checkpoint, target, options, team, collects)
+            with closing(job):
+                reconstruct(job)
+            return job.state, job.report
     except BaseException as error:
         with suppress(AttributeError):
             error.modified = job is not None and job.modified  # type: ignore[attr-defined]
@@ -100,107 +100,18 @@ def check(path: PathLike, target: Any, **options: Any) -> Report:
     team = Team(options.pop("group", None), options.pop("timeout", 600), "restore")
     with team.failing_together():
         parsed = Options(**options)
-        with collecting(False), _checkpoint.open(path, trust=parsed.trust) as checkpoint:
-            job = _Restore(Plan(checkpoint, parsed, team), target)
-            job.examine(job.root)
-    job.plan.report.unchecked = [node.path for node in job.plan.builds]
-    return job.plan.report
+        with (
+            collecting(False),
+            open(path, trust=parsed.trust) as checkpoint,
+            closing(Job(checkpoint, target, parsed, team, collects=False)) as job,
+        ):
+            return job.dry_run()
 
 
 def build_fresh(target: Any) -> Any:
     """Call each `Build` of a target in order, with `saved=None`, and change nothing else."""
     nothing = Checkpoint("nothing", "", Reader(Record(Fields(), {})), Fields())
-    return _Restore(Plan(nothing, Options(keep=[""]), Team(False, 0, "")), target).run(
-        gc.isenabled()
-    )
-
-
-class _Restore:
-    def __init__(self, plan: Plan, target: object) -> None:
-        self.plan = plan
-        self.root = plan.walk.root(target)
-        self.modified = False
-        self._matcher = Matcher(plan)
-        self._warned = 0
-
-    def examine(self, node: Node | None) -> bool:
-        """Check a new part of the target, and say whether any rank has a Build left to call."""
-        if node:
-            known, self.plan.builds = self.plan.builds, []
-            self._matcher.run(node)
-            for build in self.plan.builds:
-                self._saved_for(build)
-            self.plan.builds += known
-        return judge(self.plan, self._matcher.arrays, self.root)
-
-    def run(self, collects: bool) -> Any:
-        plan = self.plan
-        node: Node | None = self.root
-        while True:
-            builds_left = self.examine(node)
-            if not plan.report.ok:
-                raise ContractError(str(plan.report))
-            for text in plan.report.warnings[self._warned :]:
-                warnings.warn(f"{plan.report.path}: {text}", stacklevel=4)
-            self._warned = len(plan.report.warnings)
-            self._load(Stage.MODEL)
-            if not builds_left:
-                break
-            # A Build may run collectives, so no rank enters one after another has failed.
-            plan.team.exchange("loaded")
-            with collecting(collects):
-                node = self._build(plan.builds.pop(0)) if plan.builds else None
-        # A scheduler's constructor sets its optimizer's rate, so both load after every Build.
-        for stage in [*Stage][1:]:
-            self._load(stage)
-        plan.team.exchange("restored")
-        # A branch may hold its scope, and the cycle would keep the replaced arrays alive.
-        vars(self._matcher).clear()
-        return self.root.value
-
-    def _saved_for(self, node: Node) -> Checkpoint | None:
-        plan = self.plan
-        wanted, entry = plan.sources.find(node.path)
-        tree = entry.value if entry else plan.saved.subtree(wanted)
-        if tree is not ABSENT:
-            return Checkpoint(plan.checkpoint.path, plan.checkpoint.format, plan.reader, tree)
-        if not (plan.keeps(node, None) or plan.sources.opaque or plan.sources.below(node.path)):
-            plan.findings.missing.append((node, wanted))
-        return None
-
-    def _build(self, node: Node) -> Node:
-        built = node.value.f(self.root.value, self._saved_for(node))
-        content = self.plan.walk.root(built, node.keys, node.path, node.stage)
-        content.fresh = True
-        node.children, node.rebuild = {CONTENT: content}, lambda children: children[CONTENT]
-        return content
-
-    def _load(self, stage: Stage) -> None:
-        plan = self.plan
-        loads, plan.loads[stage] = plan.loads[stage], []
-        donate = plan.options.donate
-        self.modified |= any(donate or load.array.storage is not None for load in loads)
-        transfer(plan.reader, loads, plan.spared)
-        self._settle(self.root, stage)
-
-    def _settle(self, node: Node, stage: Stage) -> bool:
-        """Rebuild, from the leaves up, what has new parts. Say whether the node is complete."""
-        if node.stage > stage:
-            return False
-        if node.children is None or node.rebuild is None:
-            return type(node.value) is not Build
-        children = node.children
-        complete = True
-        for child in children.values():
-            complete &= self._settle(child, stage)
-        if node.due or any(child.fresh for child in children.values()):
-            self.modified |= node.branch is not None or not isinstance(node.value, tuple)
-            value = node.rebuild({key: child.value for key, child in children.items()})
-            # A container may be the temporary content of a branch, which must hear of any change.
-            node.fresh = node.fresh or value is not node.value or node.branch is None
-            node.value, node.due = value, False
-            for child in children.values():
-                child.fresh = False
-        if complete:
-            node.rebuild = None
-        return complete
+    keep_all, alone = Options(keep=[""]), Team(False, 0, "")
+    with closing(Job(nothing, target, keep_all, alone, gc.isenabled())) as job:
+        reconstruct(job)
+    return job.state

@@ -1,47 +1,67 @@
 """Notices an object that stands twice in a target, as after `ema = params`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from relume._data.boxes import Box
 from relume._data.digests import checksum
-from relume._data.record import Leaf
+from relume._data.leaf import Leaf
 from relume._formats.codec import encode
 from relume._formats.reader import Reader, read_boxes
-from relume._formats.saved_tree import ABSENT
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class Unique(NamedTuple):
+    """A claim that is like no saved tree, and like another only if their reasons are equal."""
+
+    reason: str
+
+
+KEPT = Unique("it is kept")
+
+
+def piecemeal(path: str) -> Unique:
+    """The claim of a place whose parts may each come from anywhere."""
+    return Unique(f"it is put together at {path}")
 
 
 class Sharing:
+    """What each object met so far is to become: its first claim, which is mostly a saved tree."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
+        # Each entry holds its object, so that no other can take its ID.
         self._first: dict[int, tuple[object, Any]] = {}
 
-    def conflicts(self, value: object, saved: Any, *, by_value: bool = False) -> bool:
-        """Say whether the object already takes something else. ABSENT means that it is kept.
+    def claim(self, value: object, saved: Any, *, by_value: bool = False) -> bool:
+        """Claim an object for a saved tree. It fails if the object is to become something else.
 
         Leaves are the same if they are tied or, with `by_value`, if their data is equal.
         """
-        first = self._first.setdefault(id(value), (value, saved))[1]
-        if first is saved or first is ABSENT or saved is ABSENT:
-            return first is not saved
+        _, first = self._first.setdefault(id(value), (value, saved))
+        if first is saved:
+            return True
+        if type(first) is Unique or type(saved) is Unique:
+            return type(first) is type(saved) and bool(first == saved)
         try:
-            return self._signature(first, by_value) != self._signature(saved, by_value)
+            return self._signature(first, by_value) == self._signature(saved, by_value)
         except (TypeError, ValueError):
             # A foreign file may hold values that have no JSON form.
-            return True
+            return False
 
     def content(self, leaf: Leaf) -> tuple[str, str]:
         """Give what is equal for leaves of one shape exactly when their data is."""
         owner = self._reader.record.owner(leaf)
-        parts = Box.whole(leaf.shape).split(1 << 22)
+        parts = Box.whole(leaf.shape).split(_ELEMENTS_AT_ONCE)
         values = (read_boxes(self._reader, [(owner, box)])[0] for box in parts)
         return str(leaf.dtype), leaf.fingerprint or checksum(values)
 
     def _signature(self, saved: Any, by_value: bool) -> bytes:
-        def identify(node: Any, form: Any) -> Any:
-            if type(node) is not Leaf:
-                return form
-            return self.content(node) if by_value else self._reader.record.owner(node).name
+        def identify(leaf: Leaf) -> dict[str, object]:
+            return {
+                "leaf": self.content(leaf) if by_value else self._reader.record.owner(leaf).name
+            }
 
         return msgspec.json.encode(encode(saved, identify))

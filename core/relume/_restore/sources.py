@@ -1,16 +1,21 @@
 """The `sources` option: which saved path each target path is read from."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 
 from relume._data.errors import ContractError
 from relume._data.paths import Patterns, compile_pattern, is_under, loosen
 from relume._formats.saved_tree import Entry, SavedTree
-from relume._live.walk import Node
-
-SourcesOption = Mapping[str, str] | Callable[[str, Collection[str]], str | None] | None
+from relume._live.node import Node
+from relume._restore.options import SourcesOption
 
 
 class Sources:
+    """The option for the length of one restore, and the redirections that it has made so far.
+
+    A function is asked once for each path, and only with `ask`: that is, of a node that is read
+    as a whole, and not of the containers on the way to it.
+    """
+
     def __init__(self, option: SourcesOption, saved: SavedTree, *, foreign: bool) -> None:
         self._saved, self._foreign = saved, foreign
         self._function = option if callable(option) else None
@@ -27,6 +32,7 @@ class Sources:
         self.in_use: set[str] = set()
         """The saved prefixes in which nothing may be left over."""
         self.redirected: dict[str, str] = {}
+        """For the report: the source of each target prefix, or of each path under a function."""
 
     @property
     def opaque(self) -> bool:

@@ -16,6 +16,8 @@ _unclaimed: set["Pending"] = set()
 
 
 class Pending:
+    """One save, from the start of its thread until someone has claimed its outcome."""
+
     def __init__(self, work: Callable[[], None], path: str) -> None:
         self._work: Callable[[], None] | None = work
         self._path, self._process = path, os.getpid()

@@ -2,22 +2,23 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
-import relume
-from relume.plugin import Location
+from relume import _api as relume
+from relume._plugins import registry
+from relume._storage.location import is_link
+from relume.plugin import LifeCycle, Location
 
+FORMAT = "relume"
 NOTES_KEY = "relume.run"
 Status = Literal["complete", "incomplete", "damaged", "unknown"]
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-_MANIFEST = "manifest.json"
-_SEALED = re.compile(rb'{"version": \d+, "checksum": "[0-9a-f]{16}", ')
-_SAVE_FILE = re.compile(r"relume-[0-9a-f]{16}(-\d+\.safetensors|\.pending)")
 
 
 class Notes(msgspec.Struct, omit_defaults=True):
@@ -47,6 +48,8 @@ class Step:
 
 
 class Folder:
+    """The steps under one path. It remembers nothing, and leaves their files to the format."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location = Location(path)
         # A URL may name a host or a user, which the location's own text leaves out.
@@ -68,65 +71,64 @@ class Folder:
         return sorted(int(match[1]) for match in found if match)
 
     def is_committed(self, step: int) -> bool:
-        return (self.at(step) / _MANIFEST).size() is not None
+        return _life_cycle().is_committed(self.at(step))
+
+    def first_committed(self, steps: Iterable[int]) -> int | None:
+        return next(filter(self.is_committed, steps), None)
 
     def refuse_other_uses(self) -> None:
         """A path that names one checkpoint must not pass for an empty run."""
         if self.location.size() is not None:
             raise relume.ContractError(f"{self} is a file, and a run is a folder; name another")
-        if _SEALED.match((self.location / _MANIFEST).head):
+        if self._is_one_checkpoint():
             raise relume.ContractError(
                 f"{self} is one checkpoint, and a run is a folder of them; name the folder above "
                 "it, or use relume.restore"
             )
+
+    def _is_one_checkpoint(self) -> bool:
+        if not _life_cycle().is_committed(self.location):
+            return False
+        try:
+            with relume.open(self.location) as checkpoint:
+                return checkpoint.format == FORMAT
+        except relume.NotFoundError:
+            return False
+        except relume.Error:
+            # An unreadable manifest with nothing beside it may be a note of the user's.
+            return len(self.location.listing()) > 1
 
     def examine(self, step: int) -> Step:
         path = self.path(step)
         try:
             with relume.open(self.at(step)) as checkpoint:
                 nbytes = sum(leaf.nbytes for leaf in checkpoint.record.stored)
-                status: Status = "complete" if checkpoint.format == "relume" else "unknown"
+                status: Status = "complete" if checkpoint.format == FORMAT else "unknown"
                 return Step(step, path, status, nbytes=nbytes, _notes=_notes(checkpoint.metadata))
         except (relume.Error, FileNotFoundError) as error:
             # A writer may commit or prune the step at this very moment.
             is_absent = isinstance(error, relume.NotFoundError | FileNotFoundError)
-            if not self.is_committed(step) or (is_absent and self.has_data(step)):
+            if not self.is_committed(step) or (is_absent and self._is_recognised(step)):
                 return Step(step, path, "incomplete", "its save has not finished")
             status = "damaged" if isinstance(error, relume.CorruptError) else "unknown"
             return Step(step, path, status, str(error))
 
     def remove(self, step: int) -> None:
-        """Remove a checkpoint. Files that are not relume's stay, and so does their folder."""
-        if not self._is_link(step):
-            (self.at(step) / _MANIFEST).remove()
-            if not self.location.fs:
-                # After a loss of power, no manifest may be back without its data.
-                self.at(step).sync()
-            self.clear_debris(step)
+        """Remove a checkpoint, unless it is a link to one or may be another program's."""
+        if not is_link(self.at(step)):
+            _life_cycle().remove(self.at(step))
 
     def clear_debris(self, step: int) -> None:
-        place = self.at(step)
-        if self._is_link(step):
-            return
-        names = [name for name in place.listing() if _SAVE_FILE.fullmatch(name)]
-        # A save cannot commit once its pending file is gone, and may have done so until then.
-        for name in names:
-            if name.endswith(".pending"):
-                (place / name).remove()
-        if self.is_committed(step):
-            return
-        for name in names:
-            (place / name).remove()
-        if not place.is_s3 and not place.listing():
-            with suppress(OSError), place.store() as fs:
-                (fs or os).rmdir(place.path)
+        if not is_link(self.at(step)):
+            _life_cycle().clear_debris(self.at(step))
 
-    def has_data(self, step: int) -> bool:
-        return any(map(_SAVE_FILE.fullmatch, self.at(step).listing()))
+    def _is_recognised(self, step: int) -> bool:
+        return registry.format_named(FORMAT).recognise(self.at(step)) > 0
 
-    def _is_link(self, step: int) -> bool:
-        """A link leads to a checkpoint that belongs elsewhere."""
-        return not self.location.fs and os.path.islink(self.at(step).path)
+
+def _life_cycle() -> LifeCycle:
+    format: LifeCycle = registry.implementation(registry.format_named(FORMAT))
+    return format
 
 
 def _notes(metadata: Any) -> Notes:

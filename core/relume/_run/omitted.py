@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 
-import relume
+from relume import _api as relume
+from relume._data.digests import fingerprint
+from relume._data.errors import listing
 from relume.plugin import Box, Location, Snapshot
 
 Parts = list[tuple[str, bool, list[tuple[Box, int]]]]
@@ -21,11 +23,11 @@ def parts_of(snapshot: Snapshot) -> Parts:
 
 def refuse_changes(by_rank: list[Parts], earlier: Location) -> None:
     """Compare with an earlier checkpoint, whatever its sharding was."""
-    before: dict[str, set[int]] = {}
+    before: dict[str, set[str]] = {}
     with suppress(relume.CorruptError), relume.open(earlier) as checkpoint:
         for leaf in checkpoint.record.leaves.values():
             if leaf.fingerprint:
-                before.setdefault(leaf.path, set()).add(int(leaf.fingerprint, 16))
+                before.setdefault(leaf.path, set()).add(leaf.fingerprint)
     arrays: dict[tuple[str, int | None], set[tuple[Box, int]]] = {}
     for rank, parts in enumerate(by_rank):
         for path, distributed, boxes in parts:
@@ -34,12 +36,11 @@ def refuse_changes(by_rank: list[Parts], earlier: Location) -> None:
         {
             path
             for (path, _), boxes in arrays.items()
-            if path in before and sum(part for _, part in boxes) % 2**64 not in before[path]
+            if path in before and fingerprint(part for _, part in boxes) not in before[path]
         }
     )
     if changed:
-        rest = f" and {len(changed) - _NAMED} more" * (len(changed) > _NAMED)
         raise relume.ContractError(
-            f"omitted, but changed since {earlier} was saved: {', '.join(changed[:_NAMED])}{rest}. "
+            f"omitted, but changed since {earlier} was saved: {listing(changed, _NAMED)}. "
             "The new values would be stored nowhere; save without omit="
         )

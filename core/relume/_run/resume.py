@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import heapq
 import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import relume
+from relume import _api as relume
+from relume._data.balance import Balance
+from relume._data.paths import is_under
 from relume._run.folder import Folder
 from relume.plugin import Leaf, Location, Ranked, Team, spell
 
@@ -55,15 +56,12 @@ def _verify(path: Location, team: Team) -> tuple[list[str], str]:
 
 
 def _share(leaves: list[Leaf], team: Team) -> list[Leaf]:
+    """Give the leaves that this rank verifies."""
     if team.size == 1:
         return leaves
-    burdens, mine = [(0, rank) for rank in range(team.size)], []
-    for leaf in sorted(leaves, key=lambda leaf: -leaf.nbytes):
-        burden, rank = burdens[0]
-        heapq.heapreplace(burdens, (burden + leaf.nbytes, rank))
-        if rank == team.rank:
-            mine.append(leaf)
-    return mine
+    balance, ranks = Balance(team.size), range(team.size)
+    largest_first = sorted(leaves, key=lambda leaf: -leaf.nbytes)
+    return [leaf for leaf in largest_first if balance.assign(leaf.nbytes, ranks) == team.rank]
 
 
 def _items(tree: object) -> list[str]:
@@ -95,5 +93,4 @@ def require_items(
 
 
 def _overlap(item: str, prefix: str) -> bool:
-    item, prefix = (text.replace(".", "/").replace('"', "").strip("/") for text in (item, prefix))
-    return not prefix or f"{item}/".startswith(f"{prefix}/") or prefix.startswith(f"{item}/")
+    return is_under(item, prefix.strip("/")) or is_under(prefix, item)

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import isnan
 from numbers import Integral
 from typing import Literal
 
-import relume
+from relume import _api as relume
 from relume._run.folder import Folder, Step
 
 Mode = Literal["min", "max"]
@@ -17,11 +18,16 @@ def best_first(steps: Iterable[Step], metric: str, mode: Mode) -> list[int]:
     """Rank the steps that have a number for the metric. Of two equals, the earlier is better."""
     sign = 1 if mode == "min" else -1
     scores = [(sign * step.metrics[metric], step.step) for step in steps if metric in step.metrics]
-    return [step for _, step in sorted(pair for pair in scores if pair[0] == pair[0])]
+    numbers = [
+        (score, step) for score, step in scores if isinstance(score, int) or not isnan(score)
+    ]
+    return [step for _, step in sorted(numbers)]
 
 
 @dataclass(frozen=True)
 class Retention:
+    """The `keep_` options of a run. Making one refuses a rule that makes no sense."""
+
     last: int | None
     best: tuple[str, Mode, int] | None
     every: int | None
@@ -53,6 +59,8 @@ def _is_positive(value: object) -> bool:
 
 
 class Pruner:
+    """Removes steps after each commit, and remembers what it has learnt of those that stay."""
+
     def __init__(self, folder: Folder, retention: Retention) -> None:
         self._folder, self._retention = folder, retention
         self.skipped: set[int] = set()
@@ -72,7 +80,7 @@ class Pruner:
             steps = self._clear_debris()
             self.skipped.intersection_update(steps)
             if not self._retention.keeps_all:
-                for step in self._doomed(steps, saved):
+                for step in self._superseded(steps, saved):
                     self._committed.discard(step)
                     self._folder.remove(step)
                     self.skipped.discard(step)
@@ -91,7 +99,7 @@ class Pruner:
                 self._folder.clear_debris(step)
         return sorted(self._committed)
 
-    def _doomed(self, steps: list[int], saved: int) -> list[int]:
+    def _superseded(self, steps: list[int], saved: int) -> list[int]:
         retention, count = self._retention, self._retention.last or 1
         found = {step: self._examine(step, recent=step in steps[-count:]) for step in steps}
         complete = {number for number, step in found.items() if step.status == "complete"}
@@ -110,7 +118,7 @@ class Pruner:
         return [
             number
             for number, step in found.items()
-            if number not in kept and number < horizon and self._is_ours(step)
+            if number not in kept and number < horizon and self._may_remove(step)
         ]
 
     def _examine(self, step: int, *, recent: bool) -> Step:
@@ -127,10 +135,7 @@ class Pruner:
         except relume.CorruptError:
             return False
 
-    def _is_ours(self, step: Step) -> bool:
-        if step.status == "damaged":
-            # An unreadable manifest with no data beside it may be another program's.
-            return self._folder.has_data(step.step)
+    def _may_remove(self, step: Step) -> bool:
         if step.status == "incomplete":
             return not self._folder.is_committed(step.step)
-        return step.status == "complete"
+        return step.status in ("complete", "damaged")

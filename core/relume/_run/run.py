@@ -15,9 +15,9 @@ from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import msgspec
 
-import relume
+from relume import _api as relume
 from relume._run.background import Pending
-from relume._run.folder import NOTES_KEY, Folder, Notes, Step
+from relume._run.folder import FORMAT, NOTES_KEY, Folder, Notes, Step
 from relume._run.omitted import Parts, parts_of, refuse_changes
 from relume._run.resume import newest_sound, require_items
 from relume._run.retention import Mode, Pruner, Retention, best_first
@@ -111,9 +111,11 @@ class Run:
         `complete`, `incomplete`, `damaged` or `unknown`.
         """
         steps = [self._folder.examine(step) for step in self._folder.numbers()]
-        rules = filter(None, [self._best_by, *(step._notes.best_by for step in reversed(steps))])
+        # A reader that was given no rule goes by the one that the writer noted last.
+        rules = [self._best_by, *(step._notes.best_by for step in reversed(steps))]
+        rule = next(filter(None, rules), None)
         sound = [step for step in steps if step.step not in self._pruner.skipped]
-        best = best_first(sound, *rule)[:1] if (rule := next(rules, None)) else []
+        best = best_first(sound, *rule)[:1] if rule else []
         return [replace(step, best=step.step in best) for step in steps]
 
     def stop_requested(self) -> bool:
@@ -170,7 +172,7 @@ class Run:
         team, timeout = self._team(group, timeout)
         with team.failing_together():
             step = _number(step)
-            if format not in (None, "relume"):
+            if format not in (None, FORMAT):
                 raise relume.UnsupportedError(
                     f"a run can verify and prune only the default format, not {format!r}; "
                     "convert the checkpoint afterwards, or use relume.save"
@@ -228,14 +230,14 @@ class Run:
         numbers = [number for number in folder.numbers() if number not in self._pruner.skipped]
         if not numbers:
             folder.refuse_other_uses()
-        later = (number for number in reversed(numbers) if number >= step and not overwrite)
-        if (newest := next(filter(folder.is_committed, later), None)) is not None:
+        later = [number for number in reversed(numbers) if number >= step]
+        if not overwrite and (newest := folder.first_committed(later)) is not None:
             raise relume.ExistsError(
                 f"{folder} already holds step {newest}, so step {step} would not be its newest; "
                 "call resume first, use another folder, or pass overwrite=True"
             )
-        earlier = (number for number in reversed(numbers) if number <= step and any(omitted))
-        if (previous := next(filter(folder.is_committed, earlier), None)) is not None:
+        earlier = [number for number in reversed(numbers) if number <= step]
+        if any(omitted) and (previous := folder.first_committed(earlier)) is not None:
             refuse_changes(omitted, folder.at(previous))
 
     def _write(
@@ -248,9 +250,14 @@ class Run:
         timeout: float,
     ) -> None:
         relume.save(
-            self._folder.at(step), snapshot, format="relume", metadata=metadata,
-            overwrite=overwrite, group=group, timeout=timeout,
-        )  # fmt: skip
+            self._folder.at(step),
+            snapshot,
+            format=FORMAT,
+            metadata=metadata,
+            overwrite=overwrite,
+            group=group,
+            timeout=timeout,
+        )
         team = Team(group, timeout, "prune")
         self._pruner.skipped.discard(step)
         with team.failing_together():

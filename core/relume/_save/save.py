@@ -11,12 +11,13 @@ from relume._data.collector import collecting
 from relume._data.errors import ExistsError, UnsupportedError
 from relume._data.values import is_plain
 from relume._formats.detect import format_to_write, recognise, require
-from relume._live.walk import Walk
+from relume._live.limits import Sizes
 from relume._plugins import registry
 from relume._plugins.specs import FormatSpec
 from relume._ranks.team import Team
-from relume._save.capture import Snapshot, capture
-from relume._save.unite import merge
+from relume._save.agree import agree_on_record
+from relume._save.capture import capture
+from relume._save.snapshot import Snapshot
 from relume._storage.location import Location, PathLike
 
 
@@ -79,12 +80,15 @@ def _write(
         require(spec, "sharded", "be written by several ranks", remedy)
     if any(leaf.omitted for leaf in snapshot.record.leaves.values()):
         require(spec, "contract", "omit leaves", "use the default format")
-    if not is_plain(Walk(lenient=True).root(metadata := dict(metadata or {})).value):
+    metadata = dict(metadata or {})
+    # A cycle would keep `is_plain` from ending.
+    Sizes().check(metadata, 0, "")
+    if not is_plain(metadata):
         raise UnsupportedError("metadata may hold only plain values; put the rest in the state")
     if team.rank == 0:
         _check_vacant(location, spec, overwrite)
     where = str(location) if location.fs else os.path.realpath(location.path)
-    record = merge(snapshot, team, f"saving to {where!a}")
+    record = agree_on_record(snapshot, team, f"saving to {where!a}")
     record.metadata = deepcopy(metadata)
     registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
     team.exchange("committed")

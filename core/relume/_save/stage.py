@@ -1,15 +1,15 @@
 """The host copy that a background save writes from. Training waits for nothing else."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from threading import Thread
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.plugin import Array, Box, Snapshot
+from relume._data.boxes import Box
+from relume._data.leaf import Array
+from relume._save.snapshot import Snapshot
+from relume._storage.threads import run_in_threads
 
 _ALIGNMENT = 64
 _SHARED_FROM = 256 << 10
@@ -21,6 +21,8 @@ _Copy = tuple[Array, Box, NDArray[Any]]
 
 
 class _HostArray(Array):
+    """Stands in for a live array, with a copy in the staged block of each box that it held."""
+
     def __init__(self, live: Array) -> None:
         self.shape, self.dtype = live.shape, live.dtype
         self.boxes, self.distributed = live.boxes, live.distributed
@@ -64,10 +66,13 @@ class Staging:
                 large += [(live, part, out[part.slices(box)]) for part in parts]
             elif out.size:
                 small.append((live, box, out))
-        # The largest go first, so that the threads finish together.
-        _copy(small, sorted(large, key=lambda copy: -copy[2].nbytes))
+        # The small ones are one task. The largest go next, so that the threads finish together.
+        large.sort(key=lambda copy: -copy[2].nbytes)
+        tasks = [small, *([copy] for copy in large)]
+        run_in_threads(_copy, tasks, min(_cores(), _MAX_THREADS, len(large)))
 
     def _reserve(self, size: int) -> None:
+        """Keep the block if it is large enough and not much too large, or else take a new one."""
         if not size <= len(self._memory) <= size + size // 4 + _ALIGNMENT:
             self.release()
             # Pages that are never touched cost nothing, and let a state grow a little.
@@ -75,33 +80,9 @@ class Staging:
             self._memory = memory[-memory.ctypes.data % _ALIGNMENT :]
 
 
-def _copy(small: list[_Copy], large: list[_Copy]) -> None:
-    shared = iter(large)
-    errors: list[BaseException] = []
-
-    def drain(copies: Iterator[_Copy]) -> None:
-        try:
-            for live, box, out in copies:
-                if errors:
-                    return
-                out[...] = live.get(box)
-        except BaseException as error:
-            errors.append(error)
-
-    threads = []
-    try:
-        # Python starts no thread while it exits.
-        with suppress(RuntimeError):
-            for _ in range(min(_cores(), _MAX_THREADS, len(large)) - 1):
-                (thread := Thread(target=drain, args=[shared], name="relume-copy")).start()
-                threads.append(thread)
-        drain(iter(small))
-        drain(shared)
-    finally:
-        for thread in threads:
-            thread.join()
-    if errors:
-        raise errors[0]
+def _copy(copies: list[_Copy]) -> None:
+    for live, box, out in copies:
+        out[...] = live.get(box)
 
 
 def _cores() -> int:

@@ -1,21 +1,17 @@
 """An object in a store as a file. It reads by range, so that each failure is an OSError."""
 
-from __future__ import annotations
-
 import errno
 import io
 import os
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from relume._storage.location import Location
+from collections.abc import Callable
+from typing import Any
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, location: Location) -> None:
-        if (size := location.size()) is None:
-            raise FileNotFoundError(errno.ENOENT, "No such object", str(location))
-        self._location, self._size, self._position = location, size, 0
+    """A position in an object of a known size. `read(start, size)` fetches a range of it."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
 
     def readable(self) -> bool:
         return True
@@ -24,7 +20,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        if (position := origins[whence] + offset) < 0:
             raise OSError(errno.EINVAL, "Invalid argument")
         self._position = position
         return position
@@ -38,6 +35,6 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def _take(self, size: int) -> bytes:
-        data = self._location.read(self._position, max(0, min(size, self._size - self._position)))
+        data = self._read(self._position, max(0, min(size, self._size - self._position)))
         self._position += len(data)
         return data

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from io import BytesIO
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -15,8 +15,14 @@ from numpy.typing import NDArray
 from relume.foreign._opcodes import OLD_TEXT, Call
 from relume.foreign._span import Span, SpanArray
 
-if TYPE_CHECKING:
-    from relume.foreign._unpickle import Unpickler
+
+class Parts(Protocol):
+    """What these rules need of the `Unpickler`."""
+
+    @property
+    def where(self) -> object: ...
+
+    def read(self, node: Any) -> Any: ...
 
 
 _NUMBERS = {
@@ -26,7 +32,7 @@ _NUMBERS = {
 }
 
 
-def _dtype(call: Call, unpickler: Unpickler) -> np.dtype[Any]:
+def _dtype(call: Call, unpickler: Parts) -> np.dtype[Any]:
     code = unpickler.read(call.args[0])
     code = "V" if code == "numpy.record" else code
     if "." in code:
@@ -53,13 +59,13 @@ def _dtype(call: Call, unpickler: Unpickler) -> np.dtype[Any]:
     return np.dtype("O" if code[0] == "O" else order + code)
 
 
-def _data(node: Any, unpickler: Unpickler) -> Span:
+def _data(node: Any, unpickler: Parts) -> Span:
     if type(node) is Call and node.name in (OLD_TEXT, "builtins:bytearray") and node.args:
         node = node.args[0]
     return node if type(node) is Span else Span.of(BytesIO(unpickler.read(node)), unpickler.where)
 
 
-def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Unpickler) -> object:
+def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Parts) -> object:
     """Give an array whose axes lie in the data in this order, from the slowest to the fastest."""
     is_possible = len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**58 for n in shape)
     if not is_possible or sorted(axes) != [*range(len(shape))]:
@@ -99,17 +105,18 @@ def _nested(items: list[Any], shape: tuple[int, ...]) -> Any:
 
 
 def _axes(count: int, is_fortran: bool) -> list[int]:
-    return [*range(count)][:: -1 if is_fortran else 1]
+    axes = list(range(count))
+    return axes[::-1] if is_fortran else axes
 
 
-def _reconstruct(call: Call, unpickler: Unpickler) -> object:
+def _reconstruct(call: Call, unpickler: Parts) -> object:
     shape, dtype, is_fortran, data = call.state[-4:]
     shape = unpickler.read(shape)
     axes = _axes(len(shape), bool(is_fortran))
     return _array(shape, _dtype(dtype, unpickler), data, axes, unpickler)
 
 
-def _frombuffer(call: Call, unpickler: Unpickler) -> object:
+def _frombuffer(call: Call, unpickler: Parts) -> object:
     data, dtype = call.args[:2]
     shape, order, *rest = unpickler.read(call.args[2:])
     axes = _axes(len(shape), order == "F")
@@ -120,13 +127,13 @@ def _frombuffer(call: Call, unpickler: Unpickler) -> object:
     return _array(shape, _dtype(dtype, unpickler), data, axes, unpickler)
 
 
-def _ndarray(call: Call, unpickler: Unpickler) -> object:
+def _ndarray(call: Call, unpickler: Parts) -> object:
     shape, name = unpickler.read(call.args[:2])
     dtype = _NUMBERS[name] if "." in name else np.dtype(re.fullmatch(r"[<>|][biufc]\d+", name)[0])  # type: ignore[index]
     return _array(shape, dtype, call.args[2], _axes(len(shape), False), unpickler)
 
 
-def _scalar(call: Call, unpickler: Unpickler) -> object:
+def _scalar(call: Call, unpickler: Parts) -> object:
     dtype = _dtype(call.args[0], unpickler)
     if dtype.hasobject:
         return unpickler.read(call.args[1])
@@ -135,7 +142,7 @@ def _scalar(call: Call, unpickler: Unpickler) -> object:
     return array if dtype.kind == "V" and dtype not in _NUMBERS.values() else array[()]
 
 
-def _generator(call: Call, unpickler: Unpickler) -> object:
+def _generator(call: Call, unpickler: Parts) -> object:
     """A random generator becomes its state, which is how relume saves one."""
     state = unpickler.read(call.args[0] if call.state is None else call.state)
     if type(state) is not tuple:
@@ -143,14 +150,14 @@ def _generator(call: Call, unpickler: Unpickler) -> object:
     return state[0] | ({"seeds": state[1]} if state[1] else {})
 
 
-def _old_generator(call: Call, unpickler: Unpickler) -> object:
+def _old_generator(call: Call, unpickler: Parts) -> object:
     """Before NumPy 1.17, the state of a `RandomState` was a tuple."""
     name, key, position, has_gauss, gauss = unpickler.read(call.state)
     state = {"key": key, "pos": position}
     return {"bit_generator": name, "state": state, "has_gauss": has_gauss, "gauss": gauss}
 
 
-def _seeds(call: Call, unpickler: Unpickler) -> object:
+def _seeds(call: Call, unpickler: Parts) -> object:
     entropy, spawned, _, pool_size, key = unpickler.read(call.state)
     return {
         "entropy": entropy,
@@ -160,7 +167,7 @@ def _seeds(call: Call, unpickler: Unpickler) -> object:
     }
 
 
-RULES: dict[str, Callable[[Call, Unpickler], object]] = {
+RULES: dict[str, Callable[[Call, Parts], object]] = {
     "numpy:dtype": lambda call, unpickler: str(_dtype(call, unpickler)),
     "numpy:_reconstruct": _reconstruct,
     "numpy:_frombuffer": _frombuffer,

@@ -10,7 +10,6 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from gzip import BadGzipFile
 from math import prod
@@ -23,13 +22,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import CorruptError
-from relume.plugin import Array, Box, Location, Reader, Record, Request
+from relume.plugin import Array, Box, Location, Reader, Record, Request, run_in_threads
 
 Shape = tuple[int, ...]
 
 _BYTES_AT_ONCE = 16 << 20
+_THREADED_FROM = 1 << 20
+_THREADS = 4
 _MAX_REPEATED_BYTES = 256 << 20
 """How much larger than its data an array may be, by repeating it with a stride of zero."""
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    BadGzipFile,
+    BadZipFile,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    msgspec.MsgspecError,
+    struct.error,
+    zlib.error,
+)
 
 
 @contextmanager
@@ -37,15 +52,14 @@ def parsing(where: object) -> Iterator[None]:
     """Turn the errors that malformed content causes into a `CorruptError` that is safe to print."""
     try:
         yield
-    except (
-        *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
-        *(EOFError, struct.error, zlib.error, BadGzipFile, BadZipFile, msgspec.MsgspecError),
-    ) as error:
+    except _MALFORMED as error:
         cause = ascii(str(error)[:300])[1:-1].replace("\\'", "'")
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
 
 
 class _File:
+    """An open file that spans share. It closes when the last of them is gone."""
+
     def __init__(self, file: IO[bytes], where: object) -> None:
         self.where, self._file, self._lock = where, file, Lock()
         # A read by position needs no lock, and does not disturb a forked child's reads.
@@ -123,6 +137,8 @@ class Span:
 
 
 class _Cursor(io.RawIOBase):
+    """A span as a stream, with a position of its own."""
+
     def __init__(self, span: Span) -> None:
         self._span, self._position = span, 0
 
@@ -133,7 +149,8 @@ class _Cursor(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, (0, self._position, self._span.size)[whence] + offset)
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._span.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -175,7 +192,9 @@ class SpanArray(Array):
         return tuple(prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
 
     def _extent(self, shape: Shape) -> int:
-        return self.dtype.itemsize + sum(map(int.__mul__, [n - 1 for n in shape], self._strides))
+        """Give the bytes from the first element of a box of this shape to the end of its last."""
+        axes = zip(shape, self._strides, strict=True)
+        return self.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
 
     def get(self, box: Box) -> NDArray[Any]:
         out = np.empty(box.shape, self.dtype)
@@ -196,7 +215,9 @@ class SpanArray(Array):
             self.span.fill(start, (data := np.empty(extent, np.uint8)).data)
             out[...] = np.ndarray(out.shape, self.dtype, data, strides=strides)
         else:
-            axis = max(range(out.ndim), key=lambda axis: (out.shape[axis] > 1) * strides[axis])
+            # Halving along the widest stride shrinks the stretch of the file the most.
+            divisible = [axis for axis, size in enumerate(out.shape) if size > 1]
+            axis = max(divisible, key=strides.__getitem__)
             offset = list(box.offset)
             for half in np.array_split(out, 2, axis):
                 self.fill(Box(tuple(offset), half.shape), half)
@@ -204,6 +225,8 @@ class SpanArray(Array):
 
 
 class _Closable(Protocol):
+    """Whatever a reader must close when it is closed itself."""
+
     def close(self) -> None: ...
 
 
@@ -217,19 +240,23 @@ class SpanReader(Reader):
         self._files = files
 
     def read(self, requests: Sequence[Request]) -> None:
-        large = [request for request in requests if request[2].nbytes >= 1 << 20]
-        with ThreadPoolExecutor(4) as pool:
-            pending = pool.map(self._fill, large) if len(large) > 1 else map(self._fill, large)
-            for request in requests:
-                if request[2].nbytes < 1 << 20:
-                    self._fill(request)
-            list(pending)
+        # A thread is worth it only for a large array, so the small ones are one task.
+        small = [request for request in requests if request[2].nbytes < _THREADED_FROM]
+        large = [[request] for request in requests if request[2].nbytes >= _THREADED_FROM]
+        run_in_threads(self._fill_all, [small, *large], min(_THREADS, len(large)))
+
+    def _fill_all(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._fill(request)
 
     def _fill(self, request: Request) -> None:
         leaf, box, out = request
         fill: Callable[[Box, NDArray[Any]], None] | None = getattr(leaf.array, "fill", None)
         try:
-            fill(box, out) if fill else super().read([request])
+            if fill:
+                fill(box, out)
+            else:
+                super().read([request])
         except CorruptError as error:
             raise CorruptError(f"{leaf.path or 'the root'}: {error}") from error
 

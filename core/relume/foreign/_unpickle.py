@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume import UnsupportedError
 from relume.foreign import _ndarrays
@@ -21,6 +21,16 @@ _MAX_DEPTH = 100
 _SPARE_VALUES = 1_000_000
 """How many more values a pickle may stand for than it spells out, by referring to them again."""
 _UNFINISHED = object()
+
+
+class _Made(NamedTuple):
+    """A node's value, and how much a further reference to it adds to the tree."""
+
+    value: Any
+    weight: int
+    height: int
+    node: object
+    """Held so that no other node can take its ID."""
 
 
 class Unpickler:
@@ -39,7 +49,7 @@ class Unpickler:
         self.where = span.where
         self._met_unknown = False
         self._rules, self._persistent = {**_RULES, **(rules or {})}, persistent
-        self._made: dict[int, tuple[Any, int, int, object]] = {}
+        self._made: dict[int, _Made] = {}
         self._depth = self._deepest = self._weight = 0
         with parsing(self.where):
             self._root, self.size, opcodes = parse(span)
@@ -73,17 +83,19 @@ class Unpickler:
             self._weigh(1 + len(node) // 64 if kind is str or kind is bytes else 1, 0)
             return node
         if made := self._made.get(id(node)):
-            if made[0] is _UNFINISHED:
+            if made.value is _UNFINISHED:
                 raise UnsupportedError(f"{self.where} holds an object that holds itself (a cycle)")
-            self._weigh(made[1], made[2])
-            return made[0]
-        self._made[id(node)] = _UNFINISHED, 0, 0, node
+            self._weigh(made.weight, made.height)
+            return made.value
+        self._made[id(node)] = _Made(_UNFINISHED, 0, 0, node)
         weight, deepest, self._deepest = self._weight, self._deepest, 0
         self._depth += 1
         self._weigh(1, 0)
         value = self._make(node)
         self._depth -= 1
-        self._made[id(node)] = value, self._weight - weight, self._deepest - self._depth, node
+        self._made[id(node)] = _Made(
+            value, self._weight - weight, self._deepest - self._depth, node
+        )
         self._deepest = max(deepest, self._deepest)
         return value
 

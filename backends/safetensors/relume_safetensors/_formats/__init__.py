@@ -1,0 +1,1 @@
+"""The default format, and plain safetensors. They share the header of a data file."""

@@ -1,0 +1,1 @@
+"""The default format, `relume`. docs/format.md is its specification."""

@@ -1,0 +1,98 @@
+"""The default format: a manifest, and one safetensors file for each rank that has data."""
+
+import secrets
+
+import msgspec
+
+from relume import CorruptError, ExistsError, GroupError, NotFoundError, UnsupportedError
+from relume.plugin import Leaf, Location, Reader, Record, Team, encode_manifest
+from relume_safetensors._formats.relume.disk_commit import DiskCommit
+from relume_safetensors._formats.relume.layout import MAX_MANIFEST, Pieces
+from relume_safetensors._formats.relume.life_cycle import RelumeLifeCycle
+from relume_safetensors._formats.relume.names import MANIFEST, data_name, pending_name
+from relume_safetensors._formats.relume.reader import RelumeReader
+from relume_safetensors._formats.relume.remote_commit import RemoteCommit
+from relume_safetensors._formats.relume.writer import Written, write_data
+
+_decode_written = msgspec.msgpack.Decoder(Written).decode
+
+
+class IncompleteError(NotFoundError, CorruptError):
+    """Data files with no manifest: a save that never finished, or a checkpoint that lost it."""
+
+
+class RelumeFormat(RelumeLifeCycle):
+    """Every rank writes its own data file, and rank 0 commits them all with the manifest."""
+
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        if (size := (location / MANIFEST).size()) is None:
+            raise IncompleteError(
+                f"{location} has no {MANIFEST}: its save never finished, or the file was removed"
+            )
+        if size > MAX_MANIFEST:
+            raise CorruptError(f"{location / MANIFEST} is past the limit of {MAX_MANIFEST:,} bytes")
+        return RelumeReader(location)
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        token = secrets.token_hex(8)
+        kind = RemoteCommit if location.fs else DiskCommit
+        commit = kind(location, token, overwrite) if team.rank == 0 else None
+        try:
+            # By the time a failure has reached every rank, none of them is still writing.
+            with team.failing_together():
+                if commit:
+                    commit.begin()
+                token = team.exchange("begin", token, str)[0]
+                if not location.fs and (location / pending_name(token)).size() is None:
+                    raise _not_shared(location, team.rank)
+                stored = record.stored
+                mine = write_data(location / data_name(token, team.rank), stored)
+                reports = team.exchange("written", mine, msgspec.Raw)
+                if commit:
+                    # Only rank 0 needs the reports, so only it spends the time to decode them.
+                    written = [mine, *map(_decode_written, reports[1:])]
+                    _check_visible(location, written)
+                    commit.commit(_manifest(record, stored, written))
+        except BaseException as error:
+            # A save that finishes removes the files of any that it cannot tell from debris.
+            vanished = isinstance(error, FileNotFoundError | GroupError)
+            overtaken = vanished and commit and commit.lost()
+            if commit:
+                commit.abandon()
+            if overtaken:
+                raise ExistsError(f"another save to {location} finished first") from error
+            raise
+        finally:
+            if commit:
+                commit.close()
+
+
+def _check_visible(location: Location, written: list[Written]) -> None:
+    for rank, report in enumerate(written):
+        if report.file and (location / report.file.name).size() != report.file.size:
+            raise _not_shared(location, rank)
+
+
+def _not_shared(location: Location, rank: int) -> GroupError:
+    return GroupError(
+        f"the files of rank {rank} and of rank 0 are not together in {location}: the ranks do not "
+        "share that file system, or something else removed files during the save"
+    )
+
+
+def _manifest(record: Record, stored: list[Leaf], written: list[Written]) -> bytes:
+    written = [report for report in written if report.file]
+    rows: list[list[int]] = [[] for _ in stored]
+    checksums: list[list[str]] = [[] for _ in stored]
+    for file, report in enumerate(written):
+        for leaf, row, text in zip(report.leaves, report.rows, report.checksums, strict=True):
+            rows[leaf] += (file, *row)
+            checksums[leaf].append(text)
+    pieces = [Pieces(row, "".join(texts)) for row, texts in zip(rows, checksums, strict=True)]
+    storage = {"files": [report.file for report in written], "pieces": pieces}
+    manifest = encode_manifest(record, storage, checksums=False)
+    if len(manifest) > MAX_MANIFEST:
+        raise UnsupportedError(
+            f"the manifest would pass the limit of {MAX_MANIFEST:,} bytes; put bulk data in arrays"
+        )
+    return manifest

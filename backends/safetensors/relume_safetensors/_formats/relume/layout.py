@@ -1,0 +1,48 @@
+"""Where the data is: what the manifest says of each file, and how blocks follow from offsets."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+
+WINDOW = 4 << 20
+"""Files are written and read in windows of this size. A block is a piece's part of one window."""
+CHECKSUM_DIGITS = 16
+MAX_MANIFEST = 2 << 30
+Places = dict[int, memoryview]
+"""Memory of a target that bytes may be read straight into, by their start in a file, in order."""
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**58)]
+
+
+class DataFile(msgspec.Struct, gc=False):
+    """What the manifest says of one data file."""
+
+    name: str
+    size: Count
+    header_size: Count
+    header_checksums: str
+
+
+class Pieces(msgspec.Struct, array_like=True, gc=False):
+    """The stored boxes of one leaf. A job of many ranks has millions, so they are kept flat."""
+
+    rows: list[Count]
+    """For each piece: its file's index, its start in that file, its offset, and its shape."""
+    checksums: str
+    """Those of all its blocks, piece after piece."""
+
+
+class Storage(msgspec.Struct):
+    """This format's own part of a manifest."""
+
+    files: list[DataFile]
+    pieces: list[msgspec.Raw]
+    """The `Pieces` of each stored leaf in the order of the tree, decoded only when needed."""
+
+
+def blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of a file at each multiple of the window."""
+    while start < stop:
+        end = min(stop, start - start % WINDOW + WINDOW)
+        yield start, end
+        start = end

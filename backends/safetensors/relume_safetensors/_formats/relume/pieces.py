@@ -1,0 +1,105 @@
+"""Finds the stored pieces that a box needs, and refuses a manifest that does not add up."""
+
+from math import prod
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from relume import CorruptError
+from relume.plugin import Box, Leaf, Record, tiles
+from relume_safetensors._formats.relume.layout import CHECKSUM_DIGITS, WINDOW, Pieces, Storage
+from relume_safetensors._formats.relume.names import token_of
+
+_decode = msgspec.json.Decoder(Pieces).decode
+
+
+class Piece(msgspec.Struct):
+    """A stored box: its file, its range in that file, and the checksums of its blocks."""
+
+    file: int
+    start: int
+    stop: int
+    box: Box
+    checksums: str
+
+
+class PieceIndex:
+    """The pieces of one manifest. Those of a leaf are decoded and checked when first asked for."""
+
+    def __init__(self, record: Record, storage: Storage, where: object) -> None:
+        self._files, self._where = storage.files, where
+        stored = record.stored
+        if len(stored) != len(storage.pieces) or not all(
+            token_of(file.name) for file in self._files
+        ):
+            raise self._malformed("its list of files")
+        if sum(leaf.nbytes for leaf in stored) > sum(file.size for file in self._files):
+            raise self._malformed("the size of its leaves")
+        self._raw = dict(zip(stored, storage.pieces, strict=True))
+        self._sizes = np.array([file.size for file in self._files], np.int64)
+        self._found: dict[tuple[Leaf, Box], list[Piece]] = {}
+        self._only: dict[Leaf, Piece] = {}
+        self._tables: dict[Leaf, tuple[np.ndarray, np.ndarray, str]] = {}
+
+    def overlapping(self, leaf: Leaf, box: Box) -> list[Piece]:
+        if only := self._only.get(leaf):
+            return [only] if 0 not in box.shape else []
+        if (found := self._found.get((leaf, box))) is None:
+            try:
+                found = self._search(leaf, box) if 0 not in box.shape else []
+            except (ValueError, IndexError, msgspec.MsgspecError) as error:
+                raise self._malformed(f"where {leaf.name} is") from error
+            if leaf in self._tables:
+                self._found[leaf, box] = found
+        return found
+
+    def _search(self, leaf: Leaf, box: Box) -> list[Piece]:
+        axes = len(leaf.shape)
+        if leaf not in self._tables:
+            pieces = _decode(self._raw[leaf])
+            if len(pieces.rows) == 2 + 2 * axes:
+                only = self._only[leaf] = self._only_piece(leaf, pieces, box)
+                return [only]
+            self._tables[leaf] = self._table(leaf, pieces)
+        rows, ends, checksums = self._tables[leaf]
+        offsets, shapes = rows[:, 2 : 2 + axes], rows[:, 2 + axes :]
+        overlap = (offsets < np.add(box.offset, box.shape)) & (offsets + shapes > box.offset)
+        found = []
+        for index in np.flatnonzero(overlap.all(axis=1)).tolist():
+            file, start, *place = rows[index].tolist()
+            held = Box(tuple(place[:axes]), tuple(place[axes:]))
+            stop = start + held.size * leaf.dtype.itemsize
+            found.append(Piece(file, start, stop, held, checksums[ends[index] : ends[index + 1]]))
+        return found
+
+    def _only_piece(self, leaf: Leaf, pieces: Pieces, wanted: Box) -> Piece:
+        whole = wanted if wanted.shape == leaf.shape else Box.whole(leaf.shape)
+        file, start = pieces.rows[0], pieces.rows[1]
+        stop = start + prod(leaf.shape) * leaf.dtype.itemsize
+        if tuple(pieces.rows[2:]) != whole.offset + whole.shape or stop > self._files[file].size:
+            raise ValueError
+        if start % leaf.dtype.itemsize or len(pieces.checksums) != _digits(start, stop):
+            raise ValueError
+        return Piece(file, start, stop, whole, pieces.checksums)
+
+    def _table(self, leaf: Leaf, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, str]:
+        axes, width = len(leaf.shape), leaf.dtype.itemsize
+        rows = np.array(pieces.rows, np.int64).reshape(-1, 2 + 2 * axes)
+        starts, shapes = rows[:, 1], rows[:, 2 + axes :]
+        if not shapes.all() or not tiles(leaf.shape, rows[:, 2 : 2 + axes], shapes):
+            raise ValueError
+        stops = starts + shapes.prod(axis=1) * width
+        ends = np.concatenate([[0], np.cumsum(_digits(starts, stops))])
+        if (stops > self._sizes[rows[:, 0]]).any() or (starts % width).any():
+            raise ValueError
+        if ends[-1] != len(pieces.checksums):
+            raise ValueError
+        return rows, ends, pieces.checksums
+
+    def _malformed(self, what: str) -> CorruptError:
+        return CorruptError(f"{self._where} is damaged: it is wrong about {what}; use another copy")
+
+
+def _digits(start: Any, stop: Any) -> Any:
+    return ((stop - 1) // WINDOW - start // WINDOW + 1) * CHECKSUM_DIGITS

@@ -1,0 +1,234 @@
+"""Reads boxes out of the data files, and verifies every block that it reads."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from relume import CorruptError, NotFoundError
+from relume.plugin import Box, Leaf, Location, Reader, Request, decode_manifest, run_in_threads
+from relume_safetensors._formats.relume.buffers import Buffers
+from relume_safetensors._formats.relume.disk import DiskSource
+from relume_safetensors._formats.relume.layout import (
+    CHECKSUM_DIGITS,
+    WINDOW,
+    Places,
+    Storage,
+    blocks,
+)
+from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES
+from relume_safetensors._formats.relume.pieces import Piece, PieceIndex
+from relume_safetensors._formats.relume.remote import RemoteSource
+
+Report = Callable[[Exception], None]
+_PLACED_FROM = 64 << 10
+_CROWDED = 256
+
+
+class _Block(Struct):
+    """A range of a file that has a checksum. A header's has no piece and no request.
+
+    A request with no buffer only verifies.
+    """
+
+    file: int
+    start: int
+    stop: int
+    checksum: str
+    piece: Piece | None
+    request: tuple[Leaf, Box, NDArray[Any] | None] | None
+
+
+class RelumeReader(Reader):
+    """One open checkpoint. It keeps its buffers, and which files it has probed, until it closes."""
+
+    concurrent = True
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._manifest = folder, folder / MANIFEST
+        text = self._manifest.read()
+        record, storage = decode_manifest(text, self._manifest, Storage)
+        super().__init__(record)
+        self._seal = text[:SEAL_BYTES]
+        self._files = storage.files
+        self._index = PieceIndex(record, storage, self._manifest)
+        self._buffers = Buffers()
+        self._sound: set[int] = set()
+        self._source = RemoteSource if folder.fs else DiskSource
+
+    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        needed = {
+            piece.file: leaf for leaf, box in wanted for piece in self._index.overlapping(leaf, box)
+        }
+        files = [file for file in needed if file not in self._sound]
+        for file in files:
+            self._check_size(file, needed[file])
+        self._run([block for file in files for block in self._header_blocks(file)], _raise)
+        self._sound.update(files)
+
+    def read(self, requests: Sequence[Request]) -> None:
+        self._run([block for request in requests for block in self._blocks(request)], _raise)
+
+    def verify(self, leaves: Sequence[Leaf]) -> list[str]:
+        damage: list[Exception] = []
+        todo = [
+            block for leaf in leaves for block in self._blocks((leaf, Box.whole(leaf.shape), None))
+        ]
+        usable = set()
+        for file, block in {block.file: block for block in todo}.items():
+            try:
+                self._check_size(file, block.request and block.request[0])
+                usable.add(file)
+                todo += self._header_blocks(file)
+            except CorruptError as error:
+                damage.append(error)
+        # A restore usually follows, and then finds the data in the page cache.
+        self._run([block for block in todo if block.file in usable], damage.append, again=True)
+        return sorted(map(str, damage))
+
+    def close(self) -> None:
+        self._buffers.clear()
+
+    def _check_size(self, file: int, leaf: Leaf | None) -> None:
+        size, saved = (self._folder / self._files[file].name).size(), self._files[file].size
+        if size != saved or self._files[file].header_size > saved:
+            found = (
+                "is missing" if size is None else f"has {size:,} bytes and should have {saved:,}"
+            )
+            raise self._damage(file, f"{found}; it holds {leaf and leaf.name}, among others")
+
+    def _damage(self, file: int, what: str) -> CorruptError:
+        if self._manifest.size() is None or self._manifest.read(0, len(self._seal)) != self._seal:
+            raise NotFoundError(f"{self._folder} was replaced or removed after it was opened")
+        return CorruptError(f"{self._folder / self._files[file].name} {what}; use another copy")
+
+    def _header_blocks(self, file: int) -> list[_Block]:
+        described = self._files[file]
+        return _cut(file, 0, described.header_size, described.header_checksums, None, None)
+
+    def _blocks(self, request: tuple[Leaf, Box, Any]) -> list[_Block]:
+        leaf, box, _ = request
+        found = []
+        for piece in self._index.overlapping(leaf, box):
+            cut = _cut(piece.file, piece.start, piece.stop, piece.checksums, piece, request)
+            if len(cut) > 1 and piece.box != box:
+                cut = [block for block in cut if any(box.intersect(part) for part in _parts(block))]
+            found += cut
+        return found
+
+    def _run(self, todo: list[_Block], report: Report, again: bool = False) -> None:
+        """Read each run of neighbouring blocks in one call, however many requests share it."""
+        runs: list[list[_Block]] = []
+        window, stop = None, 0
+        for block in sorted(todo, key=attrgetter("file", "start")):
+            if (block.file, block.start // WINDOW) != window or block.start > stop:
+                window, stop = (block.file, block.start // WINDOW), 0
+                runs.append([])
+            runs[-1].append(block)
+            stop = max(stop, block.stop)
+        # Small blocks keep the interpreter busy, and more threads would only fight over it.
+        crowded = len(todo) > _CROWDED * len(runs) and not self._folder.fs
+        threads = 2 if crowded else self._source.threads
+
+        def read_run(run: list[_Block]) -> None:
+            with self._buffers.borrowed() as scratch:
+                self._read_run(report, again, run, scratch)
+
+        run_in_threads(read_run, runs, threads)
+
+    def _read_run(
+        self,
+        report: Report,
+        again: bool,
+        run: list[_Block],
+        scratch: memoryview,
+    ) -> None:
+        file, base = run[0].file, run[0].start
+        source = self._source(self._folder / self._files[file].name)
+        places = _places(run)
+        try:
+            stop = max(block.stop for block in run)
+            data, placed = source.read(base, stop, scratch, places, again=again)
+        except (FileNotFoundError, EOFError):
+            report(self._damage(file, "has been removed or cut short"))
+            return
+        for block in run:
+            place = places.get(block.start) if placed else None
+            values = place or data[block.start - base : block.stop - base]
+            if (
+                xxh3_64_hexdigest(values) != block.checksum
+                or len(values) < block.stop - block.start
+            ):
+                part = f"the data of {block.request[0].name}" if block.request else "its header"
+                report(self._damage(file, f"is damaged: {part} does not match its checksum"))
+            elif place is None:
+                _deliver(block, values)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _cut(
+    file: int, start: int, stop: int, checksums: str, piece: Piece | None, request: Any
+) -> list[_Block]:
+    if len(checksums) == CHECKSUM_DIGITS and stop - start + start % WINDOW <= WINDOW:
+        return [_Block(file, start, stop, checksums, piece, request)]
+    return [
+        _Block(
+            file, *span, checksums[i * CHECKSUM_DIGITS : (i + 1) * CHECKSUM_DIGITS], piece, request
+        )
+        for i, span in enumerate(blocks(start, stop))
+    ]
+
+
+def _parts(block: _Block) -> list[Box]:
+    """Give the boxes that a block holds, in order."""
+    assert block.piece and block.request
+    width, origin = block.request[0].dtype.itemsize, block.piece.start
+    return list(
+        block.piece.box.span((block.start - origin) // width, (block.stop - origin) // width)
+    )
+
+
+def _places(run: list[_Block]) -> Places:
+    if len({block.start for block in run}) < len(run):
+        return {}
+    large = [block for block in run if block.stop - block.start >= _PLACED_FROM]
+    return {block.start: place for block in large if (place := _destination(block))}
+
+
+def _destination(block: _Block) -> memoryview | None:
+    """Give the target's own memory for a block, if the block fills one unbroken stretch of it."""
+    if not block.piece or not block.request:
+        return None
+    (_, box, out), held = block.request, block.piece.box
+    if out is None or not out.size or not out.flags.c_contiguous or not box.shape:
+        return None
+    if (held.offset[1:], held.shape[1:]) != (box.offset[1:], box.shape[1:]):
+        return None
+    row_bytes = out.nbytes // len(out)
+    first = block.start - block.piece.start + (held.offset[0] - box.offset[0]) * row_bytes
+    last = first + block.stop - block.start
+    if first < 0 or last > out.nbytes:
+        return None
+    return out.reshape(-1).view(np.uint8).data[first:last]
+
+
+def _deliver(block: _Block, data: memoryview) -> None:
+    if not block.piece or not block.request or block.request[2] is None:
+        return
+    leaf, box, out = *block.request[:2], block.request[2]
+    if block.piece.box == box and len(data) == out.nbytes:
+        out[...] = np.ndarray(box.shape, leaf.dtype, data)
+        return
+    offset = 0
+    for part in _parts(block):
+        if shared := part.intersect(box):
+            values = np.ndarray(part.shape, leaf.dtype, data, offset)
+            out[shared.slices(box)] = values[shared.slices(part)]
+        offset += part.size * leaf.dtype.itemsize

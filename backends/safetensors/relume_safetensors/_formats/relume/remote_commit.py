@@ -1,0 +1,52 @@
+"""Committing in an object store."""
+
+from collections.abc import Callable
+from functools import partial
+
+from relume import Error, ExistsError
+from relume.plugin import decode_manifest
+from relume_safetensors._formats.relume.commit import Commit
+from relume_safetensors._formats.relume.layout import Storage
+from relume_safetensors._formats.relume.names import token_of
+
+
+class RemoteCommit(Commit):
+    """The manifest is one upload, which is conditional unless there was one to replace."""
+
+    _may_arrive = False
+
+    def begin(self) -> None:
+        super().begin()
+        self._found_at_start = self._others() if self._replacing else []
+
+    def _publish(self, manifest: bytes) -> Callable[[], list[str]]:
+        # Of the saves that began in an empty place only one can win, so the rest are debris.
+        old = self._replaced_files() if self._replacing else self._others()
+        place = self._manifest
+        self._may_arrive = True
+        try:
+            place.upload(
+                partial(place.fs.pipe_file, place.path, manifest), overwrite=self._replacing
+            )
+        except OSError as error:
+            # The upload may have landed with its reply lost, and a retry then ran into it.
+            if self._is_current():
+                return lambda: old
+            if not isinstance(error, FileExistsError):
+                raise
+            self._may_arrive = False
+            raise ExistsError(f"another save to {self._folder} finished first") from error
+        return lambda: old
+
+    def _replaced_files(self) -> list[str]:
+        """Give only what the present manifest names: another overwrite may be under way."""
+        try:
+            storage = decode_manifest(self._manifest.read(), self._manifest, Storage)[1]
+        except FileNotFoundError:
+            return []
+        except Error:
+            return self._found_at_start
+        return [file.name for file in storage.files if token_of(file.name)]
+
+    def _withdraw(self) -> bool:
+        return not self._may_arrive

@@ -1,0 +1,125 @@
+"""Streams this rank's boxes into one data file: pack a window, hash its blocks, write it."""
+
+from contextlib import closing
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from relume.plugin import Array, Box, Leaf, Location, run_in_threads
+from relume_safetensors._formats.header import describe, encode_header
+from relume_safetensors._formats.relume.buffers import Buffers
+from relume_safetensors._formats.relume.disk import DiskSink
+from relume_safetensors._formats.relume.layout import WINDOW, DataFile, blocks
+from relume_safetensors._formats.relume.remote import remote_sink
+
+
+class Written(msgspec.Struct, array_like=True):
+    """What one rank has written: its file, and one entry for each piece."""
+
+    file: DataFile | None = None
+    leaves: list[int] = []
+    rows: list[tuple[int, ...]] = []
+    """Each piece's start, offset and shape."""
+    checksums: list[str] = []
+
+
+class _Piece(msgspec.Struct):
+    """A box and its range in the file. `checksums` gains each block by its start."""
+
+    array: Array
+    box: Box
+    start: int
+    stop: int
+    checksums: dict[int, str]
+
+    def joined_checksums(self) -> str:
+        return "".join([self.checksums[start] for start in sorted(self.checksums)])
+
+
+class _Block(msgspec.Struct):
+    """A piece's part of one window."""
+
+    piece: _Piece
+    start: int
+    stop: int
+
+
+class _Header(Array):
+    """A header's bytes as an array, so that they are written and hashed as any piece is."""
+
+    def get(self, box: Box) -> Any:
+        return np.frombuffer(self.value, np.uint8)[box.slices()]
+
+
+def write_data(location: Location, stored: list[Leaf]) -> Written:
+    mine = [
+        (index, leaf, box)
+        for index, leaf in enumerate(stored)
+        for box in leaf.boxes
+        if 0 not in box.shape
+    ]
+    if not mine:
+        return Written()
+    # With the widest dtypes first, every element is aligned and none straddles two windows.
+    mine.sort(key=lambda piece: -piece[1].dtype.itemsize)
+    header, pieces = _lay_out([(leaf, box) for _, leaf, box in mine])
+    _write(location, [header, *pieces])
+    return Written(
+        DataFile(location.name, pieces[-1].stop, header.stop, header.joined_checksums()),
+        [index for index, _, _ in mine],
+        [(piece.start, *piece.box.offset, *piece.box.shape) for piece in pieces],
+        [piece.joined_checksums() for piece in pieces],
+    )
+
+
+def _lay_out(boxes: list[tuple[Leaf, Box]]) -> tuple[_Piece, list[_Piece]]:
+    tensors, size = {}, 0
+    for leaf, box in boxes:
+        is_whole = box.shape == leaf.shape and leaf.name != "__metadata__"
+        name = leaf.name if is_whole else f"{leaf.name}%at{list(box.offset)}"
+        start, size = size, size + box.size * leaf.dtype.itemsize
+        tensors[name] = describe(leaf.dtype, box.shape, start, size)
+    text = encode_header(tensors)
+    header, base = _Header((len(text),), np.dtype(np.uint8), text), len(text)
+    pieces = [
+        _Piece(leaf.array, box, base + tensor.data_offsets[0], base + tensor.data_offsets[1], {})  # type: ignore[arg-type]
+        for (leaf, box), tensor in zip(boxes, tensors.values(), strict=True)
+    ]
+    return _Piece(header, header.boxes[0], 0, base, {}), pieces
+
+
+def _write(location: Location, pieces: list[_Piece]) -> None:
+    size = pieces[-1].stop
+    windows: list[list[_Block]] = [[] for _ in range(0, size, WINDOW)]
+    for piece in pieces:
+        for start, stop in blocks(piece.start, piece.stop):
+            windows[start // WINDOW].append(_Block(piece, start, stop))
+
+    buffers = Buffers()
+
+    def write_window(window: list[_Block]) -> None:
+        base = window[0].start
+        with buffers.borrowed() as buffer:
+            for block in window:
+                data = buffer[block.start - base : block.stop - base]
+                _pack(block.piece, block.start, data)
+                block.piece.checksums[block.start] = xxh3_64_hexdigest(data)
+            sink.write(base, buffer[: window[-1].stop - base])
+
+    sink = remote_sink(location, size) if location.fs else DiskSink(location, size)
+    with closing(sink):
+        run_in_threads(write_window, windows, sink.threads)
+        sink.finish()
+
+
+def _pack(piece: _Piece, start: int, block: memoryview) -> None:
+    array, box, dtype = piece.array, piece.box, piece.array.dtype
+    if len(block) == piece.stop - piece.start:
+        np.ndarray(box.shape, dtype, block)[...] = array.get(box)
+        return
+    first, offset = (start - piece.start) // dtype.itemsize, 0
+    for part in box.span(first, first + len(block) // dtype.itemsize):
+        np.ndarray(part.shape, dtype, block, offset)[...] = array.get(part)
+        offset += part.size * dtype.itemsize

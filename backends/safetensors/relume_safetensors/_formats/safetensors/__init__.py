@@ -1,0 +1,1 @@
+"""The format `safetensors`: the files that other tools read and write."""

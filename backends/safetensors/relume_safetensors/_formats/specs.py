@@ -1,0 +1,52 @@
+"""Declares the two formats, and recognises each by its content."""
+
+from relume.plugin import FormatSpec, Location
+from relume_safetensors._formats.relume.names import MANIFEST, token_of
+from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, main_file
+
+_CERTAIN, _LIKELY, _POSSIBLE = 100, 60, 30
+
+
+def _recognise_relume(location: Location) -> int:
+    if any(map(token_of, location.names)):
+        return _CERTAIN
+    if MANIFEST not in location.names:
+        return 0
+    # A checkpoint of plain values has no data file. Other programs also write a manifest.json.
+    head = (location / MANIFEST).head
+    return _CERTAIN if len(location.names) == 1 or b'"checksum"' in head or b'"tree"' in head else 0
+
+
+def _recognise_safetensors(location: Location) -> int:
+    if location.names:
+        return _LIKELY if main_file(location) else 0
+    head = location.head
+    is_lfs_pointer = head.startswith(b"version ")
+    if location.name.endswith(INDEX_SUFFIX) and head and not is_lfs_pointer:
+        return _LIKELY
+    # A file starts with its header's length in 8 bytes, of which the highest are zero.
+    if head[5:9] == b"\0\0\0{":
+        return _LIKELY
+    # A damaged start should still be reported as damage.
+    if b'"data_offsets"' in head[:512] or head[9:].startswith(b'"__metadata__"'):
+        return _POSSIBLE
+    return 0
+
+
+FORMATS = (
+    FormatSpec(
+        name="relume",
+        factory="relume_safetensors._formats.relume.format:RelumeFormat",
+        capabilities=frozenset(
+            {"write", "overwrite", "contract", "checksums", "sharded", "remote"}
+        ),
+        recognise=_recognise_relume,
+    ),
+    FormatSpec(
+        name="safetensors",
+        factory="relume_safetensors._formats.safetensors.format:SafetensorsFormat",
+        capabilities=frozenset({"write", "overwrite", "checksums", "remote"}),
+        recognise=_recognise_safetensors,
+        suffixes=(".safetensors",),
+    ),
+)

@@ -1,0 +1,169 @@
+"""One array, seen from both sides: `Leaf` as a checkpoint describes it, `Array` as it lives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from relume._data.boxes import Box, Shape
+from relume._data.paths import Keys
+
+Role = Literal["parameter", "slot", "buffer", "gradient", "value"]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Leaf:
+    """One saved array, described without its data."""
+
+    keys: Keys
+    path: str
+    name: str
+    """Unique in a record: the path, with a suffix for the values of later ranks."""
+    shape: Shape
+    dtype: np.dtype[Any]
+    role: Role = "value"
+    trainable: bool | None = None
+    framework: str = "numpy"
+    variant: str = ""
+    tied_to: str | None = None
+    """The name of the leaf that stores this one's data."""
+    fingerprint: str | None = None
+    """Set if the leaf was omitted."""
+    shards: int = 1
+    checksum: str | None = None
+    array: Array | None = None
+    """Where the values can be had."""
+    boxes: Sequence[Box] = ()
+    """In a save, the parts that this rank writes."""
+
+    def __repr__(self) -> str:
+        remark = ", omitted" if self.omitted else ""
+        return f"Leaf({self.path!r}, {self.dtype}{list(self.shape)}{remark})"
+
+    @property
+    def omitted(self) -> bool:
+        return self.fingerprint is not None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> NDArray[Any]:
+        """Give all the values. The result may be a view of live memory: do not change it."""
+        if self.array is None:
+            raise ValueError(f"{self!r} has no data")
+        if len(self.array.boxes) == 1 and self.nbytes:
+            return self.array.get(self.array.boxes[0])
+        whole = np.empty(self.shape, self.dtype)
+        for box in self.array.boxes:
+            if box.size:
+                whole[box.slices()] = self.array.get(box)
+        return whole
+
+
+class Array:
+    """One live array, as the core sees it. An array that is only read needs just `get`.
+
+    A restore calls `buffer` and then `put` for each box, and at last `finish`, all on the
+    caller's thread. Nothing may change or be allocated before the first `buffer`.
+
+    An array is one of four kinds, and only these combinations are legal:
+
+    ==============  ==========  =========  ==========  ===================================
+    Kind            value       storage    replaces    `finish` gives
+    ==============  ==========  =========  ==========  ===================================
+    mutable         the object  its ID     None        the same object, filled in place
+    immutable       the object  None       the object  a new object, placed as the old was
+    abstract        the object  optional   optional    an object with values
+    yet to be made  None        None       optional    a new object
+    ==============  ==========  =========  ==========  ===================================
+
+    - A mutable array with no elements has no `storage`, since it can be tied to nothing.
+    - An abstract array sets `abstract`. It has a shape and no values, so a save refuses it. It is
+      filled in place or replaced, as the framework's other arrays are.
+    - An array that is yet to be made comes from `like` or `Framework.create`.
+    - `release` is called only if `replaces` is set.
+    - `boxes` is the one whole box, unless the framework has the capability `sharding`. If they
+      do not cover the array, `distributed` must be set, and other ranks must hold the rest.
+
+    `staging` says what `buffer` gives, and goes with any kind:
+
+    - "none": the array's final memory. The reader fills it directly, so `put` has nothing to do.
+      This suits an array in host memory.
+    - "whole": host memory for exactly one of `boxes`, which `put` then takes. This suits a
+      framework that can only make a shard in one piece.
+    - "chunks": host memory for any part of a box, which `put` copies into place. This suits a
+      device that takes partial writes, and bounds the host memory that a restore needs.
+
+    When the dtype is converted, `buffer` and `put` are called for parts of a box in every mode.
+    """
+
+    shape: Shape
+    """The shape of the whole array, across all ranks."""
+    dtype: np.dtype[Any]
+    boxes: Sequence[Box]
+    """The distinct parts that this process holds."""
+    value: Any = None
+    """The native object, or None for an array that is yet to be made."""
+    framework: str = "numpy"
+    variant: str = ""
+    """What else the framework needs to make the array again, such as a key's algorithm."""
+    role: Role = "value"
+    """Parameters and slots are replicas across ranks. Anything else is compared, and kept
+    per rank where it differs; buffers then resize to the first rank's, and gradients never."""
+    sampled: bool = True
+    """Whether equal first elements are enough to take a parameter or a slot for a replica."""
+    trainable: bool | None = None
+    """None if the framework does not know."""
+    distributed: bool = False
+    """True if the framework knows this as one array across ranks, sharded or replicated."""
+    storage: Hashable | None = None
+    """Equal for arrays that are the same mutable storage, which ties them."""
+    replaces: object | None = None
+    """The immutable object that `finish` supersedes, or None for an array filled in place."""
+    abstract: bool = False
+    """True if there is a shape but no values, as on torch's meta device."""
+    staging: Literal["none", "whole", "chunks"] = "none"
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], value: Any = None) -> None:
+        self.shape, self.dtype, self.value = shape, dtype, value
+        self.boxes = (Box((0,) * len(shape), shape),)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        """Give the values in a part of one of `boxes`, as a view if possible.
+
+        It is called from several threads at once. The result may have any strides, and must stay
+        valid for as long as the caller holds it.
+        """
+        raise NotImplementedError
+
+    def buffer(self, box: Box) -> NDArray[Any]:
+        """Give writable host memory, with any strides, for a part of one of `boxes`."""
+        raise NotImplementedError
+
+    def put(self, box: Box, buffer: NDArray[Any]) -> None:
+        """Move a filled buffer to this array's own device."""
+
+    def memory(self) -> Collection[Hashable]:
+        """Identify what `release` would free or, after `finish`, what the new array occupies."""
+        return (id(self.replaces),)
+
+    def release(self) -> None:
+        """Free what this array replaces. `donate=True` calls it just before `finish`."""
+
+    def finish(self) -> object:
+        """Give the restored native object."""
+        return self.value
+
+    def like(self, leaf: Leaf) -> Array:
+        """Give an array yet to be made, of the leaf's shape and dtype, placed as this one is."""
+        raise NotImplementedError
+
+    def objection(self, leaf: Leaf) -> str | None:
+        """Say why this array cannot take the leaf, shape and dtype aside."""
+        return None

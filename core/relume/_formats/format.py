@@ -1,0 +1,42 @@
+"""What a file format's backend hands the core."""
+
+from typing import Protocol, runtime_checkable
+
+from relume._data.record import Record
+from relume._formats.reader import Reader
+from relume._ranks.team import Team
+from relume._storage.location import Location
+
+
+class Format(Protocol):
+    """Reads and writes one kind of checkpoint. It may have the methods of `LifeCycle` too."""
+
+    def open(self, location: Location, *, trust: bool) -> Reader:
+        """List the leaves, as cheaply as the format allows, and change nothing on disk."""
+
+    def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        """Store the record durably and atomically, or raise and leave what was there."""
+
+
+@runtime_checkable
+class LifeCycle(Protocol):
+    """The optional methods of a `Format` whose checkpoint is a folder. It has all three, or none.
+
+    They let others manage checkpoints without knowing the names of the files.
+    """
+
+    def is_committed(self, location: Location) -> bool:
+        """Say whether a save has finished here. It verifies nothing, and should be one look-up."""
+
+    def remove(self, location: Location) -> bool:
+        """Remove a checkpoint, or give False and touch nothing if it may be another program's.
+
+        It must stop being committed before any data goes, so that a kill leaves only debris.
+        Files that are not the format's own stay, and so does their folder.
+        """
+
+    def clear_debris(self, location: Location) -> None:
+        """Remove what unfinished saves have left, unless a checkpoint is committed here.
+
+        A save that is still under way here must then fail, and never commit with a file missing.
+        """

@@ -1,0 +1,105 @@
+"""Carries out the plans. Nothing else in a restore changes the target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from relume._contracts.placement import Donation
+from relume._contracts.reconstruction import Stage
+from relume._data.values import refill
+from relume._formats.reader import Reader
+from relume._restore.plan import Construct, Descend, Fill, Keep, Plan, Replace, Step
+from relume._restore.transfer import transfer
+
+
+class _Progress:
+    """How far one step has come, and the value that stands in its place so far."""
+
+    __slots__ = ("has_begun", "is_done", "parts", "step", "value")
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.value: Any = step.node.value if isinstance(step, Construct) else step.value
+        self.parts: dict[Any, _Progress] = {}
+        if isinstance(step, Descend):
+            self.parts = {key: _Progress(part) for key, part in step.parts.items()}
+        self.has_begun = self.is_done = False
+
+
+class Applier:
+    """The target as it is being restored. It takes the plan of each round, and loads by stages."""
+
+    def __init__(self, reader: Reader, plan: Plan, *, donate: bool) -> None:
+        self.modified = False
+        """Whether the target may differ from what it was."""
+        self._reader = reader
+        self._donation = Donation() if donate else None
+        self._waiting: dict[Stage, list[Fill]] = {stage: [] for stage in Stage}
+        self._filled: dict[Fill, object] = {}
+        self._built: dict[Construct, _Progress] = {}
+        self._root = self._take(plan)
+
+    @property
+    def state(self) -> Any:
+        return self._root.value
+
+    def add_built(self, place: Construct, plan: Plan) -> None:
+        self._built[place] = self._take(plan)
+
+    def load(self, stage: Stage) -> None:
+        """Fill the arrays of a stage, and then rebuild what holds them, from the leaves up."""
+        fills, self._waiting[stage] = self._waiting[stage], []
+        if any(self._donation or fill.array.storage is not None for fill in fills):
+            self.modified = True
+        self._filled |= transfer(self._reader, fills, self._donation)
+        self._advance(self._root, stage)
+
+    def _take(self, plan: Plan) -> _Progress:
+        for fill in plan.fills:
+            self._waiting[fill.stage].append(fill)
+        if self._donation:
+            nodes = (part for node in plan.staying for part in node.walk())
+            self._donation.spare(node.array for node in nodes if node.array)
+        return _Progress(plan.root)
+
+    def _advance(self, progress: _Progress, stage: Stage) -> bool:
+        """Do all of a step that a stage allows. Say whether its parent must be rebuilt."""
+        step = progress.step
+        if progress.is_done:
+            return False
+        if isinstance(step, Descend):
+            return step.stage <= stage and self._advance_parts(progress, step, stage)
+        if isinstance(step, Construct):
+            return step in self._built and self._advance_built(progress, self._built[step], stage)
+        if isinstance(step, Fill):
+            if step not in self._filled:
+                return False
+            progress.value, progress.is_done = self._filled[step], True
+            return progress.value is not step.value
+        if isinstance(step, Replace) and step.into is not None:
+            self.modified |= not isinstance(step.into, tuple | frozenset)
+            progress.value = refill(step.into, dict(enumerate(step.value)))
+        progress.is_done = True
+        return not isinstance(step, Keep)
+
+    def _advance_parts(self, progress: _Progress, step: Descend, stage: Stage) -> bool:
+        is_first = not progress.has_begun
+        progress.has_begun = True
+        # A list, and not a generator: every part must advance, whatever the first one says.
+        changes = [self._advance(part, stage) for part in progress.parts.values()]
+        progress.is_done = all(part.is_done for part in progress.parts.values())
+        is_new = is_first and step.is_copy
+        if not any(changes) and not (is_first and step.always):
+            return is_new
+        self.modified |= step.is_object or not isinstance(progress.value, tuple)
+        before = progress.value
+        progress.value = step.rebuild({key: part.value for key, part in progress.parts.items()})
+        # A container that was refilled counts as changed, though it is the same object. It may be
+        # a stand-in, such as the Fields of a model, whose object has yet to take the new parts.
+        return is_new or progress.value is not before or not step.is_object
+
+    def _advance_built(self, progress: _Progress, built: _Progress, stage: Stage) -> bool:
+        has_changed = self._advance(built, stage) or not progress.has_begun
+        progress.value, progress.has_begun, progress.is_done = built.value, True, built.is_done
+        self.modified = True
+        return has_changed

@@ -1,0 +1,132 @@
+"""Matches one array of the target with its leaf: shape, dtype, ties and trainability."""
+
+import warnings
+from collections.abc import Hashable
+
+import numpy as np
+
+from relume._contracts import trainable
+from relume._contracts.reconstruction import Stage
+from relume._data.dtypes import name_of
+from relume._data.errors import ContractError
+from relume._data.leaf import Array, Leaf
+from relume._formats.saved_tree import Entry
+from relume._live.node import Node
+from relume._restore.context import Context
+from relume._restore.parameters import Parameters
+from relume._restore.plan import Fill, Keep, Missing, Omitted, Plan
+from relume._restore.sharing import Sharing
+
+
+class ArrayMatcher:
+    """Matches the arrays of one restore, and remembers which leaf each storage takes.
+
+    An array that does not fit raises `ContractError`, which the caller notes as a problem.
+    """
+
+    def __init__(self, context: Context, sharing: Sharing, parameters: Parameters) -> None:
+        self._context, self._sharing, self._parameters = context, sharing, parameters
+        self._by_storage: dict[Hashable, tuple[Node, Leaf | None]] = {}
+        """The first name of each mutable storage, and its leaf, or None if it is kept."""
+
+    def match(
+        self, plan: Plan, node: Node, saved_path: str, entry: Entry | None, *, kept: bool
+    ) -> Fill | Keep:
+        array, findings = node.array, plan.findings
+        assert array
+        leaf = _leaf_in(entry)
+        if node.stage is Stage.MODEL:
+            self._note_parameter(plan, node, array, leaf)
+        if kept:
+            findings.kept.append(node.path)
+            return self._stay(plan, node, array)
+        if entry is None:
+            findings.missing.append(Missing(node, saved_path))
+            return Keep(node.value)
+        if leaf is None:
+            return self._fill_with_number(node, array, entry.value)
+        if leaf.shape != array.shape:
+            raise ContractError(
+                f"the saved shape is {leaf.shape}, and the target's is {array.shape}; build it as "
+                "it was saved, or name it in keep="
+            )
+        if leaf.omitted:
+            findings.omitted.append(Omitted(node, leaf))
+            return self._stay(plan, node, array)
+        if leaf.dtype != array.dtype and leaf.dtype != array.dtype.newbyteorder():
+            array = self._for_other_dtype(array, leaf)
+            findings.cast.append(node.path)
+        if objection := array.objection(leaf):
+            raise ContractError(objection)
+        owner = self._context.record.owner(leaf)
+        if self._claim_storage(node, array, owner) is not node:
+            return Keep(node.value)
+        return Fill(node.value, node.label, node.stage, array, owner)
+
+    def is_filled(self, node: Node) -> bool:
+        """Say whether an array gets its values under another of its names."""
+        first = self._by_storage.get(node.array.storage) if node.array else None
+        return first is not None and first[1] is not None
+
+    def _stay(self, plan: Plan, node: Node, array: Array) -> Keep:
+        plan.staying.append(node)
+        self._claim_storage(node, array, None)
+        return Keep(node.value)
+
+    def _for_other_dtype(self, array: Array, leaf: Leaf) -> Array:
+        """Give the array to fill, which `cast="saved"` makes anew."""
+        cast = self._context.options.cast
+        if cast == "saved" and array.replaces is not None:
+            return array.like(leaf)
+        dtypes = f"the saved dtype is {leaf.dtype}, and the target's is {array.dtype}"
+        if cast is not True:
+            raise ContractError(f"{dtypes}; pass cast=True to convert")
+        if "complex" in leaf.dtype.name and "complex" not in array.dtype.name:
+            raise ContractError(f"{dtypes}, which would lose the imaginary part")
+        return array
+
+    def _fill_with_number(self, node: Node, array: Array, saved: object) -> Fill:
+        """A counter may be a Python number on one side, and an array with no axes on the other."""
+        is_number = isinstance(saved, int | float | complex | np.generic)
+        if array.shape or not is_number or not name_of(np.asarray(saved).dtype):
+            what = type(saved).__name__
+            raise ContractError(f"the target is an array, and the checkpoint has a {what} there")
+        number = np.asarray(saved)
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            there_and_back = number.astype(array.dtype).astype(number.dtype)
+        if there_and_back.tobytes() != number.tobytes() and self._context.options.cast is not True:
+            raise ContractError(f"{saved!r} is not exact in {array.dtype}; pass cast=True")
+        return Fill(node.value, node.label, node.stage, array, number)
+
+    def _claim_storage(self, node: Node, array: Array, owner: Leaf | None) -> Node:
+        """Give the name under which a storage is filled, and refuse names that disagree on how."""
+        if array.storage is None:
+            return node
+        first, first_owner = self._by_storage.setdefault(array.storage, (node, owner))
+        if first_owner is owner:
+            return first
+        if owner is None or first_owner is None:
+            problem = "but only one of them is kept; keep both or neither"
+        elif self._sharing.content(owner) != self._sharing.content(first_owner):
+            problem = "but their saved values differ; untie them, or give both one source"
+        else:
+            return first
+        raise ContractError(f"it is tied to {first.label} in the target, {problem}")
+
+    def _note_parameter(self, plan: Plan, node: Node, array: Array, source: Leaf | None) -> None:
+        context = self._context
+        namesake = source
+        if source is None or source.path != node.path:
+            namesake = _leaf_in(context.saved.terminals.get(node.path))
+        self._parameters.add(node, source, namesake)
+
+        # A leaf that reads an average's values is still compared with what it was itself.
+        before = namesake or source
+        now = context.trainable.of(node.path, array.trainable)
+        change = trainable.compare(node.path, before.trainable if before else None, now)
+        if change and context.options.check_trainable:
+            plan.findings.trainable_changes.append(change)
+
+
+def _leaf_in(entry: Entry | None) -> Leaf | None:
+    return entry.value if entry and type(entry.value) is Leaf else None

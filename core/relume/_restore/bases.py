@@ -1,0 +1,53 @@
+"""Checks that the target already holds the values of the leaves that were omitted."""
+
+from collections.abc import Iterator, Sequence
+
+from relume._data.boxes import Box
+from relume._data.digests import fingerprint, partial_fingerprint
+from relume._data.errors import listing
+from relume._restore.plan import Omitted
+
+Partials = dict[str, list[tuple[Box, int]]]
+"""For each omitted leaf, the fingerprint of each box that one rank holds."""
+
+
+def partials_of(omitted: Sequence[Omitted]) -> Partials:
+    return {
+        _key(item): [(box, partial_fingerprint(array, box)) for box in array.boxes if box.size]
+        for item in omitted
+        if (array := item.node.array) and not _obstacle(item)
+    }
+
+
+def base_problems(omitted: Sequence[Omitted], by_rank: Sequence[Partials]) -> Iterator[str]:
+    differing = []
+    for item in omitted:
+        if obstacle := _obstacle(item):
+            yield (
+                f"{item.node.label}: it was omitted as {item.leaf.dtype}, and has {obstacle}; "
+                "load the base first"
+            )
+            continue
+        parts = {part for partials in by_rank for part in partials.get(_key(item), ())}
+        by_box = dict(parts)
+        replicas_differ = len(by_box) < len(parts)
+        if replicas_differ or fingerprint(by_box.values()) != item.leaf.fingerprint:
+            differing.append(item.node.label)
+    if differing:
+        yield (
+            f"omitted from the checkpoint, and the target's values are not the ones it was saved "
+            f"with: {listing(differing)}; load the same base weights first"
+        )
+
+
+def _obstacle(item: Omitted) -> str | None:
+    """Say what keeps an array from being compared at all."""
+    array = item.node.array
+    assert array
+    if array.abstract:
+        return "no values"
+    return None if array.dtype == item.leaf.dtype else f"the dtype {array.dtype}"
+
+
+def _key(item: Omitted) -> str:
+    return f"{item.node.path} <- {item.leaf.name}"

@@ -1,0 +1,41 @@
+"""What all the rounds of one restore have in common."""
+
+from dataclasses import dataclass
+
+from relume._contracts.trainable import Trainable
+from relume._data.paths import Patterns
+from relume._data.record import Record
+from relume._formats.saved_tree import SavedTree
+from relume._restore.keep import Keeping
+from relume._restore.options import Options
+from relume._restore.sources import Sources
+
+
+@dataclass(frozen=True)
+class Context:
+    """The checkpoint as this rank sees it, and the options, ready to answer for any path."""
+
+    record: Record
+    saved: SavedTree
+    options: Options
+    sources: Sources
+    keeping: Keeping
+    trainable: Trainable
+
+    @classmethod
+    def of(cls, record: Record, options: Options, rank: int, size: int) -> "Context":
+        saved = SavedTree(record.tree, rank, size)
+        return cls(
+            record=record,
+            saved=saved,
+            options=options,
+            sources=Sources(options.sources, saved, foreign=record.foreign),
+            keeping=Keeping(options),
+            trainable=Trainable(options.trainable),
+        )
+
+    @property
+    def patterns(self) -> list[Patterns]:
+        """All the options' patterns. Each must match something, on some rank."""
+        keeping = self.keeping
+        return [keeping.keep, self.trainable.patterns, keeping.on_resize, self.sources.patterns]

@@ -1,0 +1,78 @@
+"""Finds the saved leaves that nothing takes."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from relume._data.paths import loosen
+from relume._live.node import Node
+from relume._restore.context import Context
+from relume._restore.plan import Findings
+
+Unbuilt = list[tuple[str, str]]
+"""The path and the saved path of each Build that is yet to be called."""
+
+
+class Leftovers:
+    """The saved paths that this rank has accounted for, in all rounds so far.
+
+    Only the items that the target names, and the sources in use, must be taken in full.
+    """
+
+    def __init__(self, context: Context, target: Node) -> None:
+        self._context = context
+        self._taken: set[str] = set()
+        self._taken_whole: set[str] = set()
+        self._items = [""]
+        if isinstance(target.value, dict) and target.children is not None:
+            self._items = [item.path for item in target.children.values()]
+
+    def add(self, findings: Findings) -> None:
+        self._taken |= findings.taken
+        self._taken_whole |= findings.taken_whole
+
+    def pass_over(self, paths: Iterable[str]) -> None:
+        """Have paths that were reported once not come up again."""
+        self._taken.update(paths)
+
+    def encode(self) -> bytes:
+        """Give a message for the other ranks. It is equal on those that took the same."""
+        return msgspec.msgpack.encode([sorted(self._taken), sorted(self._taken_whole)])
+
+    def find(self, from_other_ranks: Iterable[bytes], unbuilt: Unbuilt) -> list[str]:
+        context, sources = self._context, self._context.sources
+        taken, taken_whole = set(self._taken), set(self._taken_whole)
+        for message in from_other_ranks:
+            paths, subtrees = msgspec.msgpack.decode(message)
+            taken.update(paths)
+            taken_whole.update(subtrees)
+
+        # A foreign file's names match the target's loosely. Those of sources always do.
+        spelling = loosen if context.record.foreign else str
+        taken_whole = set(map(spelling, taken_whole))
+        items = {spelling(item) for item in self._items if not sources.wanted(item, ask=False)}
+        prefixes = set(map(loosen, sources.in_use))
+        awaited = self._awaited(unbuilt)
+
+        def is_left(path: str) -> bool:
+            if _is_within(spelling(path), taken_whole) or _is_within(loosen(path), awaited):
+                return False
+            is_in_use = _is_within(spelling(path), items) or _is_within(loosen(path), prefixes)
+            return is_in_use and context.keeping.keep.match(path) is None
+
+        return [
+            path
+            for path, entry in context.saved.terminals.items()
+            if path not in taken and entry.value is not None and is_left(path)
+        ]
+
+    def _awaited(self, unbuilt: Sequence[tuple[str, str]]) -> set[str]:
+        """Give the saved prefixes that a Build may yet take."""
+        below = self._context.sources.below
+        return {loosen(prefix) for path, saved in unbuilt for prefix in (path, saved, *below(path))}
+
+
+def _is_within(path: str, prefixes: set[str]) -> bool:
+    while path and path not in prefixes:
+        path = path.rpartition("/")[0]
+    return path in prefixes

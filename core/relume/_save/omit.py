@@ -1,0 +1,56 @@
+"""The `omit` option: frozen parameters are stored as a fingerprint, and not as data."""
+
+import warnings
+
+from relume._data.digests import fingerprint, partial_fingerprint
+from relume._data.errors import ContractError, listing
+from relume._data.leaf import Leaf
+from relume._data.paths import Patterns
+from relume._data.record import Record
+from relume._save.snapshot import Snapshot
+
+
+def omit_frozen(snapshot: Snapshot, patterns: Patterns) -> None:
+    record = snapshot.record
+    for leaf in _choose(record, patterns):
+        if leaf.array and not leaf.omitted:
+            parts = [partial_fingerprint(leaf.array, box) for box in leaf.array.boxes]
+            snapshot.partials[leaf.name] = parts
+            leaf.fingerprint = fingerprint(parts)
+    for leaf in record.leaves.values():
+        leaf.fingerprint = record.owner(leaf).fingerprint
+
+
+def _choose(record: Record, patterns: Patterns) -> set[Leaf]:
+    """Give the owners of the data to leave out."""
+    covered: dict[str, list[Leaf]] = {}
+    for leaf in record.leaves.values():
+        if (pattern := patterns.match(leaf.path)) is not None:
+            covered.setdefault(pattern, []).append(leaf)
+    _refuse_unknown(covered)
+
+    named = [leaf for leaves in covered.values() for leaf in leaves]
+    frozen = {record.owner(leaf) for leaf in named if leaf.trainable is False}
+    # Data may change under any of its names, even one that no pattern covers.
+    changing = {
+        record.owner(leaf)
+        for leaf in record.leaves.values()
+        if leaf.trainable or leaf.role in ("buffer", "slot")
+    }
+    omitted = frozen - changing
+    idle = [
+        text for text, leaves in covered.items() if omitted.isdisjoint(map(record.owner, leaves))
+    ]
+    if idle:
+        text = f"omit= leaves out nothing under {listing(idle)}: no parameter there is frozen"
+        warnings.warn(text, stacklevel=6)
+    return omitted
+
+
+def _refuse_unknown(covered: dict[str, list[Leaf]]) -> None:
+    flags = {text: {leaf.trainable for leaf in leaves} for text, leaves in covered.items()}
+    if unknown := [text for text, found in flags.items() if None in found and False not in found]:
+        raise ContractError(
+            f"omit= leaves out only frozen parameters, and none under {listing(unknown)} is "
+            "known to be frozen; say which leaves train with trainable="
+        )
