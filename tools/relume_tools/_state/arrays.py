@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relume import ContractError, Leaf, UnsupportedError
-from relume.plugin import Array, Box, capture
+from relume import Leaf, UnsupportedError
+from relume.plugin import Array, Box, capture, cast
 
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
@@ -82,31 +82,8 @@ def passed_through(
     return replace(leaf, dtype=dtype, array=array)
 
 
-def narrow(values: NDArray[Any], dtype: np.dtype[Any], path: str) -> NDArray[Any]:
-    """Cast floating-point values, and refuse to turn a number into an infinity or a NaN."""
-    import ml_dtypes
-
-    with np.errstate(all="ignore"):
-        # Some pairs of small dtypes have no cast of their own.
-        wide = values.astype(np.float32) if values.dtype.itemsize < 4 else values
-        result = wide.astype(dtype, copy=False)
-        limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        if not wide.size or (float(wide.max()) <= limit and float(wide.min()) >= -limit):
-            return result
-        finite = np.isfinite(wide)
-        has_overflow = not np.isfinite(np.array(np.inf).astype(dtype))
-        lost = finite & (~np.isfinite(result) if has_overflow else np.abs(wide) > limit)
-        # A mask of -inf must not become NaN in a dtype that has no infinity.
-        lost |= (np.isinf(wide) & ~np.isinf(result)) | (np.isnan(wide) & ~np.isnan(result))
-    if lost.any():
-        raise ContractError(
-            f"{path} holds {wide[lost].flat[0]:.4g}, which {dtype} cannot hold; use a wider dtype"
-        )
-    return result
-
-
 def cast_leaf(leaf: Leaf, dtype: np.dtype[Any]) -> Leaf:
     """Give a leaf in another dtype. A value that does not fit is refused when it is read."""
     if leaf.dtype == dtype:
         return leaf
-    return passed_through(leaf, dtype, lambda values: narrow(values, dtype, leaf.path))
+    return passed_through(leaf, dtype, lambda values: cast(values, dtype, leaf.path))

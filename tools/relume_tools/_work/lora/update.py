@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import ContractError, Leaf, UnsupportedError
-from relume.plugin import Box
-from relume_tools._state.arrays import Computed, is_floating, narrow, read
+from relume.plugin import Box, cast
+from relume_tools._state.arrays import Computed, is_floating, read
 
 
 @dataclass(eq=False, frozen=True)
@@ -47,7 +47,7 @@ class Update:
         fused = self.arrange(np.tensordot(left, right, (self.rank_axis, 0)))
         fused *= work.type(self.scale)
         fused += read(self.base).astype(work, copy=False)
-        return narrow(fused, self.base.dtype, f"{self.base.path}, once fused,")
+        return cast(fused, self.base.dtype, f"{self.base.path}, once fused,")
 
 
 def lazy_leaves(updates: list[Update]) -> list[Leaf]:
