@@ -76,12 +76,8 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         if place.size() is not None or os.path.islink(path):
             place.remove()
             return
-        # The manifest goes first, so that what a kill leaves is not taken for a checkpoint.
-        for name in ["manifest.json", *place.listing()]:
-            if name == "manifest.json" or name.startswith("relume-"):
-                (place / name).remove()
-        with suppress(OSError), place.store() as fs:
-            (fs or os).rmdir(place.path)
+        with suppress(relume.NotFoundError):
+            relume.remove(place)
 
 
 def _save(place: Location, checkpoint: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ HUGE = struct.pack("<Q", 1 << 40)
 ARRAY = pickle.dumps(np.zeros(77, np.uint8), 3)
 CAPPED = """
 import json, pathlib, resource, relume, relume_pickle._formats.pickle.format
-import relume_safetensors._plain
+import relume_safetensors._formats.safetensors.format
 pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (300 << 20),) * 2)
 results = {}

@@ -5,7 +5,7 @@ import numpy as np
 from keras import layers
 
 import relume
-from relume_tf.keras import RunCallback
+from relume_integrations.keras import RunCallback
 
 
 def sequential(frozen=()):

@@ -147,7 +147,7 @@ def _read_and_restore(stored: Stored) -> tuple[dict[str, Any], list[Any]]:
 def version_check(trial: Trial) -> None:
     def check(version: int) -> None:
         state = small_state(0)
-        with mock.patch(f"{encode_manifest.__module__}.VERSION", version):
+        with mock.patch(f"{encode_manifest.__module__}.version_to_write", return_value=version):
             path = saved(trial, state)
         with refused(relume.VersionError, "opening another version", str(version)):
             relume.open(path)
