@@ -117,3 +117,12 @@ def test_what_could_not_be_loaded_is_reported_by_the_save(path):
 
 def test_the_backend_gives_the_same_plugin():
     assert relume_torch.lightning.RelumeCheckpointIO is RelumeCheckpointIO
+
+
+def test_removing_a_checkpoint_leaves_other_files(path):
+    io = RelumeCheckpointIO()
+    io.save_checkpoint({"state_dict": {"w": torch.ones(4)}}, path)
+    (path / "relume-notes.txt").write_text("mine")
+    for _ in range(2):
+        io.remove_checkpoint(path)
+        assert os.listdir(path) == ["relume-notes.txt"]
