@@ -5,13 +5,16 @@ INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel bench faults
+.PHONY: demo test zoo lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+zoo: .venv/zoo-ready
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/zoo $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -37,4 +40,10 @@ faults: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --editable '.[dev]' --editable examples/relume-hdf5
+	touch $@
+
+# timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.
+.venv/zoo-ready: .venv/ready tests/zoo/requirements.txt
+	DS_ACCELERATOR=cpu $(BIN)/python $(INSTALL) --requirement tests/zoo/requirements.txt
+	$(BIN)/python $(INSTALL) --no-deps timm
 	touch $@

@@ -105,7 +105,9 @@ def _load(path: _Path, trust: bool) -> dict[str, Any]:
         }
     for key in as_fields:
         warnings.warn(
-            f"{path}: each object in {key} is given as a dict of its fields", stacklevel=3
+            f"{path}: each object in {key} is given as a dict of its fields",
+            relume.InexactWarning,
+            stacklevel=3,
         )
         del checkpoint[key]
     return {**relume.restore(path, checkpoint, **options), **as_fields}

@@ -1,4 +1,4 @@
-"""Every refusal that relume makes. A failure of the storage itself stays an OSError."""
+"""Every refusal and warning that relume gives. A failure of the storage stays an OSError."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -40,6 +40,10 @@ class UntrustedError(Error):
 
 class GroupError(Error):
     """The ranks of a job did not meet, or did not agree."""
+
+
+class InexactWarning(UserWarning):
+    """This call went ahead, and the run may not resume exactly. Make it an error to be strict."""
 
 
 def about(path: str, message: str) -> str:

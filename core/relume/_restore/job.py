@@ -6,7 +6,7 @@ from typing import Any
 
 from relume._contracts.reconstruction import Stage
 from relume._data.collector import collecting
-from relume._data.errors import ContractError
+from relume._data.errors import ContractError, InexactWarning
 from relume._data.report import Report
 from relume._formats.checkpoint import Checkpoint
 from relume._formats.saved_tree import ABSENT
@@ -95,5 +95,7 @@ class Job:
 
     def _warn(self) -> None:
         for text in self.report.warnings[self._warned :]:
-            warnings.warn(f"{self.report.path}: {text}", stacklevel=_FRAMES_TO_CALLER)
+            warnings.warn(
+                f"{self.report.path}: {text}", InexactWarning, stacklevel=_FRAMES_TO_CALLER
+            )
         self._warned = len(self.report.warnings)

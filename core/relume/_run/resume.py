@@ -89,7 +89,7 @@ def require_items(
             raise relume.ContractError(
                 f"{text}; a run resumes whole, so add them, or pass unexpected='ignore'"
             )
-        warnings.warn(text, stacklevel=3)
+        warnings.warn(text, relume.InexactWarning, stacklevel=3)
 
 
 def _overlap(item: str, prefix: str) -> bool:

@@ -12,7 +12,7 @@ from relume._contracts.reconstruction import Stage, refuse_to_save
 from relume._contracts.trainable import Trainable
 from relume._data.collector import collecting
 from relume._data.dtypes import name_of
-from relume._data.errors import ContractError, UnsupportedError, about
+from relume._data.errors import ContractError, InexactWarning, UnsupportedError, about
 from relume._data.kinds import kind_of
 from relume._data.leaf import Array, Leaf
 from relume._data.paths import Keys, Patterns
@@ -61,7 +61,7 @@ class _SaveScope:
         self._expected.append((value, about(self.path, message)))
 
     def warn(self, message: str) -> None:
-        warnings.warn(about(self.path, message), stacklevel=2)
+        warnings.warn(about(self.path, message), InexactWarning, stacklevel=2)
 
 
 class _Capture:
@@ -95,7 +95,7 @@ class _Capture:
         met = {id(node.value) for node in root.walk()} if self._expected else set()
         for value, message in self._expected:
             if id(value) not in met:
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, InexactWarning, stacklevel=4)
         # A branch may hold its scope, and the cycle would keep the state's arrays alive.
         self._identified.clear()
         return snapshot

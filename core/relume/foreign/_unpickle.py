@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from relume import UnsupportedError
+from relume import InexactWarning, UnsupportedError
 from relume.foreign import _ndarrays
 from relume.foreign._opcodes import OLD_TEXT, PERSISTENT, Call, parse
 from relume.foreign._span import Span, parsing
@@ -72,6 +72,7 @@ class Unpickler:
                 warnings.warn(
                     f"the objects in {self.where} could not be made ({error!a}), so they are read "
                     "as their fields",
+                    InexactWarning,
                     stacklevel=2,
                 )
         return value
