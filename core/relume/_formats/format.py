@@ -20,13 +20,20 @@ class Format(Protocol):
 
 @runtime_checkable
 class LifeCycle(Protocol):
-    """The optional methods of a `Format` whose checkpoint is a folder. It has all three, or none.
+    """The optional methods of a `Format` whose checkpoint is a folder. It has all four, or none.
 
     They let others manage checkpoints without knowing the names of the files.
     """
 
     def is_committed(self, location: Location) -> bool:
         """Say whether a save has finished here. It verifies nothing, and should be one look-up."""
+
+    def own_files(self, location: Location) -> list[str]:
+        """Name the files of a committed checkpoint, with last the one whose presence commits it.
+
+        Names are relative, with `/` after a sub-folder. Debris and others' files are left out.
+        It raises what `open` would, and verifies no data.
+        """
 
     def remove(self, location: Location) -> bool:
         """Remove a checkpoint, or give False and touch nothing if it may be another program's.

@@ -5,7 +5,7 @@ import secrets
 import msgspec
 
 from relume import CorruptError, ExistsError, GroupError, NotFoundError, UnsupportedError
-from relume.plugin import Leaf, Location, Reader, Record, Team, encode_manifest
+from relume.plugin import Leaf, Location, Record, Team, encode_manifest
 from relume_safetensors._formats.relume.disk_commit import DiskCommit
 from relume_safetensors._formats.relume.layout import MAX_MANIFEST, Pieces
 from relume_safetensors._formats.relume.life_cycle import RelumeLifeCycle
@@ -24,7 +24,10 @@ class IncompleteError(NotFoundError, CorruptError):
 class RelumeFormat(RelumeLifeCycle):
     """Every rank writes its own data file, and rank 0 commits them all with the manifest."""
 
-    def open(self, location: Location, *, trust: bool) -> Reader:
+    def own_files(self, location: Location) -> list[str]:
+        return self.open(location, trust=False).own_files()
+
+    def open(self, location: Location, *, trust: bool) -> RelumeReader:
         if (size := (location / MANIFEST).size()) is None:
             raise IncompleteError(
                 f"{location} has no {MANIFEST}: its save never finished, or the file was removed"

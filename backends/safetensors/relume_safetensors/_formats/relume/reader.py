@@ -60,6 +60,9 @@ class RelumeReader(Reader):
         self._sound: set[int] = set()
         self._source = RemoteSource if folder.fs else DiskSource
 
+    def own_files(self) -> list[str]:
+        return [*(file.name for file in self._files), MANIFEST]
+
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
         needed = {
             piece.file: leaf for leaf, box in wanted for piece in self._index.overlapping(leaf, box)
