@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
@@ -130,6 +130,10 @@ class Array:
     """True if there is a shape but no values, as on torch's meta device."""
     staging: Literal["none", "whole", "chunks"] = "none"
 
+    set_trainable: Callable[[bool], object] | None = None
+    """Freezes or unfreezes `value`, for `check_trainable="saved"`. None if that cannot be done.
+    It is called once all has been checked, and before any array of the model is filled."""
+
     def __init__(self, shape: Shape, dtype: np.dtype[Any], value: Any = None) -> None:
         self.shape, self.dtype, self.value = shape, dtype, value
         self.boxes = (Box((0,) * len(shape), shape),)
@@ -148,6 +152,14 @@ class Array:
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
         """Move a filled buffer to this array's own device."""
+
+    def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
+        """Say where the one box of a mutable array lies, so that views which overlap are noticed.
+
+        It gives the device ("cpu" for host memory), the address of the first element, and the
+        strides in bytes. The core never reads that address. None means that it is unknown.
+        """
+        return None
 
     def memory(self) -> Collection[Hashable]:
         """Identify what `release` would free or, after `finish`, what the new array occupies."""

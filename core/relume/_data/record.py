@@ -22,6 +22,10 @@ class Fields(dict[Any, Any]):
 
     kind: str = ""
     """The object's class as `module:name`. The core fills it in for a `Branch`'s content."""
+    optional: frozenset[str] = frozenset()
+    """The keys that only one side of a restore may have, such as those that an older release did
+    not store. One that the checkpoint lacks keeps the target's value, and is listed as kept. One
+    that the target lacks is not read, with a warning where another key would be an error."""
 
 
 @dataclass(slots=True, eq=False)

@@ -81,7 +81,8 @@ def encode(node: Any, encode_leaf: Callable[[Leaf], Json] = leaf_json) -> Json:
 def container_extras(container: object) -> list[Json]:
     """Give what follows the items in a container's form."""
     if type(container) is Fields:
-        return [container.kind]
+        optional = sorted(container.optional & container.keys())
+        return [container.kind, optional] if optional else [container.kind]
     if isinstance(container, defaultdict):
         return [name for name, made in _FACTORIES.items() if made is container.default_factory]
     if isinstance(container, deque):
@@ -166,6 +167,8 @@ class Decoder:
             if tag == "Fields":
                 fields = Fields(children)
                 fields.kind = msgspec.convert(extra[0], str)
+                if len(extra) > 1:
+                    fields.optional = msgspec.convert(extra[1], frozenset[str])
                 return fields
             if tag == "defaultdict":
                 return defaultdict(_FACTORIES[extra[0]] if extra else None, children)

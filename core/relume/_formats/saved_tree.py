@@ -32,6 +32,7 @@ class SavedTree:
         self.entries: dict[str, Entry] = {}
         self.terminals: dict[str, Entry] = {}
         """The leaves and plain values. A list of plain values counts as one."""
+        self._optional: set[str] = set()
         self._by_loose_path: dict[str, list[Entry]] = {}
         self.root = self._index(tree, "", None)
 
@@ -47,10 +48,18 @@ class SavedTree:
                 key: self._index(child, join(path, key), resized) for key, child in entries(node)
             }
             node = remake(node, children)
+            if kind is Fields:
+                self._optional.update(join(path, key) for key in node.optional)
             self.entries[path] = Entry(path, node, resized)
         else:
             self.entries[path] = self.terminals[path] = Entry(path, node, resized)
         return node
+
+    def is_optional(self, path: str) -> bool:
+        """Say whether a path is inside a part that a target may lack."""
+        while path and path not in self._optional:
+            path = path.rpartition("/")[0]
+        return bool(path)
 
     def child(self, parent: Entry, key: object, value: Any) -> Entry:
         path = join(parent.path, key)

@@ -35,6 +35,8 @@ class Node:
     """A container's items. A list of plain values counts as one value, and has none."""
     wrapping: int = 0
     """How many branches lead here without adding a key."""
+    optional: bool = False
+    """True if the checkpoint may lack it. See `Fields.optional`."""
 
     @property
     def label(self) -> str:

@@ -76,6 +76,9 @@ class Walk:
                     )
                 path = join(node.path, key)
                 node.children[key] = self._visit(child, (*node.keys, key), path, node.stage)
+            if type(node.value) is Fields:
+                for key in node.value.optional & node.children.keys():
+                    node.children[key].optional = True
         return node.children
 
     def require(self, array: Array, capability: str, label: str) -> None:

@@ -37,6 +37,8 @@ class _Around(NamedTuple):
     kept: bool = False
     in_object: bool = False
     """Inside an object that is rebuilt. Its containers may hold `Array` and `Branch` instances."""
+    may_lack: bool = False
+    """Inside an optional part that the checkpoint has no entry for."""
 
 
 class _Found(NamedTuple):
@@ -113,6 +115,10 @@ class Matcher:
         findings = self._plan.findings
         is_whole = self._is_whole(node, around, by_key)
         found = self._find(node, around, ask=is_whole)
+        if node.optional and found.entry is None:
+            around = around._replace(may_lack=True)
+        if around.may_lack and not around.kept and self._has_no_source(node, found, is_whole):
+            return self._stay(node)
         if not around.kept:
             choice = self._context.keeping.choose(node, found.entry)
             if choice.unsettled:
@@ -134,6 +140,25 @@ class Matcher:
         if found.entry.path != node.path:
             findings.taken_whole.add(node.path)
         return self._as_whole(node, found.entry)
+
+    def _has_no_source(self, node: Node, found: _Found, is_whole: bool) -> bool:
+        if found.entry is not None or node.is_build:
+            return False
+        if is_whole:
+            return True
+        # A flat file, or `sources`, may still give some of the parts.
+        sources = self._context.sources
+        may_read_elsewhere = sources.opaque or sources.below(node.path)
+        return not may_read_elsewhere and self._context.saved.subtree(found.path) is ABSENT
+
+    def _stay(self, node: Node) -> Keep:
+        """Leave an optional part alone. It claims nothing, so another name may still fill it."""
+        self._context.keeping.choose(node, None)  # A pattern that names it is no typo.
+        self._plan.findings.kept.append(node.path)
+        if self._context.options.donate:
+            self._open_all(node)
+            self._plan.staying.append(node)
+        return Keep(node.value)
 
     def _is_whole(self, node: Node, around: _Around, by_key: bool) -> bool:
         """Say whether a node comes from one saved place. If not, each of its parts has its own."""

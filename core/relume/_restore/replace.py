@@ -108,7 +108,9 @@ class Replacer:
                 parts[key] = self._mirror(part, saved, held.get(key))
 
         for key, node in held.items():
-            if key not in parts and any(keeping.choose(part, None).stays for part in node.walk()):
+            if key in parts:
+                continue
+            if any(keeping.choose(part, None).stays for part in node.walk()) or node.optional:
                 if not is_mapping and key != len(parts):
                     findings.refuse(node, "it is kept, but the saved list ends before its place")
                 parts[key] = self._keep(node)

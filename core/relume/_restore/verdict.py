@@ -89,6 +89,8 @@ class Verdict:
             return
         text = f"in the checkpoint, but unexpected in the target: {listing(left)}"
         unexpected = self._context.options.unexpected
+        if unexpected == "error" and all(map(self._context.saved.is_optional, left)):
+            unexpected = "warn"
         if unexpected == "error":
             self.report.problems.append(f"{text}; add them, or pass unexpected='ignore'")
             return

@@ -212,7 +212,7 @@ def _built_in(container: Any, children: dict[Any, Any]) -> Any:
     """Put children in the built-in container that this one is, or derives from."""
     if isinstance(container, Fields):
         fields = Fields(children)
-        fields.kind = container.kind
+        fields.kind, fields.optional = container.kind, container.optional
         return fields
     if isinstance(container, defaultdict):
         return defaultdict(container.default_factory, children)
