@@ -345,3 +345,37 @@ def test_an_unknown_choice_is_refused_with_the_known_ones(path, options):
     relume.save(path, {"step": 1})
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be one of"):
         relume.restore(path, {"step": 0}, **options)
+
+
+def _layers(spell, count):
+    return {spell(index): np.full(2, index + 1.0) for index in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("saved", "source"),
+    [
+        ({"net": _layers("h.{}.w".format, 3), "other": np.ones(1)}, "net/h.{}.w"),
+        (_layers("h.{}.w".format, 3), "h.{}.w"),
+        (_layers("layer{}.w".format, 3), "layer{}.w"),
+        ({f"layer{index}": {"w": np.full(2, index + 1.0)} for index in range(3)}, "layer{}/w"),
+    ],
+)
+def test_what_a_function_for_sources_leaves_over_is_unexpected(path, saved, source):
+    relume.save(path, saved)
+    target = {"model": [{"w": np.zeros(2)} for _ in range(2)]}
+
+    def sources(name, known):
+        return source.format(name.split("/")[1])
+
+    with pytest.raises(relume.ContractError, match=f"in the target: {source.format(2)};"):
+        relume.restore(path, target, sources=sources)
+    relume.restore(path, target, sources=sources, unexpected="ignore")
+    assert [layer["w"][0] for layer in target["model"]] == [1, 2]
+
+
+def test_a_function_that_mixes_two_items_leaves_the_other_items_alone(path):
+    items = {"ema": {"a": np.ones(1)}, "raw": {"b": np.ones(1)}, "optimizer": {"a": np.ones(1)}}
+    relume.save(path, items)
+    target = {"model": {"a": np.zeros(1), "b": np.zeros(1)}}
+    sources = {"model/a": "ema/a", "model/b": "raw/b"}
+    assert relume.check(path, target, sources=lambda name, known: sources[name]).ok

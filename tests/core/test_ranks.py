@@ -151,6 +151,24 @@ def test_parameters_that_are_plainly_not_replicas_are_kept_per_rank(path):
     assert [state["expert"].values[-1] for state in states] == [0, 1]
 
 
+@pytest.mark.parametrize("role", ["parameter", "slot"])
+@pytest.mark.parametrize(("size", "place"), [(64_000, 6_400), (5_000_000, 4_400_000)])
+def test_copies_that_differ_in_one_element_are_kept_per_rank(path, role, size, place):
+    def state(rank):
+        values = np.zeros(size, np.float32)
+        values[place] = rank
+        return {"table": Tensor(values, role=role)}
+
+    save(path, 2, state)
+    states = restore(path, 2, lambda rank: state(7))
+    assert [state["table"].values[place] for state in states] == [0, 1]
+
+
+def test_equal_copies_are_one_whatever_their_order_in_memory(path):
+    save(path, 2, lambda rank: {"w": np.asarray(WHOLE, order="CF"[rank])})
+    assert_exact(relume.restore(path, {"w": 0 * WHOLE}), {"w": WHOLE})
+
+
 def test_a_tie_is_followed_on_each_rank(path):
     def state(rank):
         own = np.full(2, rank)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from relume._data.errors import listing
-from relume._data.paths import Patterns
+from relume._data.patterns import Patterns
 
 _IDS_SHOWN = 200
 

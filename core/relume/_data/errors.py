@@ -1,7 +1,13 @@
 """Every refusal and warning that relume gives. A failure of the storage stays an OSError."""
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from heapq import nlargest
+
+_WORD = re.compile(r"[^/.]+")
+_MOST_SEARCHED = 20_000
+_COMPARED_CLOSELY = 100
 
 
 class Error(Exception):
@@ -59,5 +65,16 @@ def listing(names: Iterable[object], limit: int = 50) -> str:
 
 def nearest(name: str, known: Collection[str]) -> str:
     """Suggest what a mistyped name may have meant, as the tail of a message."""
-    close = get_close_matches(name, known, n=1, cutoff=0.5) if len(known) <= 20_000 else []
+    if len(known) > _MOST_SEARCHED:
+        return ""
+    candidates = list(known)
+    if len(candidates) > _COMPARED_CLOSELY:
+        # difflib is slow, so it gets only the names that have the most words in common.
+        words = set(_WORD.findall(name))
+        candidates = nlargest(
+            _COMPARED_CLOSELY,
+            known,
+            key=lambda other: len(words.intersection(_WORD.findall(other))),
+        )
+    close = get_close_matches(name, candidates, n=1, cutoff=0.5)
     return f" (nearest: {close[0]!r})" if close else ""

@@ -114,10 +114,10 @@ class Array:
     variant: str = ""
     """What else the framework needs to make the array again, such as a key's algorithm."""
     role: Role = "value"
-    """Parameters and slots are replicas across ranks. Anything else is compared, and kept
-    per rank where it differs; buffers then resize to the first rank's, and gradients never."""
+    """Unless an array is `distributed`, the ranks' copies are compared in full, and kept per rank
+    where they differ. Buffers then resize to the first rank's, and gradients never."""
     sampled: bool = True
-    """Whether equal first elements are enough to take a parameter or a slot for a replica."""
+    """Has no effect: no array is judged by a sample."""
     trainable: bool | None = None
     """None if the framework does not know."""
     distributed: bool = False

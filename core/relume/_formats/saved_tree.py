@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from relume._data.errors import ContractError, listing
-from relume._data.paths import is_under, join, loosen
+from relume._data.paths import join, loosen, prefixes_of
 from relume._data.record import Fields, Ranked
 from relume._data.values import MAPPINGS, SEQUENCES, entries, is_plain, remake
 
@@ -34,6 +34,8 @@ class SavedTree:
         """The leaves and plain values. A list of plain values counts as one."""
         self._optional: set[str] = set()
         self._by_loose_path: dict[str, list[Entry]] = {}
+        self._keys: dict[int, _LooseKeys] = {}
+        """By the ID of each container that `subtree` has searched."""
         self.root = self._index(tree, "", None)
 
     def _index(self, node: Any, path: str, resized: Ranked | None) -> Any:
@@ -92,26 +94,45 @@ class SavedTree:
         """Give what is under a prefix, which may end inside dotted keys, or else ABSENT."""
         if entry := self.entries.get(prefix):
             return entry.value
-        found = _under(self.root, loosen(prefix))
+        found = self._under(self.root, loosen(prefix))
         if len(found) > 1:
             raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
         return found[0] if found else ABSENT
 
+    def _under(self, node: Any, prefix: str) -> list[Any]:
+        """Give each part of a tree that a loose prefix names.
 
-def _under(node: Any, prefix: str) -> list[Any]:
-    """Give each part of a tree that a loose prefix names.
+        The prefix `a` also names the part `{"b": x}` of the flat `{"a.b": x}`.
+        """
+        if not prefix:
+            return [node]
+        if not isinstance(node, dict) and type(node) not in SEQUENCES:
+            return []
+        if id(node) not in self._keys:
+            self._keys[id(node)] = _LooseKeys(node)
+        keys = self._keys[id(node)]
+        found = [
+            part
+            for name in prefixes_of(prefix)
+            for key in keys.named.get(name, ())
+            for part in self._under(node[key], prefix[len(name) + 1 :])
+        ]
+        depth = prefix.count("/") + 1
+        dotted = Fields(
+            {key.split(".", depth)[-1]: node[key] for key in keys.below.get(prefix, ())}
+        )
+        return [*found, dotted] if dotted else found
 
-    The prefix `a` also names the part `{"b": x}` of the flat `{"a.b": x}`.
-    """
-    if not prefix:
-        return [node]
-    if not isinstance(node, dict) and type(node) not in SEQUENCES:
-        return []
-    found, dotted = [], Fields()
-    for key, child in entries(node):
-        name = loosen(join("", key))
-        if name and is_under(prefix, name):
-            found += _under(child, prefix[len(name) + 1 :])
-        elif type(key) is str and is_under(name, prefix):
-            dotted[key.split(".", prefix.count("/") + 1)[-1]] = child
-    return [*found, dotted] if dotted else found
+
+class _LooseKeys:
+    """The keys of one container: by their loose names, and by each prefix that ends at a dot."""
+
+    def __init__(self, container: Any) -> None:
+        self.named: dict[str, list[Any]] = {}
+        self.below: dict[str, list[str]] = {}
+        for key, _ in entries(container):
+            if name := loosen(join("", key)):
+                self.named.setdefault(name, []).append(key)
+            if type(key) is str:
+                for prefix in [*prefixes_of(name)][1:-1]:
+                    self.below.setdefault(prefix, []).append(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from relume._contracts.placement import Donation
@@ -10,6 +11,9 @@ from relume._data.values import refill
 from relume._formats.reader import Reader
 from relume._restore.plan import Construct, Descend, Fill, Keep, Plan, Replace, Step
 from relume._restore.transfer import transfer
+
+_Route = tuple[Any, ...]
+"""The keys that lead from a step down to one of its Builds."""
 
 
 class _Progress:
@@ -37,14 +41,18 @@ class Applier:
         self._waiting: dict[Stage, list[Fill]] = {stage: [] for stage in Stage}
         self._filled: dict[Fill, object] = {}
         self._built: dict[Construct, _Progress] = {}
-        self._root = self._take(plan)
+        self._routes: dict[Construct, _Route] = {}
+        self._just_built: _Route = ()
+        """Where the newest Build stands. The rest of the models are loaded already."""
+        self._root = self._take(plan, ())
 
     @property
     def state(self) -> Any:
         return self._root.value
 
     def add_built(self, place: Construct, plan: Plan) -> None:
-        self._built[place] = self._take(plan)
+        self._just_built = self._routes[place]
+        self._built[place] = self._take(plan, self._just_built)
 
     def load(self, stage: Stage) -> None:
         """Fill the arrays of a stage, and then rebuild what holds them, from the leaves up."""
@@ -52,9 +60,12 @@ class Applier:
         if any(self._donation or fill.array.storage is not None for fill in fills):
             self.modified = True
         self._filled |= transfer(self._reader, fills, self._donation)
-        self._advance(self._root, stage)
+        route, self._just_built = self._just_built, ()
+        self._advance(self._root, stage, route)
 
-    def _take(self, plan: Plan) -> _Progress:
+    def _take(self, plan: Plan, route: _Route) -> _Progress:
+        if plan.builds:
+            self._routes.update(_routes_to_builds(plan.root, route))
         for fill in plan.fills:
             self._waiting[fill.stage].append(fill)
         if self._donation:
@@ -62,15 +73,22 @@ class Applier:
             self._donation.spare(node.array for node in nodes if node.array)
         return _Progress(plan.root)
 
-    def _advance(self, progress: _Progress, stage: Stage) -> bool:
-        """Do all of a step that a stage allows. Say whether its parent must be rebuilt."""
+    def _advance(self, progress: _Progress, stage: Stage, route: _Route = ()) -> bool:
+        """Do all of a step that a stage allows. Say whether its parent must be rebuilt.
+
+        With a route, only the parts along it can have anything to do.
+        """
         step = progress.step
         if progress.is_done:
             return False
         if isinstance(step, Descend):
-            return step.stage <= stage and self._advance_parts(progress, step, stage)
+            if step.stage > stage:
+                return False
+            if route and progress.has_begun:
+                return self._advance_along(progress, step, stage, route)
+            return self._advance_parts(progress, step, stage)
         if isinstance(step, Construct):
-            return step in self._built and self._advance_built(progress, self._built[step], stage)
+            return step in self._built and self._advance_built(progress, step, stage, route)
         if isinstance(step, Fill):
             if step not in self._filled:
                 return False
@@ -91,15 +109,40 @@ class Applier:
         is_new = is_first and step.is_copy
         if not any(changes) and not (is_first and step.always):
             return is_new
+        return self._rebuild(progress, step) or is_new
+
+    def _advance_along(
+        self, progress: _Progress, step: Descend, stage: Stage, route: _Route
+    ) -> bool:
+        part = progress.parts[route[0]]
+        if not self._advance(part, stage, route[1:]):
+            return False
+        if step.is_object or type(progress.value) not in (dict, list):
+            return self._rebuild(progress, step)
+        progress.value[route[0]] = part.value
+        return True
+
+    def _rebuild(self, progress: _Progress, step: Descend) -> bool:
         self.modified |= step.is_object or not isinstance(progress.value, tuple)
         before = progress.value
         progress.value = step.rebuild({key: part.value for key, part in progress.parts.items()})
         # A container that was refilled counts as changed, though it is the same object. It may be
         # a stand-in, such as the Fields of a model, whose object has yet to take the new parts.
-        return is_new or progress.value is not before or not step.is_object
+        return progress.value is not before or not step.is_object
 
-    def _advance_built(self, progress: _Progress, built: _Progress, stage: Stage) -> bool:
-        has_changed = self._advance(built, stage) or not progress.has_begun
+    def _advance_built(
+        self, progress: _Progress, step: Construct, stage: Stage, route: _Route
+    ) -> bool:
+        built = self._built[step]
+        has_changed = self._advance(built, stage, route) or not progress.has_begun
         progress.value, progress.has_begun, progress.is_done = built.value, True, built.is_done
         self.modified = True
         return has_changed
+
+
+def _routes_to_builds(step: Step, route: _Route) -> Iterator[tuple[Construct, _Route]]:
+    if isinstance(step, Construct):
+        yield step, route
+    elif isinstance(step, Descend):
+        for key, part in step.parts.items():
+            yield from _routes_to_builds(part, (*route, key))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relume._contracts.trainable import Trainable
-from relume._data.paths import Patterns
+from relume._data.patterns import Patterns
 from relume._data.record import Record
 from relume._formats.saved_tree import SavedTree
 from relume._restore.keep import Keeping

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from relume._data.paths import Patterns
+from relume._data.patterns import Patterns
 from relume._formats.saved_tree import Entry
 from relume._live.node import Node
 from relume._restore.options import Options, Policy

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from relume._data.paths import loosen
+from relume._data.paths import loosen, prefixes_of
 from relume._live.node import Node
 from relume._restore.context import Context
 from relume._restore.plan import Findings
@@ -14,7 +14,7 @@ Unbuilt = list[tuple[str, str]]
 
 
 class Leftovers:
-    """The saved paths that this rank has accounted for, in all rounds so far.
+    """The saved paths that the ranks have accounted for, in all rounds so far.
 
     Only the items that the target names, and the sources in use, must be taken in full.
     """
@@ -23,6 +23,8 @@ class Leftovers:
         self._context = context
         self._taken: set[str] = set()
         self._taken_whole: set[str] = set()
+        self._untold: list[Findings] = []
+        """This rank's rounds since its last message."""
         self._items = [""]
         if isinstance(target.value, dict) and target.children is not None:
             self._items = [item.path for item in target.children.values()]
@@ -30,26 +32,30 @@ class Leftovers:
     def add(self, findings: Findings) -> None:
         self._taken |= findings.taken
         self._taken_whole |= findings.taken_whole
+        self._untold.append(findings)
 
     def pass_over(self, paths: Iterable[str]) -> None:
         """Have paths that were reported once not come up again."""
         self._taken.update(paths)
 
-    def encode(self) -> bytes:
-        """Give a message for the other ranks. It is equal on those that took the same."""
-        return msgspec.msgpack.encode([sorted(self._taken), sorted(self._taken_whole)])
+    def message(self) -> bytes:
+        """Give what is new on this rank. It is equal on ranks that took the same."""
+        rounds, self._untold = self._untold, []
+        paths = sorted(path for findings in rounds for path in findings.taken)
+        subtrees = sorted(path for findings in rounds for path in findings.taken_whole)
+        return msgspec.msgpack.encode([paths, subtrees])
 
-    def find(self, from_other_ranks: Iterable[bytes], unbuilt: Unbuilt) -> list[str]:
-        context, sources = self._context, self._context.sources
-        taken, taken_whole = set(self._taken), set(self._taken_whole)
-        for message in from_other_ranks:
+    def hear(self, messages: Iterable[bytes]) -> None:
+        for message in messages:
             paths, subtrees = msgspec.msgpack.decode(message)
-            taken.update(paths)
-            taken_whole.update(subtrees)
+            self._taken.update(paths)
+            self._taken_whole.update(subtrees)
 
+    def find(self, unbuilt: Unbuilt) -> list[str]:
+        context, sources = self._context, self._context.sources
         # A foreign file's names match the target's loosely. Those of sources always do.
         spelling = loosen if context.record.foreign else str
-        taken_whole = set(map(spelling, taken_whole))
+        taken_whole = set(map(spelling, self._taken_whole))
         items = {spelling(item) for item in self._items if not sources.wanted(item, ask=False)}
         prefixes = set(map(loosen, sources.in_use))
         awaited = self._awaited(unbuilt)
@@ -63,7 +69,7 @@ class Leftovers:
         return [
             path
             for path, entry in context.saved.terminals.items()
-            if path not in taken and entry.value is not None and is_left(path)
+            if path not in self._taken and entry.value is not None and is_left(path)
         ]
 
     def _awaited(self, unbuilt: Sequence[tuple[str, str]]) -> set[str]:
@@ -73,6 +79,4 @@ class Leftovers:
 
 
 def _is_within(path: str, prefixes: set[str]) -> bool:
-    while path and path not in prefixes:
-        path = path.rpartition("/")[0]
-    return path in prefixes
+    return bool(prefixes) and not prefixes.isdisjoint(prefixes_of(path))

@@ -1,9 +1,11 @@
 """The `sources` option: which saved path each target path is read from."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from relume._data.errors import ContractError
-from relume._data.paths import Patterns, compile_pattern, is_under, loosen
+from relume._data.paths import loosen, prefixes_of
+from relume._data.patterns import Patterns
 from relume._formats.saved_tree import Entry, SavedTree
 from relume._live.node import Node
 from relume._restore.options import SourcesOption
@@ -27,7 +29,12 @@ class Sources:
         if any("*" in prefix for pair in self._prefixes.items() for prefix in pair):
             raise ContractError("sources takes prefixes, not globs; pass a function to do more")
         self.patterns = Patterns("sources", self._prefixes)
-        self._expressions = {prefix: compile_pattern(prefix) for prefix in self._prefixes}
+        self._below: defaultdict[str, list[str]] = defaultdict(list)
+        for prefix, source in self._prefixes.items():
+            for above in [*prefixes_of(loosen(prefix))][1:]:
+                self._below[above].append(source)
+        self._parts_of: defaultdict[str, set[str]] = defaultdict(set)
+        """For each item of the target, the top-level saved keys that a function has made it of."""
         self._answers: dict[str, str | None] = {}
         self.in_use: set[str] = set()
         """The saved prefixes in which nothing may be left over."""
@@ -47,15 +54,29 @@ class Sources:
             if (source := self._answers.get(path)) is None or source == path:
                 return None
             self.redirected[path] = source
-            self.in_use.add(source.partition("/")[0])
+            self._infer_use(path, source)
             return source, source
         if not self._prefixes or (prefix := self.patterns.match(path)) is None:
             return None
-        matched = self._expressions[prefix].match(path)
-        tail = path[matched.end() + 1 :] if matched and matched.end() else path
+        tail = self.patterns.tail(prefix, path)
         source = self.redirected[prefix] = self._prefixes[prefix].strip("/")
         self.in_use.add(source)
         return "/".join(filter(None, (source, tail))), tail
+
+    def _infer_use(self, path: str, source: str) -> None:
+        """A function names no prefix, so the whole of each saved item that it reads is in use.
+
+        A bare set of weights has no items. It shows when one item of the target is put together
+        from several top-level keys, as `model` from `layer0.weight` and `layer1.weight`.
+        """
+        item, is_inside_item, _ = path.partition("/")
+        key, is_nested, _ = source.partition("/")
+        self.in_use.add(key if is_nested else loosen(key).partition("/")[0])
+        is_shallower = loosen(source).count("/") < loosen(path).count("/")
+        if is_inside_item and (is_shallower or not is_nested):
+            self._parts_of[item].add(key)
+            if len(self._parts_of[item]) > 1:
+                self.in_use.add("")
 
     def find(self, path: str, *, ask: bool = True) -> tuple[str, Entry | None]:
         """Give the saved path for a target path, and its entry if it has one."""
@@ -75,5 +96,4 @@ class Sources:
 
     def below(self, path: str) -> list[str]:
         """Give the saved prefixes of the target prefixes that are inside this path."""
-        inside = [p for p in self._prefixes if is_under(p, path) and loosen(p) != loosen(path)]
-        return [self._prefixes[prefix] for prefix in inside]
+        return self._below.get(loosen(path), []) if self._below else []

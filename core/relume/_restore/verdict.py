@@ -17,19 +17,30 @@ from relume._restore.leftovers import Leftovers, Unbuilt
 from relume._restore.plan import Construct, Findings, Plan
 from relume._restore.wording import missing_problems, resize_problems
 
+_ROUNDS_ALWAYS_AUDITED = 16
+
 
 class _Claims(msgspec.Struct, array_like=True):
-    """What one rank accounts for. Most ranks send the same `taken`, which is then decoded once."""
+    """What one rank accounts for. Most ranks send the same `taken`, which is then decoded once.
+
+    `used_patterns` and `unbuilt` are given only in a round that may be audited.
+    """
 
     taken: bytes
     used_patterns: list[str]
     unbuilt: Unbuilt
+    has_unbuilt: bool
     identity: str
     partials: Partials
 
 
 class Verdict:
-    """Owns the report of one restore, and adds each round to it. All ranks reach the same `ok`."""
+    """Owns the report of one restore, and adds each round to it. All ranks reach the same `ok`.
+
+    An audit looks for patterns that match nothing and saved leaves that nothing takes. It goes
+    over the whole checkpoint, so with thousands of Builds only some rounds have one: the first
+    few, then each power of two, and always the last.
+    """
 
     def __init__(
         self, path: str, context: Context, reader: Reader, team: Team, target: Node
@@ -37,13 +48,16 @@ class Verdict:
         self.report = Report(path)
         self._context, self._reader, self._team = context, reader, team
         self._leftovers = Leftovers(context, target)
+        self._round = 0
 
     def judge(self, plan: Plan, unbuilt: Sequence[Construct]) -> bool:
         """Add a round to the report, and say whether any rank has a Build left to call."""
         report, findings = self.report, plan.findings
         self._leftovers.add(findings)
-        claims = self._exchange_claims(findings, unbuilt)
-        all_unbuilt = [pair for claim in claims for pair in claim.unbuilt]
+        self._round += 1
+        is_due = self._round <= _ROUNDS_ALWAYS_AUDITED or self._round.bit_count() == 1
+        claims = self._exchange_claims(findings, unbuilt, in_full=is_due or not unbuilt)
+        any_left = any(claim.has_unbuilt for claim in claims)
 
         report.kept += findings.kept
         report.cast += findings.cast
@@ -52,22 +66,24 @@ class Verdict:
         report.problems += trainable.problems(findings.trainable_changes)
         report.problems += resize_problems(findings.resized, self._team.size)
         report.problems += base_problems(findings.omitted, [claim.partials for claim in claims])
-        used = [text for claim in claims for text in claim.used_patterns]
-        for patterns in self._context.patterns:
-            report.problems += patterns.problems(used, [path for path, _ in all_unbuilt])
-        self._judge_leftovers(claims, all_unbuilt)
+        if is_due or not any_left:
+            self._audit(claims)
         if report.ok:
             self._probe(plan)
         self._exchange_problems()
         report.redirected = self._context.sources.redirected
-        return bool(all_unbuilt)
+        return any_left
 
-    def _exchange_claims(self, findings: Findings, unbuilt: Sequence[Construct]) -> list[_Claims]:
+    def _exchange_claims(
+        self, findings: Findings, unbuilt: Sequence[Construct], *, in_full: bool
+    ) -> list[_Claims]:
         context = self._context
+        told_patterns, told_places = (context.patterns, unbuilt) if in_full else ((), ())
         own = _Claims(
-            taken=self._leftovers.encode() if self._team.size > 1 else b"",
-            used_patterns=[text for patterns in context.patterns for text in patterns.used()],
-            unbuilt=[(place.node.path, place.saved_path) for place in unbuilt],
+            taken=self._leftovers.message() if self._team.size > 1 else b"",
+            used_patterns=[text for patterns in told_patterns for text in patterns.used()],
+            unbuilt=[(place.node.path, place.saved_path) for place in told_places],
+            has_unbuilt=bool(unbuilt),
             identity=context.record.identity,
             partials=partials_of(findings.omitted),
         )
@@ -78,14 +94,21 @@ class Verdict:
                 f"rank 0 and {listing(others)} opened different checkpoints (here, "
                 f"{self.report.path}); pass every rank the same one, or group=False to act alone"
             )
+        self._leftovers.hear({claim.taken for claim in claims} - {own.taken})
         return claims
 
-    def _judge_leftovers(self, claims: list[_Claims], unbuilt: Unbuilt) -> None:
+    def _audit(self, claims: list[_Claims]) -> None:
+        used = [text for claim in claims for text in claim.used_patterns]
+        unbuilt = [pair for claim in claims for pair in claim.unbuilt]
+        for patterns in self._context.patterns:
+            self.report.problems += patterns.problems(used, [path for path, _ in unbuilt])
+        self._judge_leftovers(unbuilt)
+
+    def _judge_leftovers(self, unbuilt: Unbuilt) -> None:
         # With a function for sources, what is yet to be built may take any saved path.
         if unbuilt and self._context.sources.opaque:
             return
-        others = {claim.taken for claim in claims} - {claims[self._team.rank].taken}
-        if not (left := self._leftovers.find(others, unbuilt)):
+        if not (left := self._leftovers.find(unbuilt)):
             return
         text = f"in the checkpoint, but unexpected in the target: {listing(left)}"
         unexpected = self._context.options.unexpected

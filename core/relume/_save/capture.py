@@ -15,7 +15,8 @@ from relume._data.dtypes import name_of
 from relume._data.errors import ContractError, InexactWarning, UnsupportedError, about
 from relume._data.kinds import kind_of
 from relume._data.leaf import Array, Leaf
-from relume._data.paths import Keys, Patterns
+from relume._data.paths import Keys
+from relume._data.patterns import Patterns
 from relume._data.record import Fields, Ranked, Record, variant_name
 from relume._data.values import IMMUTABLE, MAX_DEPTH, MAX_LEAVES, is_plain
 from relume._live.node import Node
@@ -176,8 +177,6 @@ class _Capture:
             variant=array.variant,
             array=array,
         )
-        if array.sampled and array.role in ("parameter", "slot"):
-            self._snapshot._sampled.add(leaf)
         return self._add(leaf, array.storage)
 
     def _saved_leaf(self, node: Node, saved: Leaf, rank: int | None) -> Leaf:

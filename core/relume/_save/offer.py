@@ -11,15 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from relume._data.boxes import Box
-from relume._data.digests import checksum_of
-from relume._data.leaf import Array, Leaf
+from relume._data.leaf import Leaf
 from relume._data.record import Ranked, Resize
 from relume._data.values import SEQUENCES, is_plain
 from relume._formats.codec import LeafJson, container_extras, encode, leaf_json
 from relume._ranks.team import Team
+from relume._save.replicas import digests_of_copies
 from relume._save.snapshot import Snapshot
-
-_SAMPLED_ELEMENTS = 1024
 
 
 class Value(Struct, array_like=True, tag=0, gc=False):
@@ -99,7 +97,7 @@ class _Parts:
     def __init__(self, snapshot: Snapshot, team: Team) -> None:
         self._snapshot, self._team = snapshot, team
         self._per_rank = {id(node) for node in snapshot._per_rank}
-        self._digests: dict[Leaf, str] = {}
+        self._digests = digests_of_copies(snapshot.record.leaves.values())
 
     def of(self, node: Any) -> Part:
         if type(node) is Leaf:
@@ -135,21 +133,7 @@ class _Parts:
         if owner.array.distributed:
             holding: Literal["shards", "nothing"] = "shards" if owner.array.boxes else "nothing"
             return ArrayPart(described, holding, digest=None, omitted=leaf.omitted)
-        if owner not in self._digests:
-            self._digests[owner] = owner.fingerprint or self._checksum(owner, owner.array)
         return ArrayPart(described, "copy", digest=self._digests[owner], omitted=leaf.omitted)
-
-    def _checksum(self, leaf: Leaf, array: Array) -> str:
-        boxes = array.boxes
-        if leaf in self._snapshot._sampled:
-            # These are taken to be replicas. A sample is cheap, and catches those that are not.
-            boxes = [
-                part
-                for box in boxes
-                for start in sorted({0, box.size // 2, max(0, box.size - _SAMPLED_ELEMENTS)})
-                for part in box.span(start, min(box.size, start + _SAMPLED_ELEMENTS))
-            ]
-        return checksum_of(array, boxes)
 
 
 def _json(value: object) -> bytes:

@@ -5,7 +5,7 @@ import warnings
 from relume._data.digests import fingerprint, partial_fingerprint
 from relume._data.errors import ContractError, listing
 from relume._data.leaf import Leaf
-from relume._data.paths import Patterns
+from relume._data.patterns import Patterns
 from relume._data.record import Record
 from relume._save.snapshot import Snapshot
 

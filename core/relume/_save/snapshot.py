@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from relume._data.leaf import Leaf
-from relume._data.paths import Patterns
+from relume._data.patterns import Patterns
 from relume._data.record import Ranked, Record
 
 
@@ -20,8 +19,6 @@ class Snapshot:
     """For each omitted leaf, the fingerprint of each of this rank's boxes."""
     _indivisible: set[int] = field(default_factory=set)
     """The IDs of the containers that an object loads as a whole, so that ranks cannot share one."""
-    _sampled: set[Leaf] = field(default_factory=set)
-    """The leaves that are taken for replicas if a sample of them is equal across ranks."""
     _patterns: list[Patterns] = field(default_factory=list)
     """The options' patterns. One is a typo only if it has matched on no rank."""
     _per_rank: list[Ranked] = field(default_factory=list)

@@ -1,6 +1,5 @@
 """The host copy that a background save writes from. Training waits for nothing else."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from relume._data.boxes import Box
 from relume._data.leaf import Array
 from relume._save.snapshot import Snapshot
-from relume._storage.threads import run_in_threads
+from relume._storage.threads import run_in_threads, usable_cores
 
 _ALIGNMENT = 64
 _SHARED_FROM = 256 << 10
@@ -69,7 +68,7 @@ class Staging:
         # The small ones are one task. The largest go next, so that the threads finish together.
         large.sort(key=lambda copy: -copy[2].nbytes)
         tasks = [small, *([copy] for copy in large)]
-        run_in_threads(_copy, tasks, min(_cores(), _MAX_THREADS, len(large)))
+        run_in_threads(_copy, tasks, min(usable_cores(), _MAX_THREADS, len(large)))
 
     def _reserve(self, size: int) -> None:
         """Keep the block if it is large enough and not much too large, or else take a new one."""
@@ -83,9 +82,3 @@ class Staging:
 def _copy(copies: list[_Copy]) -> None:
     for live, box, out in copies:
         out[...] = live.get(box)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

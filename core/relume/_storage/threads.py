@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import Lock, Thread
@@ -44,6 +45,12 @@ def run_in_threads(work: Callable[[T], object], tasks: Sequence[T], threads: int
         _wait(locks, others)
     if errors:
         raise errors[0]
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _wait(locks: list[Lock], threads: list[Thread]) -> None:

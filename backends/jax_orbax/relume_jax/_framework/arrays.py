@@ -52,7 +52,6 @@ class JaxArray(Array):
 
     framework = "jax"
     staging = "whole"
-    sampled = False
 
     _data: Any = None
     """The present values, which for a typed key are its raw words."""
