@@ -1,7 +1,9 @@
 """Turns live objects into a tree of nodes."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -145,9 +147,18 @@ class Walk:
             for framework in self._claimants(type(value)):
                 if (described := framework.describe(value)) is not None:
                     return described
+            if not isinstance(value, type):
+                for describe_wrapper in self._wrapper_finders:
+                    if (wrapper := describe_wrapper(value)) is not None:
+                        return wrapper
         except UnsupportedError as error:
             raise node.blame(error) from error
         return describe_object(value)
+
+    @cached_property
+    def _wrapper_finders(self) -> list[Callable[[object], Branch | None]]:
+        specs = [spec for spec in registry.frameworks() if "wrappers" in spec.capabilities]
+        return [registry.implementation(spec).describe_wrapper for spec in specs]
 
     def _claimants(self, kind: type) -> list[Framework]:
         """Give the frameworks that claim a type or one of its bases, the most derived first."""

@@ -48,6 +48,8 @@ class FrameworkSpec(Spec):
     """Declares a `Framework`. It is consulted only once all that it `requires` is imported.
 
     Its capabilities are among `trainable`, `ties`, `sharding`, `abstract`, `donate` and `random`.
+    With `wrappers`, its `describe_wrapper(value)` is asked about each object that no framework
+    has described, whatever its type, and gives a `Branch` or None.
     """
 
     modules: tuple[str, ...]
