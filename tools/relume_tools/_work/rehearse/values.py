@@ -1,0 +1,101 @@
+"""Reduces plain values, arrays and generators to digests that are equal only bit for bit."""
+
+import datetime
+import decimal
+import enum
+import fractions
+import pathlib
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+
+from relume import Leaf
+from relume.plugin import Array, Ranked, capture
+
+_PLAIN = (
+    type(None),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    bytearray,
+    range,
+    slice,
+    enum.Enum,
+    np.generic,
+    np.dtype,
+    datetime.date,
+    datetime.timedelta,
+    decimal.Decimal,
+    fractions.Fraction,
+    pathlib.PurePath,
+    uuid.UUID,
+)
+_LONGEST_TEXT = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """What stands for a value in a survey. Only the digest is compared."""
+
+    digest: str
+    text: str = field(compare=False)
+    kind: Literal["plain", "array", "generator"] = field(default="plain", compare=False)
+
+
+def is_plain(value: object) -> bool:
+    return issubclass(type(value), _PLAIN)
+
+
+def plain_value(value: object) -> Value:
+    # Python refuses to print an integer of thousands of digits.
+    text = hex(value) if type(value) is int and value.bit_length() > 1024 else repr(value)
+    if len(text) <= _LONGEST_TEXT:
+        return Value(text, text)
+    return Value(_digest(text), f"{text[: _LONGEST_TEXT - 3]}...")
+
+
+def array_value(array: Array) -> Value:
+    """Digest the parts of an array that this process holds."""
+    text = f"{array.dtype}{list(array.shape)}"
+    digest = xxhash.xxh3_128(text.encode())
+    for box in () if array.abstract else array.boxes:
+        if box.size:
+            values = np.ascontiguousarray(array.get(box))
+            digest.update(values.reshape(-1).view(np.uint8).data)
+            if not array.shape:
+                text = str(values.item())
+    return Value(digest.hexdigest(), text, "array")
+
+
+def saved_tree(value: object) -> Any:
+    """Give what a save of the value would hold, with a `Leaf` for each array."""
+    return _own(capture(value).record.tree)
+
+
+def _own(tree: Any) -> Any:
+    """Put this process's values where the tree has values for each rank."""
+    if isinstance(tree, Ranked):
+        return _own(tree.first)
+    if isinstance(tree, dict):
+        return {key: _own(part) for key, part in tree.items()}
+    return [_own(part) for part in tree] if isinstance(tree, list | tuple) else tree
+
+
+def tree_digest(tree: Any) -> str:
+    """Digest a saved tree as a whole."""
+    if isinstance(tree, Leaf) and tree.array:
+        return array_value(tree.array).digest
+    if isinstance(tree, dict):
+        return _digest(repr([(key, tree_digest(part)) for key, part in tree.items()]))
+    if isinstance(tree, list):
+        return _digest(repr([tree_digest(part) for part in tree]))
+    return plain_value(tree).digest
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="backslashreplace"))
