@@ -1,9 +1,15 @@
 """States and files that the tests of several commands share."""
 
+import contextlib
+import os
 import pickle
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import relume
 
@@ -42,3 +48,31 @@ def training_state():
 def dump(state, path="weights/checkpoint.pkl"):
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_bytes(pickle.dumps(state))
+
+
+def on_a_terminal(*arguments, columns=80):
+    pty = pytest.importorskip("pty")
+    reader, writer = pty.openpty()
+    environment = os.environ | {
+        "COLUMNS": str(columns),
+        "TERM": "xterm",
+        "PYTHONIOENCODING": "utf-8",
+    }
+    command = [sys.executable, "-m", "relume_tools", *arguments]
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env=environment):
+        os.close(writer)
+        output = b""
+        with open(reader, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+            while chunk := screen.read(4096):
+                output += chunk
+    return output.decode()
+
+
+def screen_lines(output):
+    """Give a terminal's lines without their colours, and without the progress bars."""
+    lines = []
+    for line in output.split("\r\n"):
+        if "\x1b[1A" in line:  # The cursor goes up, to erase a bar.
+            lines.pop()
+        lines.append(re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", line.rpartition("\r")[2]))
+    return lines

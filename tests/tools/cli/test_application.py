@@ -21,7 +21,7 @@ def test_any_root_can_be_reported(ok, root):
     relume.save("c", root)
     for flags in ([], ["--json"]):
         assert ok("inspect", "c", *flags).out and ok("verify", "c", *flags).out
-        assert ok("diff", "c", "c", *flags).out
+        assert ok("diff", "c", "c", *flags).out and ok("stats", "c", *flags).out
 
 
 def test_a_run_folder_means_its_newest_checkpoint(ok, history):
@@ -48,6 +48,10 @@ def test_a_run_folder_means_its_newest_checkpoint(ok, history):
         "lora fuse c d --order xyz",
         "lora fuse c d --rslora",
         "conformance",
+        "average r d",
+        "average r d --last 0",
+        "average r d --last 2 --steps 1,2",
+        "average r d --steps 1-3",
     ],
 )
 def test_wrong_usage_is_one_line_and_exit_2(run, command):
@@ -55,7 +59,18 @@ def test_wrong_usage_is_one_line_and_exit_2(run, command):
 
 
 @pytest.mark.parametrize(
-    "command", ["inspect X", "verify X", "diff X X", "convert X d", "export X d", "lora fuse X d"]
+    "command",
+    [
+        "inspect X",
+        "verify X",
+        "verify X --all",
+        "stats X",
+        "average X d --last 1",
+        "diff X X",
+        "convert X d",
+        "export X d",
+        "lora fuse X d",
+    ],
 )
 def test_a_bad_file_is_one_line_and_exit_1(run, command):
     Path("junk").write_text("not a checkpoint")

@@ -1,13 +1,7 @@
-import contextlib
-import os
-import re
-import subprocess
-import sys
-
 import numpy as np
-import pytest
 
 import relume
+from tools_support import on_a_terminal, screen_lines
 
 HOSTILE = "[bold red]x[/]\x1b[2J\x9b\u202e\n"
 
@@ -21,6 +15,7 @@ def test_text_from_a_file_stays_text(run):
         "inspect r",
         "inspect r --json",
         "ls r",
+        "stats r",
         "diff r other",
         "clean r",
         "export other o",
@@ -32,24 +27,10 @@ def test_text_from_a_file_stays_text(run):
         assert text.replace("\n", "").isprintable(), command
 
 
-def on_a_terminal(*arguments):
-    pty = pytest.importorskip("pty")
-    reader, writer = pty.openpty()
-    environment = os.environ | {"COLUMNS": "80", "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
-    command = [sys.executable, "-m", "relume_tools", *arguments]
-    with subprocess.Popen(command, stdout=writer, stderr=writer, env=environment):
-        os.close(writer)
-        output = b""
-        with open(reader, "rb", buffering=0) as screen, contextlib.suppress(OSError):
-            while chunk := screen.read(4096):
-                output += chunk
-    return output.decode()
-
-
 def test_a_terminal_gets_a_fitted_tree_and_a_progress_bar(ok):
     name = "blocks.{}.self_attention.query_key_value.weight"
     relume.save("c", {"model": {name.format(i): np.ones((2, 3)) for i in range(50)}})
-    lines = re.sub(r"\x1b\[\d*m", "", on_a_terminal("inspect", "c", "--depth", "9")).splitlines()
+    lines = screen_lines(on_a_terminal("inspect", "c", "--depth", "9"))
     assert max(map(len, lines)) <= 80 and f"└ {name.format(49)}" in "\n".join(lines)
     assert "└ blocks.*" in on_a_terminal("inspect", "c")
     assert "100%" in on_a_terminal("convert", "c", "d")

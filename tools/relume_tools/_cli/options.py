@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-import relume
 from relume.plugin import Location
 from relume_tools._state.arrays import floating_dtype
+from relume_tools._state.folders import formats
 
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<unit>[kmgt])(?P<binary>i?))?b?")
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -30,8 +30,7 @@ def checked_number(number: float | None) -> float | None:
 
 
 def _checked_format(name: str | None) -> str | None:
-    specs = [spec for backend in relume.backends().values() for spec in backend.formats]
-    writable = sorted(spec.name for spec in specs if "write" in spec.capabilities)
+    writable = sorted(spec.name for spec in formats().values() if "write" in spec.capabilities)
     if name is not None and name not in writable:
         raise typer.BadParameter(f"cannot write {name!r}; choose from {', '.join(writable)}")
     return name
@@ -66,6 +65,7 @@ def path_option(*names: str, help: str) -> Any:
 
 CHECKPOINT_HELP = "A checkpoint, or a run folder to mean its newest."
 Source = Annotated[str, path_argument("SRC", CHECKPOINT_HELP)]
+RunFolder = Annotated[str, path_argument("RUN", "A run folder.")]
 Destination = Annotated[str, path_argument("DST", "Where to write.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Allow code that the file names to run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -87,6 +87,10 @@ Dtype = Annotated[
         parser=_parsed_dtype,
         help="Cast the floating-point weights, for example to bfloat16.",
     ),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option("--only", metavar="PREFIX", help="Take just this part. It may be repeated."),
 ]
 Item = Annotated[
     str | None,

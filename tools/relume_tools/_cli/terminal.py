@@ -32,6 +32,11 @@ def is_terminal() -> bool:
     return sys.stdout.isatty()
 
 
+def columns() -> int:
+    """Give the width of the terminal. A pipe has room for anything."""
+    return shutil.get_terminal_size().columns if is_terminal() else sys.maxsize
+
+
 def can_draw() -> bool:
     """Say whether box-drawing characters will show."""
     return is_terminal() and sys.stdout.encoding.lower().startswith("utf")
@@ -46,10 +51,12 @@ def _wrap(text: str, width: int, indent: str = "") -> list[str]:
 
 
 def say(text: str = "", **style: Any) -> None:
-    lines = [printable(text)]
-    if is_terminal():
-        lines = _wrap(lines[0], shutil.get_terminal_size().columns, _GAP)
-    typer.secho("\n".join(lines), **style)
+    typer.secho("\n".join(_wrap(printable(text), columns(), _GAP)), **style)
+
+
+def print_command(line: str) -> None:
+    """Print a command line unwrapped, so that it can be pasted."""
+    typer.secho(_GAP + printable(line), bold=True)
 
 
 def complain(kind: str, message: object) -> None:
@@ -106,7 +113,7 @@ def print_table(
 def _fitted_widths(widths: list[int], last_needs: int) -> list[int]:
     """Narrow the first and the last column, so that the table fits the terminal."""
     first, *middle, last = widths
-    room = shutil.get_terminal_size().columns - sum(middle) - len(_GAP) * (len(widths) - 1)
+    room = columns() - sum(middle) - len(_GAP) * (len(widths) - 1)
     first = min(first, max(room - min(last, last_needs), _NARROWEST_FIRST_COLUMN))
     last = min(last, max(room - first, _NARROWEST_LAST_COLUMN))
     return [first, *middle, last]
@@ -137,7 +144,7 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    parts = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*parts, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(action, total=total)
         yield lambda nbytes: bar.advance(task, nbytes)

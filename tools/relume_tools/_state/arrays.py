@@ -1,6 +1,6 @@
 """Reads leaves, and makes leaves whose values are computed from others as they are asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,9 +11,27 @@ from numpy.typing import NDArray
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box, capture, cast
 
+ELEMENTS_AT_ONCE = 1 << 20
+"""How many elements to widen together. It bounds the memory of work that is done in float64."""
+
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.name.startswith(("float", "bfloat"))
+
+
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    return is_floating(dtype) or "complex" in dtype.name
+
+
+def widened(values: NDArray[Any]) -> NDArray[Any]:
+    """Give a flat copy in float64, or in complex128."""
+    with np.errstate(all="ignore"):
+        wide = values.astype(np.complex128 if "complex" in values.dtype.name else np.float64)
+    return wide.reshape(-1)
+
+
+def parts_of(leaf: Leaf) -> Iterator[Box]:
+    return Box.whole(leaf.shape).split(ELEMENTS_AT_ONCE)
 
 
 def floating_dtype(name: str) -> np.dtype[Any] | None:

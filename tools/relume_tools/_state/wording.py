@@ -1,7 +1,7 @@
 """Short descriptions of numbers, paths and values, for messages and tables."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,17 @@ def count(number: int) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def steps_text(numbers: Sequence[int]) -> str:
+    return f"step{'' if len(numbers) == 1 else 's'} {listed([*map(str, numbers)])}"
+
+
+def metrics_text(metrics: Mapping[str, object]) -> str:
+    return " ".join(
+        f"{name}={f'{value:.5g}' if isinstance(value, float) else brief(value)}"
+        for name, value in metrics.items()
+    )
 
 
 def array_type(leaf: Leaf) -> str:

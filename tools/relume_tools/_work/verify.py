@@ -1,24 +1,42 @@
-"""Reads all of a checkpoint, and names what is damaged."""
+"""Reads all of a checkpoint, or of a run, and names what is damaged and what was not read."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+import relume
 from relume import Checkpoint, CorruptError, Leaf
+from relume.plugin import Location
+from relume_tools._state.folders import is_debris, own_files
+from relume_tools._state.runs import Step, was_pruned
 from relume_tools._state.sizes import Progress, batches
 
 _BATCH_BYTES = 256 << 20
+_SAVED_STATE = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".safetensors", ".npz")
+"""A torn file may be past recognising, so its suffix says what it was meant to be."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Findings:
-    """What reading one whole checkpoint showed."""
+    """What reading one whole checkpoint showed. It is not changed once it is returned."""
 
-    arrays: int
-    nbytes: int
-    damage: list[str]
+    path: str
+    format: str | None = None
+    """None if it could not be opened."""
+    arrays: int = 0
+    nbytes: int = 0
+    damage: list[str] = field(default_factory=list)
     """Each message once. It is empty if all could be read."""
-    damaged_leaves: list[str]
-    checksums: bool | None
+    damaged_leaves: list[str] = field(default_factory=list)
+    checksums: bool | None = None
     """Whether there were checksums to compare with. None if there is damage."""
+    beside: list["Findings"] = field(default_factory=list)
+    """The other saved files in its folder, such as a trainer's `optimizer.pt`."""
+    unchecked: list[str] = field(default_factory=list)
+    """The names of what else is in its folder."""
+
+    @property
+    def all_damage(self) -> list[str]:
+        return [line for findings in (self, *self.beside) for line in findings.damage]
 
 
 def _damage(checkpoint: Checkpoint, leaves: list[Leaf]) -> list[str]:
@@ -29,24 +47,73 @@ def _damage(checkpoint: Checkpoint, leaves: list[Leaf]) -> list[str]:
     return []
 
 
-def examine(checkpoint: Checkpoint, *, progress: Progress) -> Findings:
+def examine(checkpoint: Checkpoint, *, progress: Progress, action: str = "Verifying") -> Findings:
     stored = checkpoint.record.stored
     total = sum(leaf.nbytes for leaf in stored)
+    findings = Findings(checkpoint.path, checkpoint.format, arrays=len(stored), nbytes=total)
     damage: list[str] = []
-    damaged_leaves: list[str] = []
-    with progress("Verifying", total) as advance:
+    with progress(action, total) as advance:
         for named in batches({leaf.name: leaf for leaf in stored}, _BATCH_BYTES):
             batch = list(named.values())
             if found := _damage(checkpoint, batch):
                 damage += found
                 # A missing file is one message that names no leaf, so each is tried alone.
-                damaged_leaves += [leaf.name for leaf in batch if _damage(checkpoint, [leaf])]
+                findings.damaged_leaves += [one.name for one in batch if _damage(checkpoint, [one])]
             advance(sum(leaf.nbytes for leaf in batch))
-        checksums = None if damage else checkpoint.verify([])
-    return Findings(
-        arrays=len(stored),
-        nbytes=total,
-        damage=list(dict.fromkeys(damage)),
-        damaged_leaves=damaged_leaves,
-        checksums=checksums,
-    )
+    findings.damage = list(dict.fromkeys(damage))
+    findings.checksums = None if damage else checkpoint.verify([])
+    return findings
+
+
+def examine_folder(
+    checkpoint: Checkpoint, *, trust: bool, progress: Progress, action: str = "Verifying"
+) -> Findings:
+    """Examine a checkpoint, and whatever other saved state is in its folder."""
+    findings = examine(checkpoint, progress=progress, action=action)
+    folder = Location(checkpoint.path)
+    if not folder.names:
+        return findings
+    own = own_files(checkpoint)
+    own_entries = {name.partition("/")[0] for name in own or ()}
+    for name in folder.names:
+        if name in own_entries or is_debris(name):
+            continue
+        if name.endswith(_SAVED_STATE):
+            if other := _examine_file(folder / name, trust=trust, progress=progress):
+                findings.beside.append(other)
+            else:
+                findings.unchecked.append(name)
+        # A format that does not list its files has the folder to itself.
+        elif own is not None:
+            findings.unchecked.append(name)
+    return findings
+
+
+def _examine_file(file: Location, *, trust: bool, progress: Progress) -> Findings | None:
+    """Give None for a file that may be sound, and that relume cannot read."""
+    try:
+        with relume.open(file, trust=trust) as checkpoint:
+            return examine(checkpoint, progress=progress, action="Verifying what is beside it")
+    except CorruptError as error:
+        return Findings(str(file), damage=str(error).splitlines())
+    except relume.Error:
+        return None
+
+
+def examine_run(
+    steps: Sequence[Step], *, trust: bool, progress: Progress
+) -> Iterator[tuple[Step, Findings | None]]:
+    """Examine each step in turn. One that is unfinished, or was pruned meanwhile, gives None."""
+    for number, step in enumerate(steps, 1):
+        if step.status == "incomplete":
+            yield step, None
+            continue
+        action = f"Step {step.step} ({number} of {len(steps)})"
+        findings: Findings | None
+        try:
+            with relume.open(step.path, trust=trust) as checkpoint:
+                findings = examine_folder(checkpoint, trust=trust, progress=progress, action=action)
+        except (relume.Error, FileNotFoundError) as error:
+            unread = Findings(step.path, damage=str(error).splitlines())
+            findings = None if was_pruned(step, error) else unread
+        yield step, findings

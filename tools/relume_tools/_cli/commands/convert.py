@@ -1,10 +1,6 @@
 """`relume convert`: writes a checkpoint again."""
 
-from typing import Annotated
-
-import typer
-
-from relume_tools._cli.options import Destination, Dtype, Format, Overwrite, Source, Trust
+from relume_tools._cli.options import Destination, Dtype, Format, Only, Overwrite, Source, Trust
 from relume_tools._cli.writing import write_and_announce
 from relume_tools._state.files import keep_apart, open_newest
 
@@ -13,10 +9,7 @@ def convert(
     source: Source,
     destination: Destination,
     format: Format = None,
-    prefixes: Annotated[
-        list[str] | None,
-        typer.Option("--only", metavar="PREFIX", help="Keep just this part. It may be repeated."),
-    ] = None,
+    prefixes: Only = None,
     dtype: Dtype = None,
     overwrite: Overwrite = False,
     trust: Trust = False,

@@ -1,17 +1,16 @@
 """`relume ls`: lists a run's steps."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from relume.plugin import Location
 from relume_tools._cli import terminal
-from relume_tools._cli.options import Json, path_argument
-from relume_tools._state.wording import brief, short_path, size
+from relume_tools._cli.options import Json, RunFolder
+from relume_tools._state.runs import Step, history_of
+from relume_tools._state.wording import metrics_text, short_path, size
 
 
-def ls(run: Annotated[str, path_argument("RUN", "A run folder.")], as_json: Json = False) -> None:
+def ls(run: RunFolder, as_json: Json = False) -> None:
     """List a run's steps, with their sizes and metrics."""
-    from relume_tools._work.ls import history_of
-
     history = history_of(run)
     if as_json:
         best = next((step.step for step in history if step.best), None)
@@ -28,19 +27,14 @@ def ls(run: Annotated[str, path_argument("RUN", "A run folder.")], as_json: Json
             terminal.say(f"step {step.step}: {short_path(step.problem)}")
 
 
-def _as_json(step: Any) -> dict[str, Any]:
+def _as_json(step: Step) -> dict[str, Any]:
     names = ("step", "path", "status", "problem", "metrics", "best")
     return {name: getattr(step, name) for name in names} | {"bytes": step.nbytes}
 
 
-def _as_row(step: Any) -> list[str]:
+def _as_row(step: Step) -> list[str]:
     stored = size(step.nbytes) if step.status == "complete" else "-"
     status = "later format" if step.status == "unknown" else step.status
     if step.best:
         status += ", best"
-    metrics = " ".join(f"{name}={_metric(value)}" for name, value in step.metrics.items())
-    return [str(step.step), stored, status, metrics]
-
-
-def _metric(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else brief(value)
+    return [str(step.step), stored, status, metrics_text(step.metrics)]

@@ -9,6 +9,7 @@ import relume
 from relume import Leaf
 from relume.plugin import Location
 from relume_tools._state.files import Written
+from relume_tools._state.folders import formats
 from relume_tools._state.names import label
 from relume_tools._state.sizes import Progress, batches, metered
 from relume_tools._state.trees import leaves
@@ -30,8 +31,7 @@ def _flat(tree: Any) -> dict[str, Leaf]:
 
 def _is_relume_checkpoint(folder: Location) -> bool:
     """Ask the default format. Opening the folder would fail if its shards are damaged."""
-    specs = [spec for backend in relume.backends().values() for spec in backend.formats]
-    return any(spec.recognise(folder) > 0 for spec in specs if spec.name == "relume")
+    return formats()["relume"].recognise(folder) > 0
 
 
 def _check_vacant(folder: Location, files: list[str], overwrite: bool) -> None:

@@ -1,0 +1,61 @@
+"""Tells a run from a single checkpoint, and lists its steps."""
+
+import os
+from collections.abc import Sequence
+from typing import Protocol
+
+import relume
+from relume.plugin import Location
+
+
+class Step(Protocol):
+    """What the commands use of an entry of `Run.history()`."""
+
+    @property
+    def step(self) -> int: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def problem(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def best(self) -> bool: ...
+    @property
+    def metrics(self) -> dict[str, int | float]: ...
+
+
+def steps_in(path: str) -> Sequence[Step]:
+    """Give every step of a run, whatever its status, and none for anything else."""
+    return relume.Run(path).history()
+
+
+def history_of(folder: str) -> Sequence[Step]:
+    """Give a run's steps. They are none only for an empty folder; any other place is refused."""
+    if history := steps_in(folder):
+        return history
+    location = Location(folder)
+    if location.names:
+        raise relume.NotFoundError(
+            f"{folder} holds no numbered checkpoints; for a single one, use `relume inspect`"
+        )
+    if location.fs or not os.path.isdir(location.path):
+        raise relume.NotFoundError(f"there is no run folder at {folder}")
+    return []
+
+
+def current(history: Sequence[Step]) -> list[Step]:
+    """Keep the steps that are committed, and that no rewind has abandoned."""
+    return [step for step in history if step.status not in ("incomplete", "abandoned")]
+
+
+def with_status(history: Sequence[Step], status: str) -> list[int]:
+    return [step.step for step in history if step.status == status]
+
+
+def was_pruned(step: Step, error: Exception) -> bool:
+    """Say whether a step has gone since it was listed, as it may while a job is training."""
+    is_absent = isinstance(error, relume.NotFoundError | FileNotFoundError)
+    return is_absent and not step.problem

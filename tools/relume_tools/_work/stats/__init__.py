@@ -1,0 +1,1 @@
+"""Measures the arrays of one checkpoint, or of each step of a run."""
