@@ -255,11 +255,11 @@ def test_the_refusal_names_the_type_and_the_remedy(path):
 
 def test_attributes_of_a_container_subclass_are_not_silently_dropped(path):
     class Window(list):
-        def __init__(self):
-            self.cursor = 0
+        def __init__(self, cursor):
+            self.cursor = cursor
 
-    with pytest.raises(relume.UnsupportedError, match="window"):
-        relume.save(path, {"window": Window()})
+    relume.save(path, {"window": Window(3)})
+    assert relume.restore(path, {"window": Window(0)})["window"].cursor == 3
 
 
 def test_a_nan_key_or_two_are_stored_or_refused_but_never_merged(path):

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from relume._data.boxes import Box
 from relume._data.leaf import Array, Leaf
+from relume._data.packed import is_packed, unpack
 
 STAGED_BYTES = 32 << 20
 """The host memory that one batch of values takes on its way, unless a box cannot be divided."""
@@ -34,7 +35,7 @@ class NewArray(Array):
         return self._made if box.shape == self.shape else self._made[box.slices()]
 
     def finish(self) -> object:
-        return self.buffer(self.boxes[0])
+        return unpack(self.variant, self.buffer(self.boxes[0]))
 
     def like(self, leaf: Leaf) -> Array:
         return NewArray(leaf.shape, leaf.dtype)
@@ -42,6 +43,10 @@ class NewArray(Array):
 
 def new_array(leaf: Leaf, replaced: Array | None, create: Callable[[Leaf], Array | None]) -> Array:
     """Give the array to make for a leaf. `create` asks its framework, and gives None if unused."""
+    if is_packed(leaf.variant):
+        array = NewArray(leaf.shape, leaf.dtype)
+        array.variant = leaf.variant
+        return array
     if replaced is not None:
         return replaced.like(leaf)
     return create(leaf) or NewArray(leaf.shape, leaf.dtype)

@@ -4,13 +4,19 @@ The rule: a checkpoint records which of a model's leaves train, and a restore re
 which others do, unless `check_trainable=False`. A leaf's ID is its path. Its framework says whether
 it trains. Where the framework does not know, the `trainable=` patterns say, and without those it
 stays unknown. A leaf that is unknown on either side is not compared.
+
+With `check_trainable="saved"` the target is frozen and unfrozen as it was saved, before any `Build`
+is called. That is refused for a leaf whose framework cannot change whether it trains.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 from relume._data.errors import listing
+from relume._data.leaf import Array
 from relume._data.patterns import Patterns
+
+Check = bool | Literal["saved"]
 
 _IDS_SHOWN = 200
 
@@ -20,6 +26,8 @@ class Change(NamedTuple):
 
     path: str
     trains_now: bool
+    set_trainable: Callable[[bool], object] | None
+    """None if the change cannot be undone."""
 
 
 class Trainable:
@@ -41,24 +49,36 @@ class Trainable:
         return is_named if by_framework is None and in_model else by_framework
 
 
-def compare(path: str, saved: bool | None, now: bool | None) -> Change | None:
+def compare(path: str, saved: bool | None, now: bool | None, array: Array) -> Change | None:
     if saved is None or now is None or saved == now:
         return None
-    return Change(path, now)
+    # Where only the patterns know, there is no flag to set.
+    return Change(path, now, None if array.trainable is None else array.set_trainable)
 
 
-def problems(changes: Iterable[Change]) -> list[str]:
-    """Word the changes: all that went one way in one line."""
-    paths: dict[bool, list[str]] = {True: [], False: []}
+def undo(changes: Iterable[Change]) -> None:
+    """Make the target train as it did. Only under "saved" does a restore get here with changes."""
     for change in changes:
-        paths[change.trains_now].append(change.path)
+        assert change.set_trainable
+        change.set_trainable(not change.trains_now)
+
+
+def problems(changes: Iterable[Change], check: Check) -> list[str]:
+    """Word the changes that are refused: all that went one way in one line."""
+    refused = [change for change in changes if check != "saved" or not change.set_trainable]
     headings = {
         True: "trainable now, but frozen when saved",
         False: "frozen now, but trainable when saved",
     }
-    remedy = "freeze the same parameters as before, or pass check_trainable=False to fine-tune"
-    return [
-        f"{heading}: {listing(paths[trains_now], _IDS_SHOWN)}; {remedy}"
-        for trains_now, heading in headings.items()
-        if paths[trains_now]
-    ]
+    if check == "saved":
+        to_resume = "check_trainable='saved' cannot change these, so freeze the same ones as before"
+    elif all(change.set_trainable for change in refused):
+        to_resume = "pass check_trainable='saved' to resume with the same parameters frozen"
+    else:
+        to_resume = "freeze the same parameters as before"
+    remedy = f"{to_resume}, or pass check_trainable=False to fine-tune"
+    lines = []
+    for trains_now, heading in headings.items():
+        if paths := [change.path for change in refused if change.trains_now == trains_now]:
+            lines.append(f"{heading}: {listing(paths, _IDS_SHOWN)}; {remedy}")
+    return lines

@@ -28,10 +28,15 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any], path: str) -> NDArray[Any]:
     return result
 
 
+def holds_every_value(dtype: np.dtype[Any], of: np.dtype[Any]) -> bool:
+    """Say whether a cast can never be refused. NumPy's word is good only for its own dtypes."""
+    return dtype.kind in "biufc" and dtype.type.__module__ == "numpy" and np.can_cast(of, dtype)
+
+
 def _refuse_out_of_range(values: NDArray[Any], dtype: np.dtype[Any], path: str) -> None:
     import ml_dtypes
 
-    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    limits = ml_dtypes.iinfo(dtype.newbyteorder("="))  # type: ignore[no-untyped-call]
     exact = values if values.dtype.kind in "biu" else values.astype(np.float64)
     # A fraction is cut off, so anything short of the next integer fits. A NaN fails each test.
     if not limits.min - 1 < exact.min().item() <= exact.max().item() < limits.max + 1:
@@ -46,8 +51,10 @@ def _refuse_overflow(values: NDArray[Any], result: NDArray[Any], path: str) -> N
     dtype = result.dtype
     if values.dtype.kind in "fc" and dtype.kind in "fc" and np.can_cast(values.dtype, dtype):
         return
-    limit = float(ml_dtypes.finfo(dtype.newbyteorder("=")).max)  # type: ignore[no-untyped-call]
-    if values.dtype.kind != "c" and -limit <= float(values.min()) <= float(values.max()) <= limit:
+    limits = ml_dtypes.finfo(dtype.newbyteorder("="))  # type: ignore[no-untyped-call]
+    # The least is not always negative: float8_e8m0fnu has neither a sign nor a zero.
+    least, limit = float(limits.min), float(limits.max)
+    if values.dtype.kind != "c" and least <= float(values.min()) <= float(values.max()) <= limit:
         return
     # Some small dtypes have neither an infinity nor a NaN, and clip instead.
     clips = np.isfinite(np.array(np.inf).astype(dtype))

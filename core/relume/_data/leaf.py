@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume._data.boxes import Box, Shape
+from relume._data.packed import unpack
 from relume._data.paths import Keys
 
 Role = Literal["parameter", "slot", "buffer", "gradient", "value"]
@@ -40,6 +41,8 @@ class Leaf:
     """Where the values can be had."""
     boxes: Sequence[Box] = ()
     """In a save, the parts that this rank writes."""
+    notes: dict[str, Any] | None = None
+    """The `notes` of the array that was saved."""
 
     def __repr__(self) -> str:
         remark = ", omitted" if self.omitted else ""
@@ -52,6 +55,10 @@ class Leaf:
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
+
+    def unpack(self, values: NDArray[Any]) -> Any:
+        """Give the records or bytes that are packed in all the values, or else the values."""
+        return unpack(self.variant, values)
 
     def read(self) -> NDArray[Any]:
         """Give all the values. The result may be a view of live memory: do not change it."""
@@ -113,6 +120,8 @@ class Array:
     framework: str = "numpy"
     variant: str = ""
     """What else the framework needs to make the array again, such as a key's algorithm."""
+    notes: dict[str, Any] | None = None
+    """JSON that the framework gets back with the leaf. A reader may ignore it, unlike `variant`."""
     role: Role = "value"
     """Unless an array is `distributed`, the ranks' copies are compared in full, and kept per rank
     where they differ. Buffers then resize to the first rank's, and gradients never."""

@@ -26,6 +26,12 @@ class Fields(dict[Any, Any]):
     """The keys that only one side of a restore may have, such as those that an older release did
     not store. One that the checkpoint lacks keeps the target's value, and is listed as kept. One
     that the target lacks is not read, with a warning where another key would be an error."""
+    notes: dict[str, Any] | None = None
+    """JSON that the framework gets back with the saved fields. Of several ranks', the first's.
+
+    Under "settings" it may give, by name, the text of each attribute that is not restored, such as
+    a static field. A restore warns of those that both sides have, and that differ.
+    """
 
 
 @dataclass(slots=True, eq=False)

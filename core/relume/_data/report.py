@@ -13,7 +13,7 @@ class Report:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    """The path of each `Build`, which a dry run does not call."""
+    """Each `Build`, which a dry run does not call, and what only an object's own load can judge."""
     kept: list[str] = field(default_factory=list)
     cast: list[str] = field(default_factory=list)
     redirected: dict[str, str] = field(default_factory=dict)
@@ -41,5 +41,5 @@ class Report:
             for target, saved in self.redirected.items()
         ]
         groups = {"kept": self.kept, "cast": self.cast, "redirected": moves}
-        groups |= {"skipped": self.skipped, "not checked until built": self.unchecked}
+        groups |= {"skipped": self.skipped, "not checked until built or loaded": self.unchecked}
         return [f"{label}: {listing(paths, 5)}" for label, paths in groups.items() if paths]

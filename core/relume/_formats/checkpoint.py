@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ class Checkpoint:
         self.format = format
         self.metadata: Any = reader.record.metadata
         self._reader, self._tree = reader, tree
+        self._owns_reader = True
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.path!r}, {self.format}, {len(self.leaves)} leaves>"
@@ -41,7 +42,14 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
-        self._reader.close()
+        if self._owns_reader:
+            self._reader.close()
+
+    def _part(self, tree: Any) -> Checkpoint:
+        """Give a view for a `Build`. Closing it leaves the restore's files open."""
+        part = Checkpoint(self.path, self.format, self._reader, tree)
+        part._owns_reader = False
+        return part
 
     @cached_property
     def leaves(self) -> dict[str, Leaf]:
@@ -54,6 +62,11 @@ class Checkpoint:
         bind_arrays(self._reader)
         return self._reader.record
 
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What was saved as `files=`, by name. Each is read and verified when it is asked for."""
+        return self._reader.files
+
     def read(self, prefix: str = "") -> Any:
         """Give what is under a prefix, as NumPy arrays, plain values and built-in containers.
 
@@ -63,9 +76,8 @@ class Checkpoint:
         record = self._reader.record
         owners = dict.fromkeys(record.owner(leaf) for _, leaf in _leaves(tree, None))
         wanted = [(leaf, Box.whole(leaf.shape)) for leaf in owners if not leaf.omitted]
-        arrays = dict(
-            zip((leaf for leaf, _ in wanted), read_boxes(self._reader, wanted), strict=True)
-        )
+        read = zip(wanted, read_boxes(self._reader, wanted), strict=True)
+        arrays = {leaf: leaf.unpack(values) for (leaf, _), values in read}
         return materialise(tree, lambda leaf: arrays.get(record.owner(leaf), leaf))
 
     def _subtree(self, prefix: str) -> Any:
@@ -78,16 +90,20 @@ class Checkpoint:
     def _index(self) -> SavedTree:
         return SavedTree(self._tree)
 
-    def verify(self, leaves: Iterable[Leaf] | None = None) -> bool:
+    def verify(self, leaves: Iterable[Leaf] | None = None, *, files: bool = False) -> bool:
         """Read all the data, or that of these leaves, and raise `CorruptError` naming all damage.
 
-        The result says whether the format had checksums to compare with.
+        The result says whether the format had checksums to compare with. With `leaves`, the
+        checkpoint's `files` are checked only if `files` is set.
         """
         record = self._reader.record
+        files = files or (leaves is None and self._tree is record.tree)
         if leaves is None:
             leaves = record.stored if self._tree is record.tree else self.leaves.values()
         owners = dict.fromkeys(map(record.owner, leaves))
         found = self._reader.verify([leaf for leaf in owners if not leaf.omitted])
+        if files:
+            found = [*found, *self._reader.verify_files()]
         if damage := list(dict.fromkeys(found)):
             lines = damage[:_DAMAGE_SHOWN]
             if len(damage) > _DAMAGE_SHOWN:

@@ -14,12 +14,17 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from relume._data.dtypes import dtype_named, name_of
 from relume._data.leaf import Leaf, Role
+from relume._data.literals import from_literal, has_literal, is_literal_kind, to_literal
+from relume._data.packed import is_packed, require_sound
 from relume._data.paths import Keys, join
 from relume._data.record import Fields, Ranked, Resize, variant_name
 from relume._data.values import IMMUTABLE, MAX_DEPTH, MAX_LEAVES
 
 Json = Any
 
+_LITERAL = "literal"
+_MAX_LEVELS = 2 * MAX_DEPTH + 10
+"""A save allows a per-rank value at each level, and a plain value has a few levels of its own."""
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, Counter)}
@@ -38,6 +43,11 @@ class LeafJson(msgspec.Struct, omit_defaults=True, gc=False):
     fingerprint: str | None = None
     shards: int = 1
     checksum: str | None = None
+    notes: dict[str, Any] | None = None
+
+
+def is_storable_shape(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= 32 and prod(filter(None, shape)) < 2**58
 
 
 def _text(data: Any) -> str:
@@ -56,6 +66,7 @@ def leaf_json(leaf: Leaf) -> LeafJson:
         fingerprint=leaf.fingerprint,
         shards=leaf.shards,
         checksum=leaf.checksum,
+        notes=leaf.notes,
     )
 
 
@@ -81,7 +92,9 @@ def encode(node: Any, encode_leaf: Callable[[Leaf], Json] = leaf_json) -> Json:
 def container_extras(container: object) -> list[Json]:
     """Give what follows the items in a container's form."""
     if type(container) is Fields:
-        optional = sorted(container.optional & container.keys())
+        optional = sorted(container.optional)
+        if container.notes:
+            return [container.kind, optional, container.notes]
         return [container.kind, optional] if optional else [container.kind]
     if isinstance(container, defaultdict):
         return [name for name, made in _FACTORIES.items() if made is container.default_factory]
@@ -110,6 +123,10 @@ def _encode_value(value: Any) -> Json:
         return [kind.__name__, _text(value)]
     if kind in (set, frozenset):
         return [kind.__name__, sorted(map(encode, value), key=msgspec.json.encode)]
+    if has_literal(value):
+        # It has the form of an object, which readers that know no literals can still open.
+        name, literal = to_literal(value)
+        return ["Fields", [[_LITERAL, encode(literal)]], name]
     if isinstance(value, PurePath):
         return ["Path" if isinstance(value, Path) else "PurePosixPath", encode(value.as_posix())]
     array = np.asarray(value)
@@ -151,7 +168,7 @@ class Decoder:
         if type(form) is not list:
             return form
         self._depth += 1
-        if self._depth > 2 * MAX_DEPTH:
+        if self._depth > _MAX_LEVELS:
             raise ValueError(f"it is nested deeper than {MAX_DEPTH} levels")
         node = self._tagged(form, keys, path)
         self._depth -= 1
@@ -167,8 +184,12 @@ class Decoder:
             if tag == "Fields":
                 fields = Fields(children)
                 fields.kind = msgspec.convert(extra[0], str)
+                if is_literal_kind(fields.kind) and list(fields) == [_LITERAL]:
+                    return from_literal(fields.kind, fields[_LITERAL])
                 if len(extra) > 1:
                     fields.optional = msgspec.convert(extra[1], frozenset[str])
+                if len(extra) > 2:
+                    fields.notes = msgspec.convert(extra[2], dict[str, Any])
                 return fields
             if tag == "defaultdict":
                 return defaultdict(_FACTORIES[extra[0]] if extra else None, children)
@@ -203,8 +224,10 @@ class Decoder:
         name = variant_name(path, self._rank)
         if name in self.leaves or len(self.leaves) >= MAX_LEAVES:
             raise ValueError(f"{path} is repeated, or is past the limit of {MAX_LEAVES:,} leaves")
-        if len(form.shape) > 32 or prod(filter(None, form.shape)) >= 2**58:
+        if not is_storable_shape(form.shape):
             raise ValueError(f"{path} has an impossible shape")
+        if is_packed(form.variant):
+            require_sound(form.variant, form.shape, dtype_named(form.dtype))
         leaf = self.leaves[name] = Leaf(
             keys=keys,
             path=path,
@@ -219,6 +242,7 @@ class Decoder:
             fingerprint=form.fingerprint,
             shards=form.shards,
             checksum=form.checksum,
+            notes=form.notes,
         )
         if leaf.tied_to is not None:
             self._tied.append((leaf, self._rank))
@@ -252,6 +276,8 @@ def _decode_value(tag: str, parts: list[Any]) -> Any:
             return Path(text) if tag == "Path" else PurePosixPath(text)
         case "ndarray" | "scalar", [descr, list(shape), str(data)]:
             dtype = dtype_named(descr) if str(descr).isidentifier() else descr_to_dtype(descr)
+            if not dtype.itemsize and not dtype.hasobject:
+                return np.empty(shape, dtype)
             array = np.frombuffer(b64decode(data), dtype).reshape(shape).copy()
             if "U" in str(descr):
                 array.tolist()  # NumPy finds a character beyond Unicode only when it is used.

@@ -14,8 +14,8 @@ from relume._data.record import Record
 from relume._formats.codec import Decoder, encode
 
 _MALFORMED = (
+    ArithmeticError,
     LookupError,
-    OverflowError,
     RecursionError,
     SyntaxError,
     SystemError,

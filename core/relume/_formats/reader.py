@@ -1,8 +1,9 @@
 """An open checkpoint, as a format gives it to the core."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from threading import Lock
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class Reader:
 
     concurrent: bool = False
     """Whether `read` may be called from two threads at once."""
+    files: Mapping[str, bytes] = MappingProxyType({})
+    """What was saved as `files=`, by name. Each is read and verified when it is asked for."""
 
     def __init__(
         self,
@@ -64,6 +67,10 @@ class Reader:
             except CorruptError as error:
                 damage.append(str(error))
         return damage
+
+    def verify_files(self) -> list[str]:
+        """Describe each way in which what stands in the folder differs from `files`."""
+        return []
 
     def close(self) -> None:
         self._last = None

@@ -37,6 +37,10 @@ class Node:
     """How many branches lead here without adding a key."""
     optional: bool = False
     """True if the checkpoint may lack it. See `Fields.optional`."""
+    refusal: str | None = None
+    """Why an optional part cannot be stored. It is then not looked into."""
+    parameter: Array | None = None
+    """In the state of a `state_dict` object: the model's parameter that this array shows."""
 
     @property
     def label(self) -> str:

@@ -1,22 +1,33 @@
-"""Objects that belong to no framework: data classes, and anything with a `state_dict`."""
+"""Objects that belong to no framework: which kind each is, and those of pure data."""
 
 import dataclasses
 from argparse import Namespace
-from collections import deque
-from collections.abc import Callable
 from copy import copy
 from enum import Enum
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
-from relume._contracts.reconstruction import Build, Stage
-from relume._data.errors import ContractError
+from relume._contracts.reconstruction import Build
+from relume._data.errors import ContractError, listing
 from relume._data.items import RNG, PerRank
+from relume._data.packed import is_records
 from relume._data.record import Fields
-from relume._data.values import MAX_DEPTH, is_atom, is_plain
+from relume._data.values import COLLECTIONS, MAX_DEPTH, entries, is_atom
+from relume._live.attributes import every_attribute, set_attributes
+from relume._live.constructors import has_member
+from relume._live.extras import with_extras
 from relume._live.random import describe_generator, describe_global
-from relume._plugins.roles import Branch
+from relume._live.stateful import describe_by_get_state, describe_by_state_dict
+from relume._live.subclasses import (
+    describe_container,
+    describe_scalar,
+    has_public_attributes,
+    scalar_base,
+)
+from relume._plugins.roles import Branch, Scope
+
+_UNSET = object()
 
 
 def describe_object(value: Any) -> Branch | None:
@@ -29,17 +40,21 @@ def describe_object(value: Any) -> Branch | None:
         return Branch(
             lambda scope: value.value, lambda got: _assign(value, {"value": got}), per_rank="ask"
         )
-    # A dict that looks attributes up among its items may answer to any name.
-    owner = type(value) if isinstance(value, dict) else value
-    if all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict")):
-        return _stateful(value)
+    if branch := describe_by_state_dict(value):
+        return branch
     if isinstance(value, Enum):
         return _member(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _named_tuple(value)
     if is_data_object(value):
-        return Branch(lambda scope: _fields(value), lambda got: _assign(value, got))
-    return describe_generator(value)
+        return Branch(lambda scope: _data_content(value, scope), lambda got: _assign(value, got))
+    if isinstance(value, COLLECTIONS):
+        return describe_container(value) if has_public_attributes(value) else None
+    if is_atom(value):
+        return None
+    if base := scalar_base(value):
+        return describe_scalar(value, base)
+    return describe_generator(value) or describe_by_get_state(value)
 
 
 def _fields(value: Any) -> Fields:
@@ -49,71 +64,57 @@ def _fields(value: Any) -> Fields:
     return Fields({name: getattr(value, name) for name in names})
 
 
-def _stateful(value: Any) -> Branch:
-    def rebuild(state: object) -> object:
-        value.load_state_dict(state)
-        return value
-
-    return Branch(lambda scope: value.state_dict(), rebuild, Stage.STATE, replaced=True)
+def _data_content(value: Any, scope: Scope) -> Fields:
+    fields = _fields(value)
+    if dataclasses.is_dataclass(value) and isinstance(scope.saved, dict):
+        # A field with `init=False` may be set only later. None takes whatever was saved.
+        for field in dataclasses.fields(value):
+            if field.name in scope.saved:
+                fields.setdefault(field.name, None)
+    with_extras(fields, value, scope)
+    items = entries(value) if isinstance(value, COLLECTIONS) and not scope.restoring else ()
+    if others := [key for key, _ in items if key not in fields]:
+        scope.warn(f"its items {listing(others, 5)} are left out; hold them in a field")
+    return fields
 
 
 def _member(value: Enum) -> Branch:
-    def content(scope: Any) -> Fields:
+    def content(scope: Scope) -> Fields:
         saved = scope.saved.get("value") if isinstance(scope.saved, dict) else None
-        try:
-            if saved is not None and is_plain(saved):
-                type(value)(saved)
-        except ValueError:
-            raise ContractError(f"{type(value).__name__} has no member {saved!r} now") from None
+        if saved is not None and not has_member(type(value), saved):
+            raise ContractError(f"{type(value).__name__} has no member {saved!r} now")
         return Fields(value=value.value)
 
     return Branch(content, lambda fields: type(value)(fields["value"]))
 
 
 def _named_tuple(value: Any) -> Branch:
-    def content(scope: Any) -> object:
+    def content(scope: Scope) -> object:
         # Other tools often store one by position.
         by_position = isinstance(scope.saved, list | tuple)
-        return Fields(enumerate(value) if by_position else zip(value._fields, value, strict=True))
+        items = enumerate(value) if by_position else zip(value._fields, value, strict=True)
+        return with_extras(Fields(items), value, scope)
 
     def rebuild(fields: Fields) -> object:
-        same = all(map(is_, value, fields.values()))
-        return value if same else tuple.__new__(type(value), fields.values())
+        parts = list(fields.items())
+        items = [item for _, item in parts[: len(value)]]
+        result = value
+        if not all(map(is_, value, items)):
+            result = set_attributes(tuple.__new__(type(value), items), dict(every_attribute(value)))
+        return set_attributes(result, dict(parts[len(value) :]))
 
     return Branch(content, rebuild)
 
 
 def _assign(value: Any, fields: dict[str, object]) -> object:
     """Set the fields that have changed: in place, or on a copy of a frozen dataclass."""
-    changed = {name: new for name, new in fields.items() if new is not getattr(value, name)}
+    # `getattr` would compute a cached property.
+    present = _fields(value) | dict(every_attribute(value))
+    changed = {name: new for name, new in fields.items() if new is not present.get(name, _UNSET)}
     if changed and dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
-        value = copy(value)
-    return _set_fields(value, changed)
-
-
-def _set_fields(value: object, fields: dict[str, object]) -> object:
-    for name, field in fields.items():
-        if isinstance(value, dict):
-            # A dataclass that is a dict too keeps its items in step through its own __setattr__.
-            setattr(value, name, field)
-        else:
-            object.__setattr__(value, name, field)
-    return value
-
-
-def constructor(kind: Any, names: Any = ("value",)) -> Callable[[Any], object] | None:
-    """Give a way to make a class of pure data from these fields without running its code."""
-    if kind in (Namespace, SimpleNamespace) and all(type(name) is str for name in names):
-        return lambda fields: kind(**fields)
-    if not isinstance(kind, type) or hasattr(kind, "__del__") or hasattr(kind, "state_dict"):
-        return None
-    if issubclass(kind, Enum) and [*names] == ["value"]:
-        return lambda fields: kind(fields["value"])
-    if issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(names):
-        return lambda fields: tuple.__new__(kind, fields.values())
-    if dataclasses.is_dataclass(kind) and {f.name for f in dataclasses.fields(kind)} == {*names}:
-        return lambda fields: _set_fields(object.__new__(kind), fields)
-    return None
+        # With slots, a dataclass copies only its fields.
+        value = set_attributes(copy(value), dict(every_attribute(value)))
+    return set_attributes(value, changed)
 
 
 def is_data_object(value: object) -> bool:
@@ -127,11 +128,13 @@ def is_data_object(value: object) -> bool:
 
 def is_data(value: Any, depth: int = 0) -> bool:
     """Say whether a tree holds only plain values, in containers and objects of pure data."""
-    if isinstance(value, Enum) or is_atom(value):
+    if is_atom(value):
+        return not is_records(value)
+    if isinstance(value, Enum) or scalar_base(value):
         return True
     if is_data_object(value) and not isinstance(value, tuple):
         value = _fields(value)
-    if depth > MAX_DEPTH or not isinstance(value, dict | list | tuple | deque | set | frozenset):
+    if depth > MAX_DEPTH or not isinstance(value, (*COLLECTIONS, set, frozenset)):
         return False
     parts = value.values() if isinstance(value, dict) else value
     return all(is_data(part, depth + 1) for part in parts)

@@ -10,6 +10,8 @@ from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError
 from relume._data.items import RNG
 from relume._data.record import Fields
+from relume._live.attributes import set_attributes
+from relume._live.extras import with_extras
 from relume._plugins import registry
 from relume._plugins.roles import Branch, Scope
 
@@ -37,11 +39,14 @@ def _set_bits(bits: Any, state: dict[str, Any]) -> None:
 def _python_generator(generator: Any) -> Branch:
     def content(scope: Scope) -> Fields:
         version, words, gauss = generator.getstate()
-        return Fields(version=version, words=np.array(words, np.uint32), gauss=gauss)
+        fields = Fields(version=version, words=np.array(words, np.uint32), gauss=gauss)
+        if generator is random:
+            return fields
+        return with_extras(fields, generator, scope, ignored=["gauss_next"])
 
     def rebuild(state: Fields) -> object:
         generator.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))
-        return generator
+        return set_attributes(generator, {name: state[name] for name in state.optional})
 
     return Branch(content, rebuild, Stage.RANDOM)
 

@@ -1,6 +1,5 @@
 """Turns live objects into a tree of nodes."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -11,23 +10,28 @@ import numpy as np
 from relume._contracts.reconstruction import Stage
 from relume._data.dtypes import name_of
 from relume._data.errors import UnsupportedError
+from relume._data.kinds import imported_class
 from relume._data.leaf import Array, Leaf, Role
+from relume._data.packed import is_records
 from relume._data.paths import Keys, join
 from relume._data.record import Fields, Ranked
 from relume._data.values import (
+    COLLECTIONS,
     CONTAINERS,
     IMMUTABLE,
     MAPPINGS,
     MAX_DEPTH,
     SETS,
     entries,
+    holds,
     is_atom,
     is_plain,
 )
 from relume._live.limits import Sizes, too_deep
-from relume._live.ndarrays import NumpyArray
+from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
 from relume._live.objects import describe_object
+from relume._live.subclasses import describe_container, was_saved_with_attributes
 from relume._plugins import registry
 from relume._plugins.roles import Branch, Framework, Scope
 
@@ -71,16 +75,15 @@ class Walk:
         """Give the children of a container, which a plain list has only on request."""
         if node.children is None:
             node.children = {}
+            optional = node.value.optional if type(node.value) is Fields else ()
             for key, child in entries(node.value):
                 if type(key) is not str and not is_plain(key):
                     raise UnsupportedError(
                         f"{node.label} has a key of type {type(key).__name__}; use text or numbers"
                     )
                 path = join(node.path, key)
-                node.children[key] = self._visit(child, (*node.keys, key), path, node.stage)
-            if type(node.value) is Fields:
-                for key in node.value.optional & node.children.keys():
-                    node.children[key].optional = True
+                visit = self._visit_optional if key in optional else self._visit
+                node.children[key] = visit(child, (*node.keys, key), path, node.stage)
         return node.children
 
     def require(self, array: Array, capability: str, label: str) -> None:
@@ -90,6 +93,30 @@ class Walk:
             raise UnsupportedError(
                 f"{label}: {array.framework!r} lacks the capability {capability!r}"
             )
+
+    def ask_frameworks(self, value: object) -> Array | Branch | None:
+        """Ask the frameworks that claim an object's type."""
+        for framework in self._claimants(type(value)):
+            if (described := framework.describe(value)) is not None:
+                return described
+        return None
+
+    def create_object(self, saved: Fields) -> Branch | None:
+        """Ask the frameworks that claim a saved object's class to make one for it to load into."""
+        if isinstance(kind := imported_class(saved.kind), type):
+            for framework in self._claimants(kind):
+                create = getattr(framework, "create_object", None)
+                if create and isinstance(branch := create(saved), Branch):
+                    return branch
+        return None
+
+    def _visit_optional(self, value: Any, keys: Keys, path: str, stage: Stage) -> Node:
+        try:
+            node = self.root(value, keys, path, stage)
+        except UnsupportedError as error:
+            node = Node(value, keys, path, stage, refusal=str(error))
+        node.optional = True
+        return node
 
     def _visit(self, value: Any, keys: Keys, path: str, stage: Stage) -> Node:
         if len(keys) > MAX_DEPTH:
@@ -104,7 +131,7 @@ class Walk:
         elif kind in MAPPINGS or kind is Fields:
             self.descend(node)
         elif kind in CONTAINERS:
-            if not is_plain(value):
+            if not is_plain(value) or (not self._lenient and holds(value, is_records)):
                 self._take_apart(node)
         elif isinstance(described := self._describe(node), Array):
             self._take_array(node, described)
@@ -126,7 +153,7 @@ class Walk:
     def _take_apart(self, node: Node) -> None:
         """Deal with a value that no framework describes."""
         value, kind = node.value, type(node.value)
-        if isinstance(value, dict | list | tuple | deque) and not _has_attributes(value):
+        if isinstance(value, COLLECTIONS):
             self.descend(node)
         elif not (is_atom(value) or self._lenient):
             name = f"{kind.__module__}.{kind.__qualname__}"
@@ -140,13 +167,14 @@ class Walk:
         value = node.value
         if isinstance(value, (Array, Branch)):
             return value
+        if is_records(value) and not self._lenient:
+            return PackedArray(value)
         if isinstance(value, np.ndarray):
             is_numeric = name_of(value.dtype) and not hasattr(value, "mask")
             return NumpyArray(value) if is_numeric else None
         try:
-            for framework in self._claimants(type(value)):
-                if (described := framework.describe(value)) is not None:
-                    return described
+            if (described := self.ask_frameworks(value)) is not None:
+                return described
             if not isinstance(value, type):
                 for describe_wrapper in self._wrapper_finders:
                     if (wrapper := describe_wrapper(value)) is not None:
@@ -157,7 +185,7 @@ class Walk:
 
     @cached_property
     def _wrapper_finders(self) -> list[Callable[[object], Branch | None]]:
-        specs = [spec for spec in registry.frameworks() if "wrappers" in spec.capabilities]
+        specs = [spec for spec in registry.frameworks() if spec.wrappers]
         return [registry.implementation(spec).describe_wrapper for spec in specs]
 
     def _claimants(self, kind: type) -> list[Framework]:
@@ -178,20 +206,16 @@ def describe(value: object) -> Array | Branch | None:
     return node.array or node.branch
 
 
+def as_saved(node: Node, saved: object) -> Node:
+    """Describe a container that has no attributes yet as one that has, if it was saved so."""
+    if was_saved_with_attributes(saved) and not node.branch and isinstance(node.value, COLLECTIONS):
+        return replace(node, branch=describe_container(node.value), children=None)
+    return node
+
+
 def _pass_role_down(content: Node, role: Role) -> None:
     for part in content.walk():
         if part.array and part.array.role == "value":
             part.array.role = role
         elif part.branch and not part.branch.role:
             part.branch = replace(part.branch, role=role)
-
-
-def _has_attributes(container: Any) -> bool:
-    """Say whether a subclass of a container has public state beside its items."""
-    if type(container) in CONTAINERS:
-        return False
-    items = container if isinstance(container, dict) else ()
-    return any(
-        name not in items and not str(name).startswith("_")
-        for name in getattr(container, "__dict__", {})
-    )

@@ -1,6 +1,7 @@
-"""Finds plugins through entry points. One that is faulty is set aside, and the rest go on."""
+"""Finds plugins through entry points and RELUME_PLUGINS. A faulty one is set aside."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -47,6 +48,8 @@ class _Registry:
         by_name: dict[str, list[EntryPoint]] = {}
         for point in entry_points(group="relume.backends"):
             by_name.setdefault(point.name, []).append(point)
+        for module in filter(None, os.environ.get("RELUME_PLUGINS", "").split(",")):
+            by_name[module] = [EntryPoint(module, module, "relume.backends")]
         for name, points in sorted(by_name.items()):
             try:
                 if len(points) > 1:

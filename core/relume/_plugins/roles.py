@@ -36,6 +36,9 @@ class Scope(Protocol):
     def arrays(self) -> Sequence[Array]:
         """Give every array that has an ID, in a stage after `MODEL`."""
 
+    def kept(self) -> Sequence[object]:
+        """Give the objects that this restore has left whole so far, as `keep` asks."""
+
     def expect(self, value: object, message: str) -> None:
         """Have a save warn with the message, unless the state holds this very object too."""
 
@@ -66,7 +69,11 @@ class Branch:
 
 
 class Framework(Protocol):
-    """Describes a library's objects."""
+    """Describes a library's objects.
+
+    It may also have `create_object(saved: Fields) -> Branch | None`. That is asked, where the
+    target has nothing, for an object of a class that it claims, which the saved one can load into.
+    """
 
     def describe(self, value: object) -> Array | Branch | None:
         """Describe an object, or give None to pass it on."""

@@ -48,12 +48,12 @@ class FrameworkSpec(Spec):
     """Declares a `Framework`. It is consulted only once all that it `requires` is imported.
 
     Its capabilities are among `trainable`, `ties`, `sharding`, `abstract`, `donate` and `random`.
-    With `wrappers`, its `describe_wrapper(value)` is asked about each object that no framework
-    has described, whatever its type, and gives a `Branch` or None.
     """
 
     modules: tuple[str, ...]
     """The top-level modules whose types it claims. `builtins` has it asked last, about anything."""
+    wrappers: bool = False
+    """Ask its `describe_wrapper(value) -> Branch | None` about what no framework has described."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,6 +68,8 @@ class FormatSpec(Spec):
     """How sure it is, by content, that a path is in this format. The highest above 0 wins."""
     suffixes: tuple[str, ...] = ()
     """The suffixes that choose it in a save with no `format`."""
+    packs: bool = False
+    """Give it arrays of records and large `bytes` as leaves of bytes, and not as plain values."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

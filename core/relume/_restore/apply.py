@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from relume._contracts import trainable
 from relume._contracts.placement import Donation
 from relume._contracts.reconstruction import Stage
 from relume._data.values import refill
@@ -40,6 +41,7 @@ class Applier:
         self._donation = Donation() if donate else None
         self._waiting: dict[Stage, list[Fill]] = {stage: [] for stage in Stage}
         self._filled: dict[Fill, object] = {}
+        self._trainable_changes: list[trainable.Change] = []
         self._built: dict[Construct, _Progress] = {}
         self._routes: dict[Construct, _Route] = {}
         self._just_built: _Route = ()
@@ -56,6 +58,9 @@ class Applier:
 
     def load(self, stage: Stage) -> None:
         """Fill the arrays of a stage, and then rebuild what holds them, from the leaves up."""
+        changes, self._trainable_changes = self._trainable_changes, []
+        self.modified |= bool(changes)
+        trainable.undo(changes)
         fills, self._waiting[stage] = self._waiting[stage], []
         if any(self._donation or fill.array.storage is not None for fill in fills):
             self.modified = True
@@ -66,6 +71,7 @@ class Applier:
     def _take(self, plan: Plan, route: _Route) -> _Progress:
         if plan.builds:
             self._routes.update(_routes_to_builds(plan.root, route))
+        self._trainable_changes += plan.findings.trainable_changes
         for fill in plan.fills:
             self._waiting[fill.stage].append(fill)
         if self._donation:

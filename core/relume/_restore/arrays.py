@@ -7,10 +7,12 @@ import numpy as np
 
 from relume._contracts import trainable
 from relume._contracts.reconstruction import Stage
+from relume._data import packed
 from relume._data.dtypes import name_of
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
 from relume._formats.saved_tree import Entry
+from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
 from relume._restore.context import Context
 from relume._restore.parameters import Parameters
@@ -43,6 +45,11 @@ class ArrayMatcher:
         if entry is None:
             findings.missing.append(Missing(node, saved_path))
             return Keep(node.value)
+        if packed.is_packed(array.variant) or (leaf and packed.is_packed(leaf.variant)):
+            _require_same_records(array, entry.value)
+            if leaf is None:
+                # The first release kept records in the manifest, as other tools' files do.
+                return Fill(node.value, node.label, node.stage, array, packed.as_bytes(entry.value))
         if leaf is None:
             return self._fill_with_number(node, array, entry.value)
         if leaf.shape != array.shape:
@@ -70,6 +77,7 @@ class ArrayMatcher:
 
     def _stay(self, plan: Plan, node: Node, array: Array) -> Keep:
         plan.staying.append(node)
+        plan.findings.unwritten.append((node.label, array))
         self._claim_storage(node, array, None)
         return Keep(node.value)
 
@@ -123,9 +131,27 @@ class ArrayMatcher:
         # A leaf that reads an average's values is still compared with what it was itself.
         before = namesake or source
         now = context.trainable.of(node.path, array.trainable)
-        change = trainable.compare(node.path, before.trainable if before else None, now)
+        change = trainable.compare(node.path, before.trainable if before else None, now, array)
         if change and context.options.check_trainable:
             plan.findings.trainable_changes.append(change)
+
+
+def _require_same_records(array: Array, saved: object) -> None:
+    if isinstance(saved, np.ndarray):
+        saved = PackedArray(saved) if packed.is_records(saved) else NumpyArray(saved)
+    found = _outline(saved) if isinstance(saved, Array | Leaf) else f"a {type(saved).__name__}"
+    if found != _outline(array):
+        raise ContractError(
+            f"the checkpoint has {found}, and the target {_outline(array)}; build it as it was "
+            "saved, or name it in keep="
+        )
+
+
+def _outline(array: Array | Leaf) -> str:
+    if not packed.is_packed(array.variant):
+        return f"{array.dtype} in the shape {array.shape}"
+    dtype = packed.packed_dtype(array.variant)
+    return "bytes" if dtype is None else f"{dtype} in the shape {array.shape[:-1]}"
 
 
 def _leaf_in(entry: Entry | None) -> Leaf | None:

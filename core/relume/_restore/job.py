@@ -1,13 +1,13 @@
 """One restore, as the steps that the reconstruction contract puts in order."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from relume._contracts.reconstruction import Stage
 from relume._data.collector import collecting
-from relume._data.errors import ContractError, InexactWarning
+from relume._data.errors import ContractError
 from relume._data.report import Report
+from relume._data.warn import warn
 from relume._formats.checkpoint import Checkpoint
 from relume._formats.saved_tree import ABSENT
 from relume._live.walk import Walk
@@ -18,8 +18,6 @@ from relume._restore.match import Matcher
 from relume._restore.options import Options
 from relume._restore.plan import Construct, Keep, Plan
 from relume._restore.verdict import Verdict
-
-_FRAMES_TO_CALLER = 6
 
 
 class Job:
@@ -58,16 +56,14 @@ class Job:
     def dry_run(self) -> Report:
         builds = self.first_builds()
         self._verdict.judge(self._unjudged, builds)
-        self.report.unchecked = [place.node.path for place in builds]
+        self.report.unchecked += [place.node.path for place in builds]
         return self.report
 
     def first_builds(self) -> Sequence[Construct]:
         return self._unjudged.builds
 
     def build(self, place: Construct) -> Sequence[Construct]:
-        checkpoint, saved = self._checkpoint, None
-        if place.saved is not ABSENT:
-            saved = Checkpoint(checkpoint.path, checkpoint.format, checkpoint._reader, place.saved)
+        saved = None if place.saved is ABSENT else self._checkpoint._part(place.saved)
         with collecting(self._collects):
             built = place.node.value.f(self.state, saved)
         self._unjudged = self._matcher.match(self._walk.in_place_of(place.node, built))
@@ -95,7 +91,5 @@ class Job:
 
     def _warn(self) -> None:
         for text in self.report.warnings[self._warned :]:
-            warnings.warn(
-                f"{self.report.path}: {text}", InexactWarning, stacklevel=_FRAMES_TO_CALLER
-            )
+            warn(f"{self.report.path}: {text}")
         self._warned = len(self.report.warnings)

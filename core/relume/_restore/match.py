@@ -3,26 +3,30 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
-from relume._data.values import refill
+from relume._data.values import is_empty, refill, shallow_copy
 from relume._formats.reader import Reader
 from relume._formats.saved_tree import ABSENT, Entry
+from relume._live.held import note_parameters
 from relume._live.node import Node
 from relume._live.objects import is_data, is_data_object
-from relume._live.walk import Walk
+from relume._live.stateful import OwnState
+from relume._live.walk import Walk, as_saved
 from relume._plugins.roles import Branch
 from relume._restore.arrays import ArrayMatcher
 from relume._restore.context import Context
+from relume._restore.loaded import LoadCheck
 from relume._restore.parameters import Parameters
 from relume._restore.plan import Construct, Descend, Fill, Keep, Missing, Plan, Replace, Step
 from relume._restore.replace import Replacer
 from relume._restore.scope import RestoreScope
+from relume._restore.settings import changed_settings
 from relume._restore.sharing import KEPT, Sharing, piecemeal
 
 _ONLY = None
@@ -37,8 +41,8 @@ class _Around(NamedTuple):
     kept: bool = False
     in_object: bool = False
     """Inside an object that is rebuilt. Its containers may hold `Array` and `Branch` instances."""
-    may_lack: bool = False
-    """Inside an optional part that the checkpoint has no entry for."""
+    lacking: tuple[int, ...] = ()
+    """Inside an optional part that the checkpoint has no entry for: the IDs of what leads here."""
 
 
 class _Found(NamedTuple):
@@ -63,6 +67,7 @@ class Matcher:
         self._arrays = ArrayMatcher(context, self._sharing, self._parameters)
         self._plan = Plan(Keep(None))
         """The plan of the round that is under way."""
+        self._kept: list[object] = []
         self._later: list[tuple[dict[Any, Step], Any, Node, _Around]] = []
 
     def match(self, node: Node) -> Plan:
@@ -88,6 +93,7 @@ class Matcher:
     def close(self) -> None:
         """A branch may hold its scope, and the cycle would keep the replaced arrays alive."""
         self._parameters.clear()
+        self._kept.clear()
 
     def _match_parts(
         self, nodes: dict[Any, Node], around: _Around, *, by_key: bool = False
@@ -115,10 +121,15 @@ class Matcher:
         findings = self._plan.findings
         is_whole = self._is_whole(node, around, by_key)
         found = self._find(node, around, ask=is_whole)
-        if node.optional and found.entry is None:
-            around = around._replace(may_lack=True)
-        if around.may_lack and not around.kept and self._has_no_source(node, found, is_whole):
-            return self._stay(node)
+        if found.entry and (redescribed := as_saved(node, found.entry.value)) is not node:
+            return self._choose_step(redescribed, around, by_key)
+        if node.refusal:
+            return self._pass_over(node, found)
+        if around.lacking or (node.optional and found.entry is None):
+            # An attribute may lead back to its holder.
+            if id(node.value) in around.lacking or self._has_no_source(node, found, is_whole):
+                return self._stay(node)
+            around = around._replace(lacking=(*around.lacking, id(node.value)))
         if not around.kept:
             choice = self._context.keeping.choose(node, found.entry)
             if choice.unsettled:
@@ -159,6 +170,13 @@ class Matcher:
             self._open_all(node)
             self._plan.staying.append(node)
         return Keep(node.value)
+
+    def _pass_over(self, node: Node, found: _Found) -> Keep:
+        """Leave alone an optional part that nothing can store or load."""
+        if found.entry and not self._context.keeping.choose(node, found.entry).stays:
+            self._warn(f"{node.label} keeps its value, because {node.refusal}")
+        self._plan.findings.taken_whole.add(found.path)
+        return self._stay(node)
 
     def _is_whole(self, node: Node, around: _Around, by_key: bool) -> bool:
         """Say whether a node comes from one saved place. If not, each of its parts has its own."""
@@ -208,6 +226,7 @@ class Matcher:
 
     def _keep(self, node: Node) -> Keep | Replace:
         own = self._unshared(node, KEPT)
+        self._kept.append(node.value)
         self._plan.findings.kept.append(node.path)
         if self._context.options.donate:
             self._open_all(own)
@@ -216,7 +235,7 @@ class Matcher:
 
     def _lack(self, node: Node, found: _Found) -> Keep:
         # Other tools drop a part of an item that holds nothing.
-        if not (self._context.record.foreign and len(node.keys) > 1 and _is_empty(node.value)):
+        if not (self._context.record.foreign and len(node.keys) > 1 and is_empty(node.value)):
             self._plan.findings.missing.append(Missing(node, found.path))
         return Keep(node.value)
 
@@ -226,11 +245,33 @@ class Matcher:
             return self._replacer(in_place=True).replace(own, entry, own)
         found = _Found(entry.path, entry)
         if own.branch.replaced:
-            present = self._present_content(own, self._scope(own, found))
-            parts = {_ONLY: self._replacer(in_place=False).replace(own, entry, present)}
-        else:
-            parts = self._content(own, _Around(anchor=(node.path, entry.path)), found)
+            return self._load_whole(own, own.branch, entry, is_copy=own is not node)
+        parts = self._content(own, _Around(anchor=(node.path, entry.path)), found)
         return _load_object(own, own.branch, parts, always=True, is_copy=own is not node)
+
+    def _load_whole(self, node: Node, branch: Branch, entry: Entry, *, is_copy: bool) -> Descend:
+        """Plan an object that takes whatever was saved."""
+        scope, findings = self._scope(node, _Found(entry.path, entry)), self._plan.findings
+        check = LoadCheck(self._context, findings) if isinstance(branch, OwnState) else None
+        present = None
+        try:
+            present = self._walk.open(node, scope)
+        except (ContractError, UntrustedError):
+            raise
+        except Exception as error:
+            # An object that has not been used yet may well have no state to give.
+            findings.unchecked.append(node.path)
+            if check:
+                scope.warn(f"it is loaded unchecked, since asking for its state raised {error!a}")
+        note_parameters(node)
+        parts = {_ONLY: self._replacer(in_place=False, check=check).replace(node, entry, present)}
+        if check:
+
+            def look(loaded: object) -> Node:
+                return self._walk.open(self._walk.in_place_of(node, loaded), scope)
+
+            branch = replace(branch, rebuild=check.confirming(branch.rebuild, look, scope.warn))
+        return _load_object(node, branch, parts, always=True, is_copy=is_copy)
 
     def _by_parts(self, node: Node, around: _Around, found: _Found) -> Descend:
         context = self._context
@@ -257,6 +298,8 @@ class Matcher:
 
     def _content(self, node: Node, around: _Around, found: _Found) -> dict[Any, Step]:
         content = self._walk.open(node, self._scope(node, found))
+        if found.entry and not around.kept:
+            self._plan.findings.warnings += changed_settings(node, found.entry.value, content.value)
         inside = around._replace(in_object=not around.kept)
         by_key = type(content.value) is Fields or not node.keys
         return self._match_parts({_ONLY: content}, inside, by_key=by_key)
@@ -269,10 +312,11 @@ class Matcher:
             _saved_path=found.path,
             _entry=found.entry,
             _parameters=self._parameters,
+            _kept=self._kept,
             _warn=self._warn,
         )
 
-    def _replacer(self, *, in_place: bool) -> Replacer:
+    def _replacer(self, *, in_place: bool, check: LoadCheck | None = None) -> Replacer:
         return Replacer(
             context=self._context,
             plan=self._plan,
@@ -280,31 +324,28 @@ class Matcher:
             sharing=self._sharing,
             match_object=lambda node, entry: self._match(node, _Around((node.path, entry.path))),
             in_place=in_place,
+            check=check,
         )
-
-    def _present_content(self, node: Node, scope: RestoreScope) -> Node | None:
-        """Give a replaced object's present content, which shows where its arrays belong."""
-        try:
-            return self._walk.open(node, scope)
-        except (ContractError, UntrustedError):
-            raise
-        except Exception:
-            # An object that has not been used yet may well have no state to give.
-            return None
 
     def _open_all(self, node: Node) -> None:
         """Find the arrays inside a kept object, which other parts may hold too."""
+        opened: set[int] = set()
         for part in node.walk():
-            if part.branch:
-                scope = self._scope(part, _Found("", Entry("", None, None)))
-                with suppress(ContractError, UntrustedError):
-                    self._present_content(part, scope)
+            if part.branch and id(part.value) not in opened:
+                opened.add(id(part.value))
+                # A kept object is not loaded, so it need not be able to give its state.
+                with suppress(Exception):
+                    self._walk.open(part, self._scope(part, _Found("", Entry("", None, None))))
 
     def _unshared(self, node: Node, claim: Any) -> Node:
         """Give the node, or a copy's if its container stands twice and must hold two things."""
         value, claim_for = node.value, self._sharing.claim
         if isinstance(value, dict | list | deque | set) or is_data_object(value):
-            return node if claim_for(value, claim) else self._walk.in_place_of(node, copy(value))
+            return (
+                node
+                if claim_for(value, claim)
+                else self._walk.in_place_of(node, shallow_copy(value))
+            )
         if node.branch and _loads_whole(node.branch) and not claim_for(value, claim, by_value=True):
             raise ContractError("it stands twice in the target, with two different states")
         return node
@@ -326,7 +367,3 @@ def _load_object(
         is_object=True,
         is_copy=is_copy,
     )
-
-
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, dict | list | tuple) and not value)

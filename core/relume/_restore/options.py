@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from relume._contracts.trainable import Check
+
 Unexpected = Literal["error", "warn", "ignore"]
 Policy = Literal["error", "keep", "first"]
 SourcesOption = Mapping[str, str] | Callable[[str, Collection[str]], str | None] | None
@@ -18,7 +20,7 @@ class Options:
     unexpected: Unexpected = "error"
     cast: bool | Literal["saved"] = False
     trainable: Iterable[str] | None = None
-    check_trainable: bool = True
+    check_trainable: Check = True
     on_resize: Policy | Mapping[str, Policy] = "error"
     donate: bool = False
     trust: bool = False
@@ -26,6 +28,8 @@ class Options:
     def __post_init__(self) -> None:
         _require_choice("unexpected", self.unexpected, get_args(Unexpected))
         _require_choice("cast", self.cast, (False, True, "saved"))
+        if isinstance(self.check_trainable, str):
+            _require_choice("check_trainable", self.check_trainable, (False, True, "saved"))
         on_resize = self.on_resize
         for policy in on_resize.values() if isinstance(on_resize, Mapping) else [on_resize]:
             _require_choice("on_resize", policy, get_args(Policy))

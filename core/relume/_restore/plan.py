@@ -94,15 +94,19 @@ class Omitted(NamedTuple):
 
 @dataclass
 class Findings:
-    """What one round of matching notes beside its steps. Only the verdict reads it."""
+    """What one round of matching notes beside its steps. The verdict judges it."""
 
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     cast: list[str] = field(default_factory=list)
     missing: list[Missing] = field(default_factory=list)
     resized: list[Resized] = field(default_factory=list)
     omitted: list[Omitted] = field(default_factory=list)
     trainable_changes: list[Change] = field(default_factory=list)
+    unwritten: list[tuple[str, Array]] = field(default_factory=list)
+    """The arrays that are kept or omitted, and so must not change through another view."""
     taken: set[str] = field(default_factory=set)
     """The saved paths that are accounted for."""
     taken_whole: set[str] = field(default_factory=set)

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from relume._contracts.placement import new_array
-from relume._data.kinds import imported_class
 from relume._data.leaf import Array, Leaf
 from relume._data.paths import join
 from relume._data.record import Fields
@@ -20,14 +19,16 @@ from relume._data.values import (
     is_plain,
     refill,
     remake,
+    shallow_copy,
 )
 from relume._formats.saved_tree import Entry
+from relume._live.constructors import constructor
 from relume._live.node import Node
-from relume._live.objects import constructor
-from relume._live.walk import Walk
+from relume._live.walk import Walk, as_saved
 from relume._plugins import registry
 from relume._restore.context import Context
-from relume._restore.plan import Descend, Fill, Keep, Plan, Replace, Step
+from relume._restore.loaded import LoadCheck
+from relume._restore.plan import Descend, Fill, Keep, Omitted, Plan, Replace, Step
 from relume._restore.sharing import Sharing
 
 
@@ -46,6 +47,8 @@ class Replacer:
     match_object: Callable[[Node, Entry], Step]
     in_place: bool
     """True for the target's own containers. An object's state is put together in new ones."""
+    check: LoadCheck | None = None
+    """Set for the state of an object that is known only by its methods."""
     _made: dict[Leaf, Fill] = field(default_factory=dict)
 
     def replace(self, place: Node, entry: Entry, present: Node | None) -> Step:
@@ -58,9 +61,16 @@ class Replacer:
 
     def _mirror(self, place: Node, entry: Entry, present: Node | None) -> Step:
         saved = entry.value
+        if present and present.refusal:
+            return self.match_object(present, entry)
+        present = present and as_saved(present, saved)
         if present and present.branch and saved is not None:
             # It must be ready when its holder loads, whatever its own stage is.
             return self.match_object(replace(present, stage=place.stage), entry)
+        # A dict in the target asks for the object's fields.
+        is_object = type(saved) is Fields and not (present and isinstance(present.value, dict))
+        if is_object and (made := self.walk.create_object(saved)):
+            return self.match_object(self.walk.in_place_of(place, made), entry)
         if type(saved) is Leaf:
             return self._create(place, saved, present)
         container = self._container_for(saved, present)
@@ -80,7 +90,7 @@ class Replacer:
         if self.in_place and self.sharing.claim(present.value, saved):
             return present.value
         # A tuple is never changed, and stays the same object if its items do.
-        return present.value if isinstance(present.value, tuple) else copy(present.value)
+        return present.value if isinstance(present.value, tuple) else shallow_copy(present.value)
 
     def _goes_by_item(self, saved: Any, container: Any) -> bool:
         """A plain list is one value, unless `keep` may name a part of it."""
@@ -114,6 +124,8 @@ class Replacer:
                 if not is_mapping and key != len(parts):
                     findings.refuse(node, "it is kept, but the saved list ends before its place")
                 parts[key] = self._keep(node)
+            elif self.check:
+                self.check.note_absent(node)
         return parts
 
     def _keep(self, node: Node) -> Keep:
@@ -126,7 +138,7 @@ class Replacer:
             return partial(refill, container)
         if type(saved) is not Fields:
             return partial(remake, saved)
-        make = constructor(imported_class(saved.kind), list(saved)) if saved.kind else dict
+        make = constructor(saved)
         if make is None and not self.context.record.foreign:
             self.plan.findings.refuse(
                 place,
@@ -137,6 +149,12 @@ class Replacer:
 
     def _create(self, place: Node, leaf: Leaf, present: Node | None) -> Fill | Keep:
         findings, owner = self.plan.findings, self.context.record.owner(leaf)
+        if self.check:
+            self.check.compare(place, leaf, present)
+        if leaf.omitted and present and present.array and present.array.shape == leaf.shape:
+            findings.omitted.append(Omitted(present, leaf))
+            self.plan.staying.append(present)
+            return Keep(present.value)
         if leaf.omitted:
             findings.refuse(place, "it was omitted from the checkpoint, so the target must hold it")
             return Keep(None)

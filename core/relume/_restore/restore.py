@@ -28,7 +28,7 @@ def restore(
     unexpected: Unexpected = "error",
     cast: bool | Literal["saved"] = False,
     trainable: Iterable[str] | None = None,
-    check_trainable: bool = True,
+    check_trainable: bool | Literal["saved"] = True,
     on_resize: Policy | Mapping[str, Policy] = "error",
     donate: bool = False,
     trust: bool = False,
@@ -47,6 +47,7 @@ def restore(
         cast: True converts to the target's dtype. "saved" gives immutable targets the saved one.
         trainable: Patterns that say which leaves train, for trees that do not know.
         check_trainable: Refuse a change in which leaves train. Turn it off to fine-tune.
+            "saved" freezes and unfreezes the target as it was saved.
         on_resize: What per-rank values become when the number of ranks has changed.
         donate: Free each immutable array of the target as its replacement arrives.
         trust: Allow code that the file names to run.

@@ -22,6 +22,7 @@ class RestoreScope:
     _saved_path: str
     _entry: Entry | None
     _parameters: Parameters
+    _kept: list[object]
     _warn: Callable[[str], None]
     restoring: bool = True
 
@@ -38,6 +39,9 @@ class RestoreScope:
 
     def arrays(self) -> list[Array]:
         return self._parameters.arrays()
+
+    def kept(self) -> list[object]:
+        return self._kept
 
     def expect(self, value: object, message: str) -> None:
         """Only a save warns of an object that the state lacks."""

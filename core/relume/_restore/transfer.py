@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from relume._contracts.placement import STAGED_BYTES, Donation, boxes_to_fill
 from relume._data.boxes import Box
-from relume._data.casts import cast
+from relume._data.casts import cast, holds_every_value
+from relume._data.errors import ContractError
 from relume._data.leaf import Leaf
-from relume._formats.reader import Reader, Request
+from relume._formats.reader import Reader, Request, read_boxes
 from relume._restore.plan import Fill
 
 
@@ -49,6 +50,26 @@ def transfer(
                 read.result()
                 restored |= _deliver(earliest, donation)
     return restored
+
+
+def source_values(reader: Reader, fill: Fill, box: Box) -> NDArray[Any]:
+    """Give a box of the saved values for a fill. Do not change them."""
+    if isinstance(fill.source, Leaf):
+        return read_boxes(reader, [(fill.source, box)])[0]
+    return fill.source
+
+
+def cast_problems(reader: Reader, fills: Sequence[Fill]) -> Iterator[str]:
+    """Try each cast that may lose a value, while the target is still untouched."""
+    for fill in fills:
+        saved, own = fill.source.dtype, fill.array.dtype
+        if saved == own or holds_every_value(own, saved):
+            continue
+        try:
+            for box, _ in boxes_to_fill(fill.array, saved):
+                cast(source_values(reader, fill, box), own, fill.label)
+        except ContractError as error:
+            yield str(error)
 
 
 def _batches(fills: Sequence[Fill]) -> Iterator[_Batch]:

@@ -14,7 +14,9 @@ from relume._ranks.team import Team
 from relume._restore.bases import Partials, base_problems, partials_of
 from relume._restore.context import Context
 from relume._restore.leftovers import Leftovers, Unbuilt
+from relume._restore.overlap import overlap_problems
 from relume._restore.plan import Construct, Findings, Plan
+from relume._restore.transfer import cast_problems
 from relume._restore.wording import missing_problems, resize_problems
 
 _ROUNDS_ALWAYS_AUDITED = 16
@@ -59,17 +61,23 @@ class Verdict:
         claims = self._exchange_claims(findings, unbuilt, in_full=is_due or not unbuilt)
         any_left = any(claim.has_unbuilt for claim in claims)
 
+        check_trainable = self._context.options.check_trainable
+        report.warnings += findings.warnings
+        report.unchecked += findings.unchecked
         report.kept += findings.kept
         report.cast += findings.cast
         report.problems += findings.problems
         report.problems += missing_problems(findings.missing, self._context.saved)
-        report.problems += trainable.problems(findings.trainable_changes)
+        report.problems += trainable.problems(findings.trainable_changes, check_trainable)
         report.problems += resize_problems(findings.resized, self._team.size)
         report.problems += base_problems(findings.omitted, [claim.partials for claim in claims])
         if is_due or not any_left:
             self._audit(claims)
         if report.ok:
             self._probe(plan)
+            report.problems += cast_problems(self._reader, plan.fills)
+        if report.ok:
+            report.problems += overlap_problems(self._reader, plan.fills, findings.unwritten)
         self._exchange_problems()
         report.redirected = self._context.sources.redirected
         return any_left

@@ -1,12 +1,11 @@
 """The `omit` option: frozen parameters are stored as a fingerprint, and not as data."""
 
-import warnings
-
 from relume._data.digests import fingerprint, partial_fingerprint
 from relume._data.errors import ContractError, listing
 from relume._data.leaf import Leaf
 from relume._data.patterns import Patterns
 from relume._data.record import Record
+from relume._data.warn import warn
 from relume._save.snapshot import Snapshot
 
 
@@ -43,7 +42,7 @@ def _choose(record: Record, patterns: Patterns) -> set[Leaf]:
     ]
     if idle:
         text = f"omit= leaves out nothing under {listing(idle)}: no parameter there is frozen"
-        warnings.warn(text, stacklevel=6)
+        warn(text, UserWarning)
     return omitted
 
 

@@ -16,7 +16,7 @@ from relume._plugins import registry
 from relume._plugins.specs import FormatSpec
 from relume._ranks.team import Team
 from relume._save.agree import agree_on_record
-from relume._save.capture import capture
+from relume._save.capture import capture, unpacked
 from relume._save.snapshot import Snapshot
 from relume._storage.location import Location, PathLike
 
@@ -75,6 +75,8 @@ def _write(
     team: Team,
 ) -> int:
     spec = format_to_write(location, format)
+    if not spec.packs:
+        snapshot = unpacked(snapshot)
     if team.size > 1:
         remedy = "save in the default format and convert, or pass group=False on one rank"
         require(spec, "sharded", "be written by several ranks", remedy)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from relume._data.leaf import Leaf
 from relume._data.patterns import Patterns
 from relume._data.record import Ranked, Record
 
@@ -19,6 +20,8 @@ class Snapshot:
     """For each omitted leaf, the fingerprint of each of this rank's boxes."""
     _indivisible: set[int] = field(default_factory=set)
     """The IDs of the containers that an object loads as a whole, so that ranks cannot share one."""
+    _outside_models: set[Leaf] = field(default_factory=set)
+    """The leaves of which `trainable=` says nothing, such as an optimizer's."""
     _patterns: list[Patterns] = field(default_factory=list)
     """The options' patterns. One is a typo only if it has matched on no rank."""
     _per_rank: list[Ranked] = field(default_factory=list)

@@ -41,6 +41,7 @@ FORMATS = (
             {"write", "overwrite", "contract", "checksums", "sharded", "remote"}
         ),
         recognise=_recognise_relume,
+        packs=True,
     ),
     FormatSpec(
         name="safetensors",

@@ -1,0 +1,62 @@
+"""Objects that give and take their own state."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from relume._contracts.reconstruction import Stage
+from relume._data.errors import listing
+from relume._plugins.roles import Branch, Scope
+
+
+@dataclass(frozen=True, slots=True)
+class OwnState(Branch):
+    """The branch of an object that is known only by its two methods."""
+
+
+def describe_by_state_dict(value: Any) -> Branch | None:
+    return _describe(value, "state_dict", "load_state_dict")
+
+
+def describe_by_get_state(value: Any) -> Branch | None:
+    branch = _describe(value, "get_state", "set_state")
+    # These names are common, and may mean something else.
+    if branch and _takes(value.get_state, 0) and _takes(value.set_state, 1):
+        return branch
+    return None
+
+
+def _describe(value: Any, getter: str, setter: str) -> Branch | None:
+    # A dict that looks attributes up among its items may answer to any name.
+    owner = type(value) if isinstance(value, dict) else value
+    if not all(callable(getattr(owner, name, None)) for name in (getter, setter)):
+        return None
+    warn: Callable[[str], None]
+
+    def content(scope: Scope) -> object:
+        nonlocal warn
+        warn = scope.warn
+        return getattr(value, getter)()
+
+    def rebuild(state: object) -> object:
+        result = getattr(value, setter)(state)
+        if isinstance(result, type(value)):
+            return result  # An immutable object gives a new one.
+        # This is how a load that is not strict tells of the keys that it passed over.
+        for outcome in ("missing_keys", "unexpected_keys"):
+            if isinstance(keys := getattr(result, outcome, None), list) and keys:
+                warn(f"its {setter} reports the {outcome.replace('_', ' ')} {listing(keys)}")
+        return value
+
+    return OwnState(content, rebuild, Stage.STATE, replaced=True)
+
+
+def _takes(method: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(method).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:
+        return True  # A method of an extension module may have no signature.
+    return True

@@ -1,0 +1,80 @@
+"""Subclasses of built-in containers, text and numbers."""
+
+from typing import Any
+
+from relume._data.record import Fields
+from relume._data.values import COLLECTIONS, CONTAINERS, built_in, entries, refill
+from relume._live.attributes import attributes_of, set_attributes
+from relume._live.extras import warn_of_lacking, with_extras
+from relume._plugins.roles import Branch, Scope
+
+ITEMS = "__items__"
+"""The key of a container's items, where it is stored with its attributes."""
+
+_SCALARS: dict[type, Any] = {
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+    int: int.__int__,
+    float: float.__float__,
+}
+"""Each base, and how to get its own value from a subclass that may override `__str__`."""
+
+
+def container_attributes(container: Any) -> dict[str, Any]:
+    """Give the attributes of a container, apart from those that only mirror its items."""
+    return attributes_of(container, container if isinstance(container, dict) else ())
+
+
+def has_public_attributes(container: Any) -> bool:
+    return any(not name.startswith("_") for name in container_attributes(container))
+
+
+def attributes_left_out(value: object) -> list[str]:
+    """Name the attributes of something that is stored as a bare container or a bare array."""
+    # NumPy's own subclasses hold only such things as a file's name.
+    if type(value) in CONTAINERS or type(value).__module__.partition(".")[0] == "numpy":
+        return []
+    return list(container_attributes(value))
+
+
+def was_saved_with_attributes(saved: object) -> bool:
+    return type(saved) is Fields and ITEMS in saved
+
+
+def describe_container(container: Any) -> Branch:
+    """Describe a container as its items and its attributes."""
+    items = built_in(container, dict(entries(container)))
+    with_items_alone = False
+
+    def content(scope: Scope) -> object:
+        nonlocal with_items_alone
+        with_items_alone = scope.restoring and not was_saved_with_attributes(scope.saved)
+        if with_items_alone:
+            warn_of_lacking(container_attributes(container), scope)
+            return items
+        mirrored = container if isinstance(container, dict) else ()
+        return with_extras(Fields({ITEMS: items}), container, scope, mirrored)
+
+    def rebuild(restored: Any) -> object:
+        parts = {ITEMS: restored} if with_items_alone else dict(restored)
+        taken = parts.pop(ITEMS)
+        if not isinstance(taken, COLLECTIONS):
+            return taken
+        return set_attributes(refill(container, dict(entries(taken))), parts)
+
+    return Branch(content, rebuild)
+
+
+def scalar_base(value: object) -> type | None:
+    """Give the base of an object that is no more than text or a number, as a version may be."""
+    base = next((base for base in _SCALARS if isinstance(value, base)), None)
+    return None if base is None or attributes_of(value) else base
+
+
+def describe_scalar(value: Any, base: Any) -> Branch:
+    """It is stored as its base, and takes its class from the target."""
+
+    def rebuild(restored: object) -> object:
+        return base.__new__(type(value), restored) if type(restored) is base else restored
+
+    return Branch(lambda scope: _SCALARS[base](value), rebuild)

@@ -1,0 +1,74 @@
+"""Checks the arrays that are handed to an object's own load, against those that it has now.
+
+Such an object may grow, so another shape is refused only for a parameter of a model. Any other
+array that has no like in the target is listed as unchecked, and one of another shape is looked at
+again after the load.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from relume._contracts import trainable
+from relume._data.errors import about, listing
+from relume._data.leaf import Array, Leaf
+from relume._live.node import Node
+from relume._restore.context import Context
+from relume._restore.plan import Findings
+
+
+class LoadCheck:
+    """The check of one object. It remembers the arrays that are to change their shape."""
+
+    def __init__(self, context: Context, findings: Findings) -> None:
+        self._context, self._findings = context, findings
+        self._reshaped: dict[str, tuple[int, ...]] = {}
+
+    def compare(self, place: Node, leaf: Leaf, present: Node | None) -> None:
+        if present and present.parameter:
+            self._compare_parameter(place, leaf, present.parameter)
+        elif present is None or present.array is None:
+            self._findings.unchecked.append(place.path)
+        elif present.array.shape != leaf.shape:
+            self._findings.unchecked.append(place.path)
+            self._reshaped[place.path] = present.array.shape
+
+    def note_absent(self, present: Node) -> None:
+        """Take a part of the object's present state that the checkpoint lacks."""
+        if paths := [part.path for part in present.walk() if part.parameter]:
+            self._findings.unchecked += paths
+            self._findings.warnings.append(f"the checkpoint lacks the parameters {listing(paths)}")
+
+    def confirming(
+        self,
+        load: Callable[[Any], object],
+        look: Callable[[Any], Node],
+        warn: Callable[[str], None],
+    ) -> Callable[[Any], object]:
+        """Give a load that warns if an array kept its shape, as it does when it is broadcast to."""
+
+        def load_and_confirm(state: Any) -> object:
+            loaded = load(state)
+            shapes = {part.path: part.array.shape for part in look(loaded).walk() if part.array}
+            if same := [path for path, old in self._reshaped.items() if shapes.get(path) == old]:
+                warn(f"{listing(same)} did not take the saved shape; build it as it was saved")
+            return loaded
+
+        return load_and_confirm if self._reshaped else load
+
+    def _compare_parameter(self, place: Node, leaf: Leaf, parameter: Array) -> None:
+        findings, options = self._findings, self._context.options
+        # A lazy or sharded parameter may not show its final shape.
+        if leaf.shape != parameter.shape and (parameter.abstract or 0 in parameter.shape):
+            findings.unchecked.append(place.path)
+        elif leaf.shape != parameter.shape:
+            findings.refuse(
+                place,
+                f"the saved shape is {leaf.shape}, and the target's is {parameter.shape}; build "
+                "it as it was saved, or name it in keep=",
+            )
+        elif leaf.dtype != parameter.dtype and not options.cast:
+            dtypes = f"the saved dtype is {leaf.dtype}, and the target's is {parameter.dtype}"
+            findings.warnings.append(about(place.path, f"{dtypes}; pass cast=True to allow that"))
+        change = trainable.compare(place.path, leaf.trainable, parameter.trainable, parameter)
+        if change and options.check_trainable:
+            findings.trainable_changes.append(change)
