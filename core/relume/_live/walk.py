@@ -208,7 +208,8 @@ def describe(value: object) -> Array | Branch | None:
 
 def as_saved(node: Node, saved: object) -> Node:
     """Describe a container that has no attributes yet as one that has, if it was saved so."""
-    if was_saved_with_attributes(saved) and not node.branch and isinstance(node.value, COLLECTIONS):
+    is_bare = not node.branch and type(node.value) is not Fields
+    if was_saved_with_attributes(saved) and is_bare and isinstance(node.value, COLLECTIONS):
         return replace(node, branch=describe_container(node.value), children=None)
     return node
 
