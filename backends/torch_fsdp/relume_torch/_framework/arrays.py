@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, nullcontext
 from operator import sub
 from typing import Any
@@ -17,7 +17,7 @@ from torch.autograd.graph import increment_version
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box
 from relume_torch._framework.dtypes import AS_NUMPY, dtype_of, variant_of
-from relume_torch._framework.layouts import Layout
+from relume_torch._framework.layouts import Layout, memory_order
 
 # torch keeps pinned blocks for reuse, so a request for a whole large tensor must not be pinned.
 _MAX_PINNED_BYTES = 32 << 20
@@ -40,6 +40,17 @@ def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any
     memory.owner = tensor.untyped_storage()
     strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
     return np.ndarray(shape, dtype, buffer=memory, strides=strides)
+
+
+def _identify_memory(tensor: torch.Tensor) -> Hashable:
+    """Give what is equal for tensors that are the same view of the same memory."""
+    # A device that compiles graphs, such as XLA, gives every tensor the address 0.
+    is_addressless = not (tensor.is_cpu or tensor.is_cuda or tensor.data_ptr())
+    if is_addressless or not tensor.numel():
+        return id(tensor)
+    if not tensor.untyped_storage().nbytes() or not tensor.data_ptr():
+        raise UnsupportedError("its memory has been freed; give the model that owns it")
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 class _TorchArray(Array):
@@ -66,12 +77,9 @@ class HostArray(_TorchArray):
         self.shape = shape = tuple(tensor.shape)
         self.dtype, self.variant = AS_NUMPY[tensor.dtype]
         self.boxes = (Box((0,) * len(shape), shape),)
-        if 0 in shape:
-            self.storage = id(tensor)
-        elif tensor.untyped_storage().nbytes():
-            self.storage = (tensor.data_ptr(), shape, tensor.stride(), tensor.dtype)
-        else:
-            raise UnsupportedError("its memory has been freed; give the model that owns it")
+        self.storage = _identify_memory(tensor)
+        if not tensor.is_contiguous():
+            self.notes = {"order": memory_order(tensor)}
 
     def get(self, box: Box) -> NDArray[Any]:
         whole = _host_view(self.value, self.shape, self.dtype)
@@ -85,7 +93,7 @@ class HostArray(_TorchArray):
         return self.value
 
     def like(self, leaf: Leaf) -> Array:
-        return PiecedArray(Layout(leaf.shape, self.value.device), dtype_of(leaf))
+        return PiecedArray(Layout(leaf.shape, self.value.device).ordered_as(leaf), dtype_of(leaf))
 
 
 class StagedArray(HostArray):
@@ -192,4 +200,4 @@ class PiecedArray(_TorchArray):
         return self._install(tensor) if self._install else tensor
 
     def like(self, leaf: Leaf) -> Array:
-        return PiecedArray(self._layout.with_shape(leaf.shape), dtype_of(leaf))
+        return PiecedArray(self._layout.with_shape(leaf.shape).ordered_as(leaf), dtype_of(leaf))

@@ -6,7 +6,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from relume import Leaf, UnsupportedError
-from relume.plugin import Array, Branch
+from relume.plugin import Array, Branch, Fields
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import dtype_of
@@ -18,7 +18,7 @@ from relume_torch._framework.optimizers import describe_optimizer
 from relume_torch._framework.random import describe_generator, describe_global
 from relume_torch._framework.scalers import describe_scaler
 from relume_torch._framework.schedulers import describe_scheduler
-from relume_torch._framework.tensors import describe_tensor
+from relume_torch._framework.tensor_kinds import describe_tensor, new_tensor
 from relume_torch._framework.values import describe_device, describe_dtype, describe_size
 from relume_torch._items import Gradients
 
@@ -57,7 +57,11 @@ class TorchFramework:
         return None
 
     def create(self, leaf: Leaf) -> Array:
-        return PiecedArray(Layout(leaf.shape, torch.get_default_device()), dtype_of(leaf))
+        layout = Layout(leaf.shape, torch.get_default_device())
+        return PiecedArray(layout.ordered_as(leaf), dtype_of(leaf))
+
+    def create_object(self, saved: Fields) -> Branch | None:
+        return new_tensor(saved, torch.get_default_device())
 
     def random_state(self) -> Branch:
         return describe_global()

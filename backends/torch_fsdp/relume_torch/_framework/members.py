@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box
 from relume_torch._framework.arrays import PiecedArray
-from relume_torch._framework.layouts import Layout
+from relume_torch._framework.layouts import Layout, memory_order
+from relume_torch._framework.subclasses import is_composite
 from relume_torch._framework.tensors import dense_array, layout_of
 from relume_torch._private import fsdp1
 from relume_torch._private.fsdp1 import FlatGroup, Stretch
@@ -48,9 +49,19 @@ class Member:
 
     def describe(self, companion: object) -> object:
         """Give an array for a dense companion, and any other as it is."""
-        if isinstance(companion, torch.Tensor) and companion.layout is torch.strided:
-            return dense_array(companion)
-        return companion
+        is_strided = isinstance(companion, torch.Tensor) and companion.layout is torch.strided
+        if not is_strided or is_composite(companion):
+            return companion
+        return self._describe_dense(companion)
+
+    def _describe_dense(self, companion: Any) -> Array:
+        array = dense_array(companion)
+        if companion.shape == self.shape and not array.distributed:
+            # One that lies as its parameter does must go on doing so, even if the model has become
+            # channels-last since: fused kernels assume it.
+            order = memory_order(companion)
+            array.notes = None if order == memory_order(self.parameter) else {"order": order}
+        return array
 
     def layout(self, shape: tuple[int, ...], allocate: Allocate) -> Layout:
         """Place a new companion of this shape. `allocate` gives one that members share."""

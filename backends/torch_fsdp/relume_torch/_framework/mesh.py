@@ -17,6 +17,7 @@ from relume import ContractError, UnsupportedError
 from relume.plugin import Box
 from relume_torch._framework.layouts import Layout
 from relume_torch._private import dtensor
+from relume_torch._private.tensors import master_of
 
 
 class _Split(NamedTuple):
@@ -88,12 +89,12 @@ class MeshLayout(Layout):
         return dtensor.assemble(local, self._mesh, self._placements, self.shape)
 
     def cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-        local = dtensor.local_part(tensor).detach()
+        local = master_of(dtensor.local_part(tensor)).detach()
         return [local[box.slices()] for box in self._local_boxes]
 
     def memory_of(self, tensor: torch.Tensor) -> Hashable:
         # Ties must look the same on every rank, and an empty shard has no address.
-        local = dtensor.local_part(tensor)
+        local = master_of(dtensor.local_part(tensor))
         view = local.storage_offset(), local.stride(), local.dtype
         return id(local.untyped_storage()), *view, self.shape, self._placements
 

@@ -10,6 +10,7 @@ from relume.plugin import Branch, Fields, Scope
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.hooks import HookedModule
 from relume_torch._framework.members import index_flat_members, ordinary_parameters
+from relume_torch._framework.subclasses import describe_subclass, is_composite
 from relume_torch._framework.tensors import (
     dense_array,
     lazy_array,
@@ -125,6 +126,8 @@ class _Model:
     def _tensor(
         self, owner: nn.Module, name: str, tensor: torch.Tensor, *, is_buffer: bool
     ) -> object:
+        if is_composite(tensor):
+            return describe_subclass(tensor, is_buffer=is_buffer)
         if nn.parameter.is_lazy(tensor):
             shape = self._saved_shape(name)
             array = lazy_array(tensor, (0,) if shape is None else shape)

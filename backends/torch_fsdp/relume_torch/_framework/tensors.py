@@ -1,4 +1,4 @@
-"""Chooses how each kind of tensor is described, and refuses the kinds that cannot be captured."""
+"""Describes dense tensors, and refuses the kinds that cannot be captured."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ from numpy.typing import NDArray
 from torch import nn
 
 from relume import Leaf, UnsupportedError
-from relume.plugin import Array, Box, Branch
+from relume.plugin import Array, Box
 from relume_torch._framework.arrays import PiecedArray, local_array
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import AS_NUMPY
 from relume_torch._framework.layouts import Layout
-from relume_torch._framework.sparse import SPARSE_LAYOUTS, describe_sparse
 from relume_torch._private import dtensor
-from relume_torch._private.tensors import can_swap, hides_its_values, swap_in
+from relume_torch._private.tensors import (
+    can_swap,
+    drop_caches,
+    hides_its_values,
+    master_of,
+    swap_in,
+    with_master,
+)
 
 _ORDINARY = (torch.Tensor, nn.Parameter)
 
@@ -27,6 +33,10 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     if type(tensor) in _ORDINARY:
         return False
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return dtensor.local_part(tensor) if is_dtensor(tensor) else tensor
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -38,11 +48,11 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(tensor.shape, tensor.device, tensor)
 
 
-def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
-    if tensor.layout in SPARSE_LAYOUTS:
-        return describe_sparse(tensor)
-    array = dense_array(tensor)
-    if isinstance(tensor, nn.Parameter):
+def trains_as(array: Array, tensor: torch.Tensor, *, is_buffer: bool = False) -> Array:
+    """Give an array the role and the trainability of the tensor that it stands for."""
+    if is_buffer:
+        array.role, array.trainable = "buffer", False
+    elif isinstance(tensor, nn.Parameter):
         array.role, array.trainable = "parameter", tensor.requires_grad
     elif tensor.requires_grad and tensor.is_leaf:
         # Any other tensor is left undecided, not frozen: `weight.detach()` may be in training.
@@ -56,8 +66,7 @@ def dense_array(tensor: torch.Tensor) -> Array:
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
             return lazy_array(tensor, (0,))
-        if is_dtensor(tensor):
-            local = dtensor.local_part(tensor)
+        local = master_of(local_part(tensor))
         if hides_its_values(local):
             raise UnsupportedError(
                 f"it is a {type(local).__name__}, a tensor subclass whose values relume cannot "
@@ -75,7 +84,9 @@ def dense_array(tensor: torch.Tensor) -> Array:
         # An expanded tensor cannot hold arbitrary values, so it is given memory of its own.
         return CopiedArray(local_array(tensor), partial(_repoint, tensor))
     if local is not tensor:
-        return PiecedArray(layout_of(tensor), tensor.dtype, tensor)
+        array = PiecedArray(layout_of(tensor), tensor.dtype, tensor, install=_drop_caches)
+        array.storage = array.storage or local_array(local).storage
+        return array
     return local_array(tensor)
 
 
@@ -121,8 +132,16 @@ class _MetaArray(PiecedArray):
         return super().objection(leaf)
 
     def _swap_in(self, values: torch.Tensor) -> object:
-        swap_in(self.value, values)
-        return self.value
+        tensor = self.value
+        local = with_master(local_part(tensor), local_part(values))
+        if local is not local_part(values):
+            if is_dtensor(tensor):
+                values = dtensor.assemble(local, tensor.device_mesh, tensor.placements, self.shape)
+            else:
+                values = local
+                vars(tensor).update(vars(local))
+        swap_in(tensor, values)
+        return tensor
 
 
 class CopiedArray(PiecedArray):
@@ -135,10 +154,16 @@ class CopiedArray(PiecedArray):
         tensor = present.value
         super().__init__(layout_of(tensor), tensor.dtype, install=install)
         self.value, self.abstract = tensor, self._present.abstract
+        self.notes = present.notes
         self.storage = id(tensor) if install else None
 
     def get(self, box: Box) -> NDArray[Any]:
         return self._present.get(box)
+
+
+def _drop_caches(tensor: torch.Tensor) -> torch.Tensor:
+    drop_caches(local_part(tensor))
+    return tensor
 
 
 def _repoint(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -169,3 +169,22 @@ def test_what_cannot_be_captured_is_refused_by_path(path, make, words):
     with pytest.raises(relume.UnsupportedError, match=f"odd.*{words}"):
         relume.save(path, {"odd": make()})
     assert not path.exists()
+
+
+@pytest.mark.parametrize("present", [None, [torch.zeros(1)]])
+def test_a_new_tensor_has_the_saved_memory_order(path, present):
+    class Holder:
+        def __init__(self, held):
+            self.held = held
+
+        def state_dict(self):
+            return {"held": self.held}
+
+        def load_state_dict(self, state):
+            self.held = state["held"]
+
+    saved = [torch.rand(3, 4).T, torch.rand(2, 3, 4).permute(1, 2, 0), torch.rand(2, 2)]
+    relume.save(path, {"x": Holder(saved)})
+    restored = relume.restore(path, {"x": Holder(present)})["x"].held
+    assert bits(restored) == bits(saved)
+    assert [tensor.stride() for tensor in restored] == [tensor.stride() for tensor in saved]
