@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from operator import sub
 from typing import Any
@@ -42,11 +42,14 @@ def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any
     return np.ndarray(shape, dtype, buffer=memory, strides=strides)
 
 
+def _is_addressless(tensor: torch.Tensor) -> bool:
+    """A device that compiles graphs, such as XLA, gives every tensor the address 0."""
+    return not (tensor.is_cpu or tensor.is_cuda or tensor.data_ptr())
+
+
 def _identify_memory(tensor: torch.Tensor) -> Hashable:
     """Give what is equal for tensors that are the same view of the same memory."""
-    # A device that compiles graphs, such as XLA, gives every tensor the address 0.
-    is_addressless = not (tensor.is_cpu or tensor.is_cuda or tensor.data_ptr())
-    if is_addressless or not tensor.numel():
+    if _is_addressless(tensor) or not tensor.numel():
         return id(tensor)
     if not tensor.untyped_storage().nbytes() or not tensor.data_ptr():
         raise UnsupportedError("its memory has been freed; give the model that owns it")
@@ -87,6 +90,14 @@ class HostArray(_TorchArray):
 
     buffer = get
 
+    def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
+        tensor = self.value
+        # The memory of a conjugate or a negative view does not hold its values.
+        if not tensor.numel() or not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+            return None
+        strides = [stride * self.dtype.itemsize for stride in tensor.stride()]
+        return str(tensor.device), tensor.data_ptr(), strides
+
     def finish(self) -> object:
         # Autograd and caches of derived weights do not see a write through NumPy.
         increment_version(self.value)
@@ -121,7 +132,9 @@ class StagedArray(HostArray):
                 # A new thread's device is the first one, which may not be this rank's.
                 context.enter_context(torch.cuda.device(self._stream.device))
                 context.enter_context(torch.cuda.stream(self._stream))
-            host = self._stage(box).copy_(self.value.detach()[box.slices()])
+            part = self.value.detach()[box.slices()]
+            # Such a device cannot copy into a tensor of the host's.
+            host = self._stage(box).copy_(part.cpu() if _is_addressless(self.value) else part)
         return _host_view(host, box.shape, self.dtype)
 
     def buffer(self, box: Box) -> NDArray[Any]:
@@ -183,6 +196,10 @@ class PiecedArray(_TorchArray):
     def get(self, box: Box) -> NDArray[Any]:
         piece, part = self._locate(box)
         return piece.get(part)
+
+    def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
+        is_one_piece = self._tensor is not None and len(self._pieces) == 1
+        return self._pieces[0].address() if is_one_piece else None
 
     def buffer(self, box: Box) -> NDArray[Any]:
         self._allocated()

@@ -8,6 +8,7 @@ give it another rank's.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +45,24 @@ class _Entry(NamedTuple):
     """False if its `grad` is only a view of an unreduced gradient."""
 
 
+@dataclass(frozen=True, slots=True)
+class _OneGradient(Branch):
+    """The target for one parameter's gradient, which says whose it is if `keep` names it."""
+
+    parameter: torch.Tensor | None = None
+
+
+def with_kept_gradients(scope: Scope) -> set[int]:
+    """Give the IDs of the parameters whose gradients a restore must leave as they are."""
+    identities: set[int] = set()
+    for kept in scope.kept():
+        if isinstance(kept, Gradients):
+            identities.update(id(entry.member.parameter) for entry in _entries(kept.model))
+        elif isinstance(kept, _OneGradient):
+            identities.add(id(kept.parameter))
+    return identities
+
+
 def describe_gradients(item: Gradients) -> Branch:
     if not isinstance(item.model, nn.Module):
         raise UnsupportedError(f"Gradients takes a module, not a {type(item.model).__name__}")
@@ -51,7 +70,7 @@ def describe_gradients(item: Gradients) -> Branch:
 
     def content(scope: Scope) -> Fields:
         fields = Fields((name, getattr(item, name)) for name in _WINDOW)
-        fields.update(target.offer(scope.saved) if scope.restoring else _list(item.model))
+        fields.update(target.offer(scope) if scope.restoring else _list(item.model))
         return fields
 
     def rebuild(restored: Fields) -> Gradients:
@@ -121,31 +140,32 @@ class _GradientTarget:
         """Whether no gradient was saved, by the parameter's id. All its members must agree."""
         self._assignments: list[Callable[[], None]] = []
 
-    def offer(self, saved: Any) -> Fields:
+    def offer(self, scope: Scope) -> Fields:
+        self._scope, saved = scope, scope.saved
         if not isinstance(saved, dict) or not isinstance(saved.get("grad"), dict):
             raise ContractError("the target is Gradients, and none were saved there")
         own, unreduced = Fields(), Fields()
         for name, member, places, _ in _entries(self._model):
             if member.is_here:
                 assign = partial(_set_gradient, member.parameter)
-                own[name] = self._deferred(partial(self._offer_own, member), assign)
+                own[name] = self._deferred(member, partial(self._offer_own, member), assign)
             if name in saved.get("unreduced", ()):
                 places = places or Places()
-                unreduced[name] = self._deferred(places.offer, places.put)
+                unreduced[name] = self._deferred(member, places.offer, places.put)
         return Fields(grad=own, unreduced=unreduced)
 
     def apply(self) -> None:
-        clear_unreduced(self._model)
+        clear_unreduced(self._model, with_kept_gradients(self._scope))
         for assign in self._assignments:
             assign()
 
     def _deferred(
-        self, content: Callable[[Scope], object], assign: Callable[[Any], None]
+        self, member: Member, content: Callable[[Scope], object], assign: Callable[[Any], None]
     ) -> Branch:
         def rebuild(restored: object) -> None:
             self._assignments.append(partial(assign, restored))
 
-        return Branch(content, rebuild, Stage.GRADIENTS)
+        return _OneGradient(content, rebuild, Stage.GRADIENTS, parameter=member.parameter)
 
     def _offer_own(self, member: Member, scope: Scope) -> object:
         parameter, saved = member.parameter, scope.saved

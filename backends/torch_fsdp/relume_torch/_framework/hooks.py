@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from copy import copy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
-from relume import UnsupportedError
-from relume.plugin import Array, Branch, Fields
+from relume import ContractError, Leaf, UnsupportedError
+from relume.plugin import Array, Branch, Fields, Scope
+from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.dtypes import dtype_of
+from relume_torch._framework.layouts import Layout, real_device
+from relume_torch._framework.subclasses import is_composite
 from relume_torch._framework.tensors import CopiedArray, dense_array
+from relume_torch._framework.trial import load_state, would_load
+from relume_torch._framework.untaken import QUANT_STATE, is_same, put_back
 from relume_torch._framework.values import constant
-from relume_torch._framework.wrappers import plain_name
-from relume_torch._private.modules import EXTRA_STATE
+from relume_torch._framework.versions import Versions
+from relume_torch._framework.wrappers import named_modules, plain_name
+from relume_torch._private.modules import EXTRA_STATE, customises_loading, metadata_of
 
 
 class HookedModule:
@@ -26,11 +33,74 @@ class HookedModule:
 
     def __init__(self, module: nn.Module, prefix: str) -> None:
         self._module, self._prefix = module, prefix
-        self._state = copy(_state_dict(module))
-        self._names: dict[str, str] = {}
+        self._given = _state_dict(module)
+        self._state = copy(self._given)
+        self._names = {key: prefix + plain_name(module, key) for key in self._state}
         """The name in the checkpoint for each key of the `state_dict`."""
         self._offered: dict[str, object] = {}
         """For each key, what comes back from a restore that did not replace it."""
+        self._converting: tuple[str, ...] = ()
+        """The prefixes of the modules that were saved at another version."""
+        self._as_saved: dict[str, Leaf] = {}
+        """The keys that the module takes in their saved shape, which is not its own."""
+        self._dropped: list[str] = []
+        """Its own keys that it works out from those of an older version."""
+
+    @property
+    def optional(self) -> frozenset[str]:
+        return frozenset(self._names[key] for key in self._dropped)
+
+    def adapt(self, saved: Mapping[Any, object], versions: Versions, live: Fields) -> None:
+        """Before a restore, find what the module's loading code will convert or resize."""
+        self._tell_versions(versions)
+        new, dropped = {}, []
+        for key, name in self._names.items():
+            own, leaf = self._state[key], saved.get(name)
+            is_converted = name.startswith(self._converting)
+            if is_converted and name not in saved:
+                dropped.append(key)
+            elif isinstance(own, torch.Tensor) and _has_other_shape(leaf, own):
+                if f".{QUANT_STATE}." in key:
+                    # These are packed settings, whose length varies with their digits.
+                    self._as_saved[key] = leaf
+                elif is_converted or getattr(live.get(name), "role", None) != "parameter":
+                    new[key] = leaf
+        if self._converting:
+            own_names = set(self._names.values())
+            for name, leaf in saved.items():
+                is_former = str(name).startswith(self._converting) and name not in own_names
+                if is_former and isinstance(leaf, Leaf):
+                    new[name.removeprefix(self._prefix)] = leaf
+        if (new or dropped) and self._would_load(new, dropped):
+            self._as_saved |= new
+            self._dropped = dropped
+            self._names = {key: self._prefix + key for key in new} | self._names
+
+    def _tell_versions(self, versions: Versions) -> None:
+        changed = set()
+        for path, entry in metadata_of(self._state).items():
+            prefix = self._prefix + (plain_name(self._module, f"{path}.") if path else "")
+            if "version" in entry and versions.get(prefix, entry["version"]) != entry["version"]:
+                entry["version"] = versions[prefix]
+                changed.add(prefix)
+        if changed:
+            parts = named_modules(self._module, self._prefix)
+            self._converting = tuple(
+                prefix for prefix, part in parts if prefix in changed and customises_loading(part)
+            )
+
+    def _would_load(self, new: dict[str, Leaf], dropped: list[str]) -> bool:
+        state = copy(self._state)
+        for key in dropped:
+            del state[key]
+        for key, leaf in new.items():
+            state[key] = torch.ones(leaf.shape, dtype=dtype_of(leaf), device=self._device(key))
+        return would_load(self._module, state, new=new, dropped=dropped)
+
+    def _device(self, key: str) -> torch.device:
+        """Place an entry where the module has it, or else where it has its first tensor."""
+        candidates = self._given.get(key), *self._given.values(), torch.empty(0)
+        return real_device(next(own for own in candidates if isinstance(own, torch.Tensor)).device)
 
     def describe(self, live: Fields) -> Fields:
         """Give the entries by name. `live` is what the module would list if it had no hooks."""
@@ -38,34 +108,81 @@ class HookedModule:
         by_memory = {array.storage: array for array in arrays.values()}
         by_memory |= {id(array.value): array for array in arrays.values()}
         fields = Fields()
-        for key in self._state:
-            name = self._names[key] = self._prefix + plain_name(self._module, key)
-            part = fields[name] = self._entry(key, arrays.get(name), by_memory)
+        for key, name in self._names.items():
+            part = fields[name] = self._entry(key, live, by_memory)
             self._offered[key] = part.value if isinstance(part, Array) else part
         return fields
 
-    def _entry(self, key: str, namesake: Array | None, by_memory: dict[Hashable, Array]) -> object:
-        """`namesake` is the live array that has the entry's name, if one has."""
-        value = self._state[key]
+    def _entry(self, key: str, live: Fields, by_memory: dict[Hashable, Array]) -> object:
+        name, value = self._names[key], self._state.get(key)
+        namesake = live[name] if isinstance(live.get(name), Array) else None
+        if leaf := self._as_saved.get(key):
+            dtype = dtype_of(leaf) if value is None else value.dtype
+            array: Array = PiecedArray(Layout(leaf.shape, self._device(key)), dtype)
+            array.value = value
+            # Nothing says whether a key of an older version should train.
+            return array if value is None else _standing_for(array, name, live)
         if not isinstance(value, torch.Tensor) or key.endswith(EXTRA_STATE):
             return Branch(constant(value), lambda restored: restored, replaced=True)
-        live = by_memory.get(id(value)) or _alias(value, namesake, by_memory)
-        if live is None:
-            return _derived(value, namesake)
+        if is_composite(value) and isinstance(live.get(name), Branch):
+            return live[name]
+        own = by_memory.get(id(value)) or _alias(value, namesake, by_memory)
+        # What is to be converted is read apart, to tell it from what is kept.
+        if own is None or name.startswith(self._converting):
+            try:
+                return _standing_for(CopiedArray(dense_array(value)), name, live)
+            except UnsupportedError:
+                # The core describes it again: in parts, or with a refusal that has its path.
+                return value
         # A hook may give one tensor under a second name, and each name needs an array of its own.
-        array = namesake if namesake and namesake.value is live.value else copy(live)
+        array = namesake if namesake and namesake.value is own.value else copy(own)
         self._state[key] = array.value
         return array
 
-    def load(self, restored: Fields) -> None:
-        for key, name in self._names.items():
-            if restored[name] is not self._offered[key]:
-                self._state[key] = restored[name]
-        if type(self._module).load_state_dict is nn.Module.load_state_dict:
-            # The keys are the module's own, even if its hooks are not each other's inverse.
-            self._module.load_state_dict(self._state, strict=False)
-        else:
-            self._module.load_state_dict(self._state)
+    def load(self, restored: Fields, scope: Scope) -> None:
+        read = {
+            key: restored[name]
+            for key, name in self._names.items()
+            if restored[name] is not self._offered[key]
+        }
+        state = copy(self._state)
+        state.update(read)
+        for key in set(self._dropped) - read.keys():
+            del state[key]
+        kept = self._copy_kept(state.keys() - read.keys())
+        untaken = load_state(self._module, state).unexpected
+        if kept:
+            converted = _state_dict(self._module)
+            for key, values in kept.items():
+                converted[key].detach().copy_(values)
+        self._account_for({key: read[key] for key in untaken if key in read}, scope)
+
+    def _copy_kept(self, unread: set[str]) -> dict[str, torch.Tensor]:
+        """A value that is kept is of today's version already, so its conversion must be undone."""
+        return {
+            key: self._given[key].detach().clone()
+            for key in unread
+            if self._names[key].startswith(self._converting)
+            and isinstance(self._given[key], torch.Tensor)
+        }
+
+    def _account_for(self, untaken: dict[str, Any], scope: Scope) -> None:
+        """Put back the restored entries that the module did not take, or say that they are lost."""
+        if not untaken:
+            return
+        put_back(self._module, untaken, self._given)
+        now = _state_dict(self._module)
+        lost = [key for key, value in untaken.items() if not is_same(value, now.get(key))]
+        if not lost:
+            return
+        message = (
+            f"the {type(self._module).__name__} saves {[self._names[key] for key in lost]!a}, "
+            "and does not load them; give it a load hook that does, or name them in keep="
+        )
+        if any(isinstance(untaken[key], torch.Tensor) for key in lost):
+            raise ContractError(f"{scope.path or 'the root'}: {message}")
+        # A plain value may be a mere remark, such as the time of the save.
+        scope.warn(message)
 
 
 def _state_dict(module: nn.Module) -> dict[str, Any]:
@@ -75,15 +192,23 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
     return module.state_dict()
 
 
-def _derived(tensor: torch.Tensor, namesake: Array | None) -> object:
-    """Describe a tensor that a hook computed. It stands for the parameter of its name."""
-    try:
-        array = CopiedArray(dense_array(tensor))
-    except UnsupportedError:
-        return tensor
+def _has_other_shape(leaf: object, tensor: torch.Tensor) -> TypeGuard[Leaf]:
+    if not isinstance(leaf, Leaf) or leaf.omitted or nn.parameter.is_lazy(tensor):
+        return False
+    return leaf.shape != tensor.shape
+
+
+def _standing_for(array: Array, name: str, live: Fields) -> Array:
+    """Have a tensor that a hook computed stand for the parameter of its name, if there is one."""
     array.role, array.trainable = "buffer", False
-    if namesake:
+    namesake = live.get(name)
+    owner = live.get(name.replace(f".{QUANT_STATE}.", ".").rpartition(".")[0])
+    if isinstance(namesake, Array):
         array.value, array.role, array.trainable = namesake.value, namesake.role, namesake.trainable
+        array.set_trainable = namesake.set_trainable
+    elif isinstance(owner, Array) and owner.role == "parameter" and not owner.trainable:
+        # `weight.absmax` is a part of the frozen `weight`, so `omit=` covers and checks it too.
+        array.role = "parameter"
     return array
 
 

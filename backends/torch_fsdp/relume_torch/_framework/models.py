@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import torch
 from torch import nn
 
 from relume import Leaf, UnsupportedError
 from relume.plugin import Branch, Fields, Scope
 from relume_torch._framework.classes import is_instance
+from relume_torch._framework.gradients import with_kept_gradients
 from relume_torch._framework.hooks import HookedModule
 from relume_torch._framework.members import index_flat_members, ordinary_parameters
+from relume_torch._framework.metrics import METRIC_STATE, MetricState, is_metric
 from relume_torch._framework.subclasses import describe_subclass, is_composite
 from relume_torch._framework.tensors import (
     dense_array,
     lazy_array,
     resized_array,
+    trains_as,
 )
 from relume_torch._framework.unreduced import clear_unreduced
-from relume_torch._framework.wrappers import unwrap
+from relume_torch._framework.unsaved import UnsavedTensors
+from relume_torch._framework.versions import Versions, note_versions, saved_versions
+from relume_torch._framework.wrappers import is_replicated, unwrap
 from relume_torch._private import fsdp2
 from relume_torch._private.modules import (
     EXTRA_STATE,
     customises_loading,
     customises_saving,
     module_parts,
+    version_of,
 )
 
 
@@ -42,16 +50,27 @@ class _Model:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         self._hooked: list[HookedModule] = []
+        self._metrics: dict[str, MetricState] = {}
+        self._unsaved = UnsavedTensors()
+        self._versions: dict[str, int] = {}
         self._parameters: list[torch.Tensor] = []
         self._left_on_meta: list[str] = []
         self._fully_sharded: list[nn.Module] = []
         self._flattened = index_flat_members(root)
+        self._replicated: set[int] = set()
+        """The IDs of the parameters under DDP, which chose those that it reduces once for all."""
 
     def content(self, scope: Scope) -> Fields:
         self._scope = scope
+        self._saved = scope.saved if isinstance(scope.saved, dict) else {}
         fields = Fields()
         self._visit(self._root, "", fields, hooks=True)
-        if scope.restoring and self._left_on_meta:
+        fields.update((name, metric.describe(scope)) for name, metric in self._metrics.items())
+        fields.optional = frozenset(self._metrics).union(*(own.optional for own in self._hooked))
+        if not scope.restoring:
+            note_versions(fields, self._versions)
+            fields.notes = self._unsaved.notes()
+        elif self._left_on_meta:
             scope.warn(
                 f"the buffers {', '.join(self._left_on_meta)} are not persistent, so they stay on "
                 "the meta device; compute them again"
@@ -60,17 +79,28 @@ class _Model:
 
     def rebuild(self, restored: Fields) -> nn.Module:
         for hooked in self._hooked:
-            hooked.load(restored)
-        for parameter in self._parameters:
-            parameter.grad = None
+            hooked.load(restored, self._scope)
+        for metric in self._metrics.values():
+            metric.apply()
         for module in self._fully_sharded:
             fsdp2.adopt_parameters(module)
-        clear_unreduced(self._root)
+        self._clear_gradients()
+        self._unsaved.compare(self._scope)
         return self._root
+
+    def _clear_gradients(self) -> None:
+        """They belong to the old weights, unless the user has asked to keep them."""
+        spared = with_kept_gradients(self._scope)
+        for parameter in self._parameters:
+            if id(parameter) not in spared:
+                parameter.grad = None
+        clear_unreduced(self._root, spared)
 
     def _visit(self, module: nn.Module, prefix: str, fields: Fields, *, hooks: bool) -> None:
         """Add a subtree to `fields`. Without `hooks`, add only the tensors that it registers."""
-        module = unwrap(module)
+        if (inner := unwrap(module)) is not module and is_replicated(module):
+            self._replicated.update(map(id, inner.parameters()))
+        module = inner
         if hooks and (customises_saving(module) or customises_loading(module)):
             if not self._holds_flattened(module):
                 self._add_hooked(module, prefix, fields)
@@ -79,6 +109,15 @@ class _Model:
         if fsdp2.is_fully_sharded(module):
             fsdp2.reshard(module)
             self._fully_sharded.append(module)
+        self._add_tensors(module, prefix, fields)
+        self._note_what_is_unregistered(module, prefix)
+        if hooks and type(module).get_extra_state is not nn.Module.get_extra_state:
+            fields[prefix + EXTRA_STATE] = _extra_state(module)
+        for name, child in module_parts(module).children.items():
+            if child is not None:
+                self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
+
+    def _add_tensors(self, module: nn.Module, prefix: str, fields: Fields) -> None:
         for name, (member, group) in self._flattened.get(module, {}).items():
             fields[prefix + name] = member.values(group.shard)
         for name, tensor in ordinary_parameters(module, self._flattened):
@@ -92,11 +131,13 @@ class _Model:
                 fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=True)
             elif tensor.is_meta:
                 self._left_on_meta.append(prefix + name)
-        if hooks and type(module).get_extra_state is not nn.Module.get_extra_state:
-            fields[prefix + EXTRA_STATE] = _extra_state(module)
-        for name, child in parts.children.items():
-            if child is not None:
-                self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
+
+    def _note_what_is_unregistered(self, module: nn.Module, prefix: str) -> None:
+        self._versions[prefix] = version_of(module)
+        if is_metric(module):
+            self._metrics[prefix + METRIC_STATE] = MetricState(module)
+        else:
+            self._unsaved.add(module, prefix, self._flattened.get(module, ()))
 
     def _holds_flattened(self, module: nn.Module) -> bool:
         return bool(self._flattened) and any(part in self._flattened for part in module.modules())
@@ -105,8 +146,14 @@ class _Model:
         hooked = HookedModule(module, prefix)
         live = Fields()
         self._visit(module, prefix, live, hooks=False)
+        if self._saved:
+            hooked.adapt(self._saved, self._saved_versions, live)
         fields.update(hooked.describe(live))
         self._hooked.append(hooked)
+
+    @cached_property
+    def _saved_versions(self) -> Versions:
+        return saved_versions(self._saved)
 
     def _report_hooks_under_fsdp1(self, module: nn.Module) -> None:
         """Such hooks are never run, since FSDP1 would gather every parameter for them to see."""
@@ -120,7 +167,7 @@ class _Model:
             self._scope.warn(f"the load hooks of a {name} under FSDP1 are not run")
 
     def _saved_shape(self, name: str) -> tuple[int, ...] | None:
-        leaf = self._scope.saved.get(name) if isinstance(self._scope.saved, dict) else None
+        leaf = self._saved.get(name)
         return leaf.shape if isinstance(leaf, Leaf) else None
 
     def _tensor(
@@ -139,8 +186,17 @@ class _Model:
             except UnsupportedError:
                 # The core describes it again: as sparse, or with a refusal that has its path.
                 return tensor
-        array.role = "buffer" if is_buffer else "parameter"
-        array.trainable = tensor.requires_grad and not is_buffer
+        trains_as(array, tensor, is_buffer=is_buffer)
+        if not is_buffer:
+            # A scripted or a functional module has plain tensors for parameters.
+            array.role, array.trainable = "parameter", tensor.requires_grad
+        if id(tensor) in self._replicated:
+            array.set_trainable = None
+        if array.abstract and self._scope.restoring and "forward" in vars(owner):
+            self._scope.warn(
+                f"{name} is on the meta device, in a module whose forward is wrapped. If that is "
+                "for offloading, it will load other values over these; restore before you offload"
+            )
         return array
 
     def _resized_shape(

@@ -57,7 +57,13 @@ def trains_as(array: Array, tensor: torch.Tensor, *, is_buffer: bool = False) ->
     elif tensor.requires_grad and tensor.is_leaf:
         # Any other tensor is left undecided, not frozen: `weight.detach()` may be in training.
         array.trainable = True
+    if array.trainable is not None and not is_buffer and _can_train(tensor):
+        array.set_trainable = partial(setattr, tensor, "requires_grad")
     return array
+
+
+def _can_train(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def dense_array(tensor: torch.Tensor) -> Array:
@@ -72,6 +78,11 @@ def dense_array(tensor: torch.Tensor) -> Array:
                 f"it is a {type(local).__name__}, a tensor subclass whose values relume cannot "
                 "capture; give the model that owns it, or convert it to a plain tensor"
             )
+    if _is_placeholder(local):
+        raise UnsupportedError(
+            "it is an empty placeholder whose values are held elsewhere, as under DeepSpeed "
+            "ZeRO-3; call relume where the parameters are gathered, or use that library's own save"
+        )
     if local.dtype not in AS_NUMPY:
         raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
     if local.layout is not torch.strided or local.is_nested:
@@ -88,6 +99,14 @@ def dense_array(tensor: torch.Tensor) -> Array:
         array.storage = array.storage or local_array(local).storage
         return array
     return local_array(tensor)
+
+
+def _is_placeholder(tensor: torch.Tensor) -> bool:
+    """Say whether a parameter is empty, and carries the values or the shape that it stands for."""
+    if tensor.numel() or not isinstance(tensor, nn.Parameter):
+        return False
+    attributes = vars(tensor).values()
+    return any(isinstance(held, torch.Tensor | torch.Size) and held.numel() for held in attributes)
 
 
 def lazy_array(tensor: Any, shape: tuple[int, ...]) -> Array:

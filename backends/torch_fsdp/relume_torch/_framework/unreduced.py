@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -202,9 +203,13 @@ def places_by_parameter(model: nn.Module) -> dict[int, Places]:
     return places
 
 
-def clear_unreduced(model: nn.Module) -> None:
-    """Drop the gradients that `zero_grad` cannot see."""
-    for unsharded in fsdp2.unsharded_gradients(model).values():
-        unsharded.clear()
+def clear_unreduced(model: nn.Module, spared: Container[int] = ()) -> None:
+    """Drop the gradients that `zero_grad` cannot see, but for the parameters of these IDs."""
+    for identity, unsharded in fsdp2.unsharded_gradients(model).items():
+        if identity not in spared:
+            unsharded.clear()
     for group in fsdp1.flat_groups(model):
-        group.reset()
+        held = group.parameter, *(stretch.original for stretch in group.stretches)
+        if not any(id(parameter) in spared for parameter in held):
+            group.clear_gradients()
+        group.reshard()

@@ -30,6 +30,15 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_replicated(module: nn.Module) -> bool:
+    """Say whether DDP is among a module's wrappers."""
+    while attribute := _wrapped_attribute(module):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return True
+        module = getattr(module, attribute)
+    return False
+
+
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Give every module that is not a wrapper, under each prefix that it has without them."""
     module = unwrap(module)

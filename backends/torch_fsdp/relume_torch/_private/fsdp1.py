@@ -64,7 +64,7 @@ def is_replicated(flat: Any) -> bool:
 
 
 class FlatGroup:
-    """A view of one of FSDP1's flat parameters. Only `put_unreduced` and `reset` change it."""
+    """A view of one of FSDP1's flat parameters. Its properties and lists change nothing."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._handle = wrapper, wrapper._handle
@@ -123,15 +123,18 @@ class FlatGroup:
         if flat._params is not None:
             self._handle._use_unsharded_grad_views()
 
-    def reset(self) -> None:
-        """Drop every gradient, and any gathered copy of the old values."""
-        from torch.distributed.fsdp._runtime_utils import _reshard
-
+    def clear_gradients(self) -> None:
         flat = self.parameter
         flat.grad = None
         vars(flat).pop("_saved_grad_shard", None)
         for original in flat._params or ():
             original.grad = None
+
+    def reshard(self) -> None:
+        """Drop any gathered copy of the old values."""
+        from torch.distributed.fsdp._runtime_utils import _reshard
+
+        flat = self.parameter
         # The root keeps its gathered copy after a forward pass, and would use it for the next.
         is_gathered = hasattr(flat, "_full_param_padded") and not self._handle.needs_unshard()
         if is_gathered or flat.data_ptr() != self.shard.data_ptr():

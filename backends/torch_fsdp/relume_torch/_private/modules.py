@@ -1,6 +1,6 @@
 """The private attributes of modules, and of the classes that wrap them."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -53,6 +53,30 @@ def module_parts(module: nn.Module) -> ModuleParts:
     return ModuleParts(
         module._parameters, module._buffers, module._non_persistent_buffers_set, module._modules
     )
+
+
+_REGISTRIES = frozenset(vars(nn.Module()))
+
+
+def own_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
+    """Give a module's attributes, apart from torch's registries and what torch itself derives."""
+    attributes = vars(module)
+    names = attributes.keys() - _REGISTRIES
+    # Pruning and the older norms compute a weight anew before each forward pass.
+    for hook in module._forward_pre_hooks.values():
+        names -= {getattr(hook, "name", None), getattr(hook, "_tensor_name", None)}
+    if isinstance(module, nn.RNNBase):
+        names -= {"_flat_weights"}
+    return ((name, attributes[name]) for name in sorted(names))
+
+
+def version_of(module: nn.Module) -> int:
+    return module._version
+
+
+def metadata_of(state: object) -> dict[str, dict[str, Any]]:
+    """Give what a `state_dict` says of each module, by its path. Loading code sees any change."""
+    return getattr(state, "_metadata", None) or {}
 
 
 def customises_saving(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ import copyreg
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from relume import UnsupportedError
 
@@ -113,6 +114,10 @@ def swap_in(tensor: Any, values: torch.Tensor) -> None:
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)
+
+
+def tree_leaves(tree: object) -> list[Any]:
+    return _pytree.tree_leaves(tree)
 
 
 def uncoalesced_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -61,3 +61,14 @@ def test_a_model_that_is_built_during_the_restore(path):
         "pending": relume.Build(lambda state, _: Gradients(state["model"])),
     }
     assert gradients(relume.restore(path, target)["model"]) == gradients(saved)
+
+
+@pytest.mark.parametrize("keep", ["pending", "pending/grad", "pending/grad/dense.*"])
+def test_kept_gradients_outlast_the_restore_of_their_model(path, keep):
+    relume.save(path, {"model": (saved := build()), "pending": Gradients(saved)})
+    backward(target := build())
+    before = bits([target["dense"].weight.grad, target["table"].weight.grad])
+    relume.restore(path, {"model": target, "pending": Gradients(target)}, keep=[keep])
+    assert bits(target) == bits(saved)
+    assert bits(target["dense"].weight.grad) == before[1][0]
+    assert bits(target["table"].weight.grad) == (bits(None) if "*" in keep else before[1][1])

@@ -250,3 +250,33 @@ def test_reparametrised_layers(path, normalise):
     target = relume.restore(path, {"model": normalise(nn.Linear(4, 4))})["model"]
     x = torch.randn(3, 4)
     assert bits(target(x)) == bits(saved(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, hooked])
+def test_the_target_is_frozen_and_unfrozen_as_it_was_saved(path, wrap):
+    (saved := Net(0)).head.bias.requires_grad_(False)
+    relume.save(path, {"model": saved})
+    (target := Net(1)).embed.requires_grad_(False)
+    relume.restore(path, {"model": wrap(target)}, check_trainable="saved")
+    frozen = [name for name, own in target.named_parameters() if not own.requires_grad]
+    assert frozen == ["head.bias"]
+
+
+@pytest.mark.parametrize("held", [torch.ones(4), torch.Size([2, 2])])
+def test_an_empty_parameter_that_stands_for_values_elsewhere_is_refused(path, held):
+    model = nn.Linear(2, 2)
+    model.weight.data = torch.empty(0)
+    relume.save(path, {"model": model})
+    model.weight.partition = held
+    with pytest.raises(relume.UnsupportedError, match=r"model/weight.*held elsewhere"):
+        relume.save(path, {"model": model}, overwrite=True)
+    with pytest.raises(relume.UnsupportedError, match="held elsewhere"):
+        relume.restore(path, {"model": model})
+
+
+def test_a_module_that_may_be_offloaded_is_named(path):
+    relume.save(path, nn.Linear(2, 2, bias=False))
+    model = nn.Linear(2, 2, bias=False, device="meta")
+    model.forward = lambda x: x
+    with pytest.warns(relume.InexactWarning, match="weight is on the meta.*offload"):
+        relume.restore(path, model)

@@ -140,3 +140,25 @@ def test_code_in_a_context_comes_only_from_the_target(path):
     )
     with pytest.raises(relume.ContractError, match="may not choose code"):
         relume.restore(path, {"x": scaled(2)})
+
+
+def test_one_is_made_where_the_target_has_none(path):
+    saved = Scaled(scaled(1), torch.tensor(3.0), Recipe(7.0, Rounding.DOWN))
+    relume.save(path, {"x": saved, "sparse": (sparse := torch.eye(2).to_sparse())})
+    made = relume.restore(path, {"x": None, "sparse": None})
+    assert (type(made["x"]), made["x"].recipe) == (Scaled, saved.recipe)
+    assert bits([made["x"].plain(), made["sparse"]]) == bits([saved.plain(), sparse])
+
+
+class Exploding:
+    def __new__(cls, *arguments):
+        raise AssertionError("a file has run code")
+
+
+@pytest.mark.parametrize("name", ["Scaled", "Recipe", "Rounding"])
+@pytest.mark.parametrize("stand_in", [None, Exploding])
+def test_only_a_loaded_class_of_the_saved_kind_is_made(path, loaded, monkeypatch, name, stand_in):
+    relume.save(path, {"x": scaled(1)})
+    monkeypatch.setattr(loaded, name, stand_in)
+    with pytest.raises(relume.ContractError, match=name if stand_in is None else "x"):
+        relume.restore(path, {"x": None})

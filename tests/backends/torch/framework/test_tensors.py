@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import relume
-from torch_support import bits
+from torch_support import bits, launch
 
 DTYPES = sorted(
     {d for d in vars(torch).values() if type(d) is torch.dtype and ".q" not in str(d)}, key=str
@@ -188,3 +188,21 @@ def test_a_new_tensor_has_the_saved_memory_order(path, present):
     restored = relume.restore(path, {"x": Holder(present)})["x"].held
     assert bits(restored) == bits(saved)
     assert [tensor.stride() for tensor in restored] == [tensor.stride() for tensor in saved]
+
+
+def on_a_device_with_no_addresses(path):
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+    a, b = (torch.full((3,), value).to("lazy") for value in (1.0, 2.0))
+    relume.save(path, {"a": a, "b": b, "again": a})
+    with relume.open(path) as checkpoint:
+        ties = [leaf.tied_to for leaf in checkpoint.leaves.values()]
+    target = {name: torch.zeros(3).to("lazy") for name in "ab"}
+    relume.restore(path, target)
+    return ties, [tensor.cpu().tolist() for tensor in target.values()]
+
+
+def test_tensors_with_no_address_are_tied_only_to_themselves(path):
+    (outcome,) = launch(1, on_a_device_with_no_addresses, path)
+    assert outcome == ([None, None, "a"], [[1] * 3, [2] * 3])

@@ -1,0 +1,37 @@
+"""The `_version` of each module, by which its loading code converts what an older one saved.
+
+Each leaf notes the versions of the modules that lead to it, without the leading ones that are 1.
+So they follow it into a part of the model, and from any stage of a pipeline.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate, dropwhile
+from typing import Any
+
+from relume.plugin import Array, Fields, Leaf
+
+Versions = Mapping[str, int]
+"""By each module's prefix, which is empty or ends with a dot."""
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(accumulate((f"{segment}." for segment in name.split(".")[:-1]), initial=""))
+
+
+def note_versions(fields: Fields, versions: Versions) -> None:
+    for name, array in fields.items():
+        if isinstance(array, Array):
+            *outer, own = (versions.get(prefix, 1) for prefix in _prefixes(name))
+            chain = [*dropwhile(lambda version: version == 1, outer), own]
+            array.notes = {**(array.notes or {}), "versions": chain}
+
+
+def saved_versions(saved: Mapping[Any, object]) -> Versions:
+    """Give the versions that a saved model knows. Many files know none."""
+    versions = {}
+    for name, leaf in saved.items():
+        chain = leaf.notes.get("versions") if isinstance(leaf, Leaf) and leaf.notes else None
+        if isinstance(chain, list):
+            for depth, prefix in enumerate(reversed(_prefixes(str(name))), start=1):
+                versions[prefix] = chain[-depth] if depth <= len(chain) else 1
+    return versions
