@@ -77,7 +77,7 @@ def sharded(seed, kind, device="cpu"):
     else:
         quantize_(model, int8_weight_only_quantized_training())
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1, foreach=False)
     return {"model": model, "optimizer": optimizer, "rng": relume.RNG()}
 
 

@@ -1,5 +1,8 @@
 """Other libraries' modules: adapters, quantised weights, metrics and averages."""
 
+from importlib.util import find_spec
+from runpy import run_path
+
 import torch
 from torch import nn
 
@@ -11,9 +14,9 @@ def network():
     return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3))
 
 
-def training(model, **others):
+def training(model, kind=torch.optim.AdamW, **others):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 0.01)
+    optimizer = kind(trained, 0.01)
     return {"model": model, "optimizer": optimizer, "rng": relume.RNG(), **others}
 
 
@@ -58,7 +61,7 @@ def make_int8_training():
     from torchao.quantization import quantize_
 
     quantize_(model := network(), int8_weight_only_quantized_training())
-    return training(model)
+    return training(model, torch.optim.Adam)
 
 
 def make_metrics(inside):
@@ -101,10 +104,11 @@ def step_diffusers_ema(state):
 
 
 def make_timm_ema():
-    from timm.utils import ModelEmaV3
-
+    # The package itself imports torchvision, which the averages do not need.
+    (folder,) = find_spec("timm").submodule_search_locations
+    averages = run_path(f"{folder}/utils/model_ema.py")
     model = network()
-    return training(model, ema=ModelEmaV3(model, decay=0.9))
+    return training(model, ema=averages["ModelEmaV3"](model, decay=0.9))
 
 
 def step_timm_ema(state):

@@ -40,8 +40,12 @@ class MetricState:
         return Branch(self._content, self._read.append, replaced=True, per_rank="ask")
 
     def _is_unused(self) -> bool:
-        metric = self._metric
-        return not metric.update_count and is_same(metric.metric_state, defaults_of(metric))
+        """A wrapper counts no updates, and nothing says what its own tensors started as."""
+        defaults = defaults_of(self._metric)
+        return all(
+            is_same(value, defaults.get(name, 0))
+            for name, value in accumulated(self._metric).items()
+        )
 
     def _content(self, scope: Scope) -> dict[str, Any]:
         if scope.saved is not None:
