@@ -31,20 +31,21 @@ def test_twelve_saves(folder, options, kept, remote):
     assert set(Location(folder).listing()) == {f"step-{step}" for step in kept}
 
 
+@pytest.mark.filterwarnings("ignore:.*may have diverged")
 @pytest.mark.parametrize(
-    ("mode", "losses", "best"),
+    ("mode", "losses", "kept"),
     [
         ("min", [nan, 2, 1, nan], [3]),
-        ("max", [nan, 2, 1, nan], [2]),
+        ("max", [nan, 2, 1, 1.5], [2]),
         ("min", [nan, None, nan, nan], []),
         ("min", [nan, inf, None, nan], [2]),
         ("max", [1, 1, 1, 1], [1]),
     ],
 )
-def test_the_best_is_a_number_and_is_remembered_across_restarts(folder, mode, losses, best):
+def test_the_best_is_a_number_and_is_remembered_across_restarts(folder, mode, losses, kept):
     for step, loss in enumerate(losses, 1):
         run = fill(folder, [step], [loss], keep_last=1, keep_best=("loss", mode, 1))
-    assert run.steps() == [*best, 4]
+    assert run.steps() == [*kept, 4]
 
 
 def test_a_metric_that_is_never_given_is_pointed_out_once(folder, caplog):
@@ -117,7 +118,7 @@ def test_pruning_follows_the_commit_and_removes_the_manifest_first(folder, monke
 
 
 def test_a_step_saved_below_newer_ones_is_not_pruned_at_once(folder):
-    with fill(folder, [8, 9], keep_last=1) as run:
+    with fill(folder, [8, 9], keep_last=1) as run, pytest.warns(relume.InexactWarning):
         run.save(2, state_of(2), overwrite=True)
     assert run.steps() == [2, 9]
 

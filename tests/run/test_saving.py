@@ -155,6 +155,7 @@ def test_a_run_saves_where_no_thread_can_start(folder, monkeypatch):
     assert np.sum(relume.load(run.path(1))) == 2 << 20
 
 
+@pytest.mark.filterwarnings("ignore:step . is saved below")
 @pytest.mark.parametrize("step", [5, 4, 3])
 def test_saving_at_or_below_a_step_needs_overwrite(folder, step):
     run = fill(folder, [3, 5])

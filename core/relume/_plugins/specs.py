@@ -70,6 +70,15 @@ class FormatSpec(Spec):
     """The suffixes that choose it in a save with no `format`."""
     packs: bool = False
     """Give it arrays of records and large `bytes` as leaves of bytes, and not as plain values."""
+    step_of: Callable[[Location], int | None] | None = None
+    """The step, if an entry of a folder is a finished checkpoint that a manager has numbered.
+
+    A `Run` takes over such folders. It asks about many entries, so look at the name first.
+    """
+    bookkeeping: tuple[str, ...] = ()
+    """The items that such a manager adds for itself, and that a resumed target need not have."""
+    is_debris: Callable[[Location], bool] | None = None
+    """Whether a path certainly holds only a save that never finished, and no lost checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,33 +1,40 @@
-"""A run's folder: what its steps are called, what each holds, and how one is removed."""
+"""A run's folder: what each step holds, and how one is removed."""
 
+import itertools
 import os
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from relume import _api as relume
+from relume._formats.detect import DEFAULT_FORMAT, recognise
+from relume._formats.steps import LISTINGS_TRIED, Entry, Listing, life_cycle, own_name
 from relume._plugins import registry
 from relume._storage.location import is_link
-from relume.plugin import LifeCycle, Location
+from relume.plugin import Location, Record
 
-FORMAT = "relume"
+FORMAT = DEFAULT_FORMAT
 NOTES_KEY = "relume.run"
-Status = Literal["complete", "incomplete", "damaged", "unknown"]
+Status = Literal["complete", "incomplete", "damaged", "unknown", "abandoned"]
 
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+T = TypeVar("T")
 
 
 class Notes(msgspec.Struct, omit_defaults=True):
-    """What a run keeps in a checkpoint's metadata, so that it needs no state of its own."""
+    """What a run keeps in a checkpoint's metadata, so that it needs no index."""
 
     metrics: dict[str, int | float] = {}
     best_by: tuple[str, Literal["min", "max"]] | None = None
     skipped: list[int] = []
     """The steps that were known to be damaged."""
+    diverged: list[str] = []
+    """The metrics that this save lacks, and that were not finite when they were last given."""
+    job: tuple[int, str] | None = None
+    """When the job began, and its process. A job that began in an empty folder notes nothing."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +48,22 @@ class Step:
     nbytes: int = 0
     best: bool = False
     _notes: Notes = field(default_factory=Notes, repr=False)
+    format: str = FORMAT
 
     @property
     def metrics(self) -> dict[str, int | float]:
         return self._notes.metrics
 
 
+def confirmed(read: Callable[[], T]) -> T:
+    """Read, and believe in damage only if a second read shows it too. One reply may be bad."""
+    with suppress(relume.CorruptError):
+        return read()
+    return read()
+
+
 class Folder:
-    """The steps under one path. It remembers nothing, and leaves their files to the format."""
+    """The steps under one path. It remembers nothing, and leaves their files to the formats."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.location = Location(path)
@@ -59,79 +74,116 @@ class Folder:
         return str(self.location)
 
     def at(self, step: int) -> Location:
-        return self.location / f"step-{step}"
+        """Give the place where relume saves a step."""
+        return self.location / own_name(step)
 
-    def path(self, step: int) -> str:
-        place = self.at(step)
-        return f"{self._url}/{place.name}" if self._url else place.path
+    def path(self, name: str) -> str:
+        return f"{self._url}/{name}" if self._url else (self.location / name).path
 
-    def numbers(self) -> list[int]:
-        """Give the step of every folder, whatever is in it."""
-        found = map(_STEP.fullmatch, self.location.listing())
-        return sorted(int(match[1]) for match in found if match)
+    def name_of(self, step: int) -> str:
+        """Name a step's checkpoint, which on a disk may be another tool's."""
+        if self.location.fs or self.is_committed(step):
+            return own_name(step)
+        entry = self.list().find(step)
+        return entry.name if entry else own_name(step)
+
+    def list(self) -> Listing:
+        return Listing(Location(self.location))
+
+    def survey(self, look: Callable[[Listing], T], is_settled: Callable[[T], object]) -> T:
+        """Look at a listing, and at a new one for as long as a job's pruning may have misled it."""
+        listing = self.list()
+        for _ in range(LISTINGS_TRIED):
+            if is_settled(found := look(listing)):
+                break
+            earlier, listing = listing, self.list()
+            if listing.names == earlier.names:
+                break
+        return found
 
     def is_committed(self, step: int) -> bool:
-        return _life_cycle().is_committed(self.at(step))
+        return life_cycle().is_committed(self.at(step))
 
-    def first_committed(self, steps: Iterable[int]) -> int | None:
-        return next(filter(self.is_committed, steps), None)
-
-    def refuse_other_uses(self) -> None:
-        """A path that names one checkpoint must not pass for an empty run."""
-        if self.location.size() is not None:
-            raise relume.ContractError(f"{self} is a file, and a run is a folder; name another")
-        if self._is_one_checkpoint():
-            raise relume.ContractError(
-                f"{self} is one checkpoint, and a run is a folder of them; name the folder above "
-                "it, or use relume.restore"
-            )
-
-    def _is_one_checkpoint(self) -> bool:
-        if not _life_cycle().is_committed(self.location):
-            return False
-        try:
-            with relume.open(self.location) as checkpoint:
-                return checkpoint.format == FORMAT
-        except relume.NotFoundError:
-            return False
-        except relume.Error:
-            # An unreadable manifest with nothing beside it may be a note of the user's.
-            return len(self.location.listing()) > 1
+    def is_gone(self, entry: Entry) -> bool:
+        """Say whether a checkpoint that was listed has been pruned since."""
+        if entry.is_own:
+            return not self.is_committed(entry.step)
+        return not (self.location / entry.name).exists()
 
     def examine(self, step: int) -> Step:
-        path = self.path(step)
+        """Describe what relume has saved as a step."""
+        return self.describe(Entry(step, own_name(step), FORMAT))
+
+    def describe(self, entry: Entry) -> Step:
+        step, path, place = entry.step, self.path(entry.name), self.location / entry.name
         try:
-            with relume.open(self.at(step)) as checkpoint:
-                nbytes = sum(leaf.nbytes for leaf in checkpoint.record.stored)
-                status: Status = "complete" if checkpoint.format == FORMAT else "unknown"
-                return Step(step, path, status, nbytes=nbytes, _notes=_notes(checkpoint.metadata))
+            record = confirmed(lambda: _record(entry.format, Location(place)))
         except (relume.Error, FileNotFoundError) as error:
             # A writer may commit or prune the step at this very moment.
             is_absent = isinstance(error, relume.NotFoundError | FileNotFoundError)
-            if not self.is_committed(step) or (is_absent and self._is_recognised(step)):
+            if is_absent or (entry.is_own and not self.is_committed(step)):
                 return Step(step, path, "incomplete", "its save has not finished")
-            status = "damaged" if isinstance(error, relume.CorruptError) else "unknown"
-            return Step(step, path, status, str(error))
+            is_damaged = isinstance(error, relume.CorruptError) and _is_in(entry.format, place)
+            status: Status = "damaged" if is_damaged else "unknown"
+            return Step(step, path, status, str(error), format=entry.format)
+        nbytes = sum(leaf.nbytes for leaf in record.stored)
+        notes = notes_in(record.metadata)
+        return Step(step, path, "complete", nbytes=nbytes, _notes=notes, format=entry.format)
 
-    def remove(self, step: int) -> None:
+    def is_sound(self, step: int) -> bool:
+        def verify() -> None:
+            with relume.open(self.at(step)) as checkpoint:
+                checkpoint.verify()
+
+        try:
+            confirmed(verify)
+        except (relume.CorruptError, relume.NotFoundError):
+            return False
+        return True
+
+    def is_debris(self, name: str) -> bool:
+        """Say whether a format can prove that this is only a save that never finished."""
+        place = self.location / name
+        return any(spec.is_debris(place) for spec in registry.formats() if spec.is_debris)
+
+    def holds_other_format(self, step: int) -> bool:
+        spec = recognise(self.at(step))
+        return spec is not None and spec.name != FORMAT
+
+    def is_linked(self, step: int) -> bool:
+        return is_link(self.at(step))
+
+    def remove(self, step: int) -> bool:
         """Remove a checkpoint, unless it is a link to one or may be another program's."""
-        if not is_link(self.at(step)):
-            _life_cycle().remove(self.at(step))
+        return not self.is_linked(step) and life_cycle().remove(self.at(step))
 
     def clear_debris(self, step: int) -> None:
-        if not is_link(self.at(step)):
-            _life_cycle().clear_debris(self.at(step))
+        if not self.is_linked(step):
+            life_cycle().clear_debris(self.at(step))
 
-    def _is_recognised(self, step: int) -> bool:
-        return registry.format_named(FORMAT).recognise(self.at(step)) > 0
+    def set_aside(self, step: int) -> None:
+        """Free a step's place on a disk, and keep what was there under another name."""
+        place = self.at(step)
+        names = (f"{place.name}.aside-{count}" for count in itertools.count(1))
+        name = next(name for name in names if not os.path.lexists((self.location / name).path))
+        warnings.warn(f"{place} is not this run's to replace, so it moves to {name}", stacklevel=4)
+        os.rename(place.path, (self.location / name).path)
+        self.location.sync()
 
 
-def _life_cycle() -> LifeCycle:
-    format: LifeCycle = registry.implementation(registry.format_named(FORMAT))
-    return format
+def _record(format: str, place: Location) -> Record:
+    """Open a checkpoint without detection, which costs a store several requests."""
+    implementation = registry.implementation(registry.format_named(format))
+    with closing(implementation.open(place, trust=False)) as reader:
+        record: Record = reader.record
+    return record
 
 
-def _notes(metadata: Any) -> Notes:
+def _is_in(format: str, place: Location) -> bool:
+    return registry.format_named(format).recognise(place) > 0
+
+
+def notes_in(metadata: Any) -> Notes:
     with suppress(msgspec.ValidationError, KeyError, TypeError):
         return msgspec.convert(metadata[NOTES_KEY], Notes)
     return Notes()

@@ -4,55 +4,192 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from relume import _api as relume
 from relume._data.balance import Balance
 from relume._data.paths import is_under
-from relume._run.folder import Folder
-from relume.plugin import Leaf, Location, Ranked, Team, spell
+from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
+from relume._plugins import registry
+from relume._run.folder import Folder, Notes, confirmed, notes_in
+from relume._run.rewind import no_such_step
+from relume._run.strays import passed_over, refuse_lost_manifests, refuse_other_uses
+from relume.plugin import Leaf, Location, Ranked, Record, Team, build_fresh, spell
 
 _log = logging.getLogger("relume")
 
 
-def newest_sound(folder: Folder, team: Team, skipped: set[int]) -> tuple[int, list[str]] | None:
-    """Give a step and the names of its items, and add the damaged steps after it to `skipped`."""
-    numbers = folder.numbers() if team.rank == 0 else []
-    candidates = filter(folder.is_committed, reversed(numbers))
-    damage = []
-    while (step := team.exchange("choosing", next(candidates, None), int | None)[0]) is not None:
-        items, problem = _verify(folder.at(step), team)
-        problems = [text for text in team.exchange(f"verified {step}", problem, str) if text]
-        if not problems:
-            skipped.discard(step)
-            return step, items
-        skipped.add(step)
-        damage.append(f"step {step}: {problems[0]}")
-        _log.info("skipped %s", damage[-1])
-        warnings.warn(f"resume skips the damaged {damage[-1]}", stacklevel=3)
-    if damage:
-        raise relume.CorruptError(
-            "\n".join([f"no checkpoint in {folder} is sound; use a copy, or a new folder", *damage])
+@dataclass(frozen=True)
+class Choice:
+    """What `resume` is to restore. `entry` is None if there is no step."""
+
+    entry: Entry | None
+    listing: Listing | None
+    """What rank 0 chose from."""
+    damage: list[str]
+    items: Sequence[str] = ()
+    notes: Notes | None = None
+
+
+def resume(
+    folder: Folder,
+    team: Team,
+    skipped: set[int],
+    step: int | None,
+    target: Any,
+    options: dict[str, Any],
+) -> tuple[Choice, Any]:
+    """Choose a step and restore it. If a job prunes it meanwhile, choose again."""
+    attempts = 0
+    while True:
+        with team.failing_together():
+            choice = choose(folder, team, skipped, step, trust=options.get("trust", False))
+            if step is None:
+                _account_for_the_rest(folder, team, choice)
+            if (entry := choice.entry) is None:
+                team.exchange("empty")
+                return choice, build_fresh(target)
+        try:
+            return choice, _restore(folder, team, entry, choice.items, target, options)
+        except (relume.NotFoundError, relume.CorruptError, FileNotFoundError):
+            attempts += 1
+            # Every rank has raised. Only with one alone is it certain that they raised the same.
+            if team.size > 1 or attempts == LISTINGS_TRIED or not folder.is_gone(entry):
+                raise
+
+
+def _restore(
+    folder: Folder,
+    team: Team,
+    entry: Entry,
+    items: Sequence[str],
+    target: Any,
+    options: dict[str, Any],
+) -> Any:
+    place = folder.location / entry.name
+    with team.failing_together():
+        if not entry.is_own:
+            items, options = _take_over(entry, items, target, options)
+        require_items(place, items, target, team, options)
+        team.exchange("chosen")
+    return relume.restore(place, target, **options)
+
+
+def choose(
+    folder: Folder, team: Team, skipped: set[int], step: int | None = None, *, trust: bool = False
+) -> Choice:
+    """Find the newest sound step, or the one named. Damaged ones are added to `skipped`."""
+    damage: dict[int, str] = {}
+    vanished = 0
+    while True:
+        listing, entry = _next_candidate(folder, step, damage) if team.rank == 0 else (None, None)
+        if (entry := team.exchange("choosing", entry, Entry | None)[0]) is None:
+            return Choice(None, listing, [*damage.values()])
+        record, problem = _verify(folder, entry, team, trust)
+        problems = team.exchange(f"verified {entry.step}", problem, str | None)
+        if None in problems:
+            if (vanished := vanished + 1) == LISTINGS_TRIED:
+                raise relume.NotFoundError(
+                    f"rank {problems.index(None)} cannot see step {entry.step} of {folder}: the "
+                    "ranks do not share that folder, or a job prunes each step before it is read"
+                )
+            continue
+        if record and not any(problems):
+            skipped.discard(entry.step)
+            return Choice(
+                entry, listing, [*damage.values()], _saved_items(record), notes_in(record.metadata)
+            )
+        problem = next(filter(None, problems))
+        if step is not None:
+            raise relume.CorruptError(problem)
+        skipped.add(entry.step)
+        damage[entry.step] = f"step {entry.step}: {problem}"
+        _log.info("skipped %s", damage[entry.step])
+        warnings.warn(f"resume skips the damaged {damage[entry.step]}", stacklevel=4)
+
+
+def _account_for_the_rest(folder: Folder, team: Team, choice: Choice) -> None:
+    """Refuse to call a folder empty that is not, and name the checkpoints that are passed over."""
+    if choice.entry is None and choice.damage:
+        heading = f"no checkpoint in {folder} is sound; use a copy, or a new folder"
+        raise relume.CorruptError("\n".join([heading, *choice.damage]))
+    text = ""
+    if listing := choice.listing:
+        if choice.entry is None:
+            refuse_other_uses(folder)
+            refuse_lost_manifests(folder, listing)
+        text = passed_over(folder, listing, choice.entry.step if choice.entry else None)
+    if text := team.exchange("passed over", text, str)[0]:
+        warnings.warn(text, relume.InexactWarning, stacklevel=4)
+
+
+def _take_over(
+    entry: Entry, items: Sequence[str], target: object, options: dict[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """Give the items that the target must have, and the options, for another tool's step."""
+    _log.warning(
+        "taking over %a (%s) as step %d, by its name", entry.name, entry.format, entry.step
+    )
+    generators = [
+        spell([key])
+        for key, item in (target.items() if isinstance(target, dict) else ())
+        if isinstance(item, relume.RNG) and spell([key]) not in items
+    ]
+    # Advising `keep=` would not do: it would stay in the program, and spoil every later resume.
+    if generators and not options.get("sources"):
+        warnings.warn(
+            f"{entry.name!a} was not written by relume, and holds no {', '.join(generators)}; the "
+            "random generators go on from where they are now",
+            relume.InexactWarning,
+            stacklevel=5,
         )
-    if team.rank == 0:
-        folder.refuse_other_uses()
-    return None
+        keep = options.get("keep", ())
+        options = options | {"keep": [*([keep] if isinstance(keep, str) else keep), *generators]}
+    bookkeeping = registry.format_named(entry.format).bookkeeping
+    return [item for item in items if item not in bookkeeping], options
 
 
-def _verify(path: Location, team: Team) -> tuple[list[str], str]:
-    """Give the saved items, and the damage in this rank's share of the data."""
+def _next_candidate(
+    folder: Folder, step: int | None, damage: dict[int, str]
+) -> tuple[Listing, Entry | None]:
+    if step is not None:
+        listing = folder.list()
+        if (entry := listing.find(step)) is None:
+            raise no_such_step(listing, step)
+        return listing, entry
+
+    def look(listing: Listing) -> tuple[Listing, Entry | None]:
+        entries = (entry for entry in listing.newest_first() if entry.step not in damage)
+        return listing, next(entries, None)
+
+    return folder.survey(look, is_settled=lambda found: found[1])
+
+
+def _verify(
+    folder: Folder, entry: Entry, team: Team, trust: bool
+) -> tuple[Record | None, str | None]:
+    """Give the record, or else the damage in this rank's share: None if the step is gone."""
+
+    def verify() -> Record:
+        with relume.open(folder.location / entry.name, trust=trust) as checkpoint:
+            checkpoint.verify(_share(checkpoint.record.stored, team))
+            return checkpoint.record
+
     try:
-        with relume.open(path) as checkpoint:
-            record = checkpoint.record
-            checkpoint.verify(_share(record.stored, team))
-    except relume.CorruptError as error:
+        return confirmed(verify), ""
+    except (relume.NotFoundError, FileNotFoundError):
         # A manifest that rank 0 has just seen is not damaged for being out of sight.
-        if isinstance(error, relume.NotFoundError):
-            raise
-        return [], str(error).encode(errors="backslashreplace").decode()
-    tree = record.tree.first if isinstance(record.tree, Ranked) else record.tree
-    return _items(tree), ""
+        return None, None
+    except relume.CorruptError as error:
+        if folder.is_gone(entry):
+            return None, None
+        return None, str(error).encode(errors="backslashreplace").decode()
+
+
+def _saved_items(record: Record) -> list[str]:
+    return _items(record.tree.first if isinstance(record.tree, Ranked) else record.tree)
 
 
 def _share(leaves: list[Leaf], team: Team) -> list[Leaf]:
@@ -69,11 +206,11 @@ def _items(tree: object) -> list[str]:
 
 
 def require_items(
-    path: Location, saved: list[str], target: object, team: Team, options: dict[str, Any]
+    path: Location, saved: Sequence[str], target: object, team: Team, options: dict[str, Any]
 ) -> None:
     """Refuse a target that would leave an item behind, which `restore` alone allows."""
     # In any other target, restore itself accounts for all that was saved.
-    held = _items(target) if isinstance(target, dict) else saved
+    held = _items(target) if isinstance(target, dict) else list(saved)
     wanted = {item for items in team.exchange("items", held, list[str]) for item in items}
     missing = [item for item in saved if item not in wanted]
     unexpected, sources = options.get("unexpected", "error"), options.get("sources")
@@ -89,7 +226,7 @@ def require_items(
             raise relume.ContractError(
                 f"{text}; a run resumes whole, so add them, or pass unexpected='ignore'"
             )
-        warnings.warn(text, relume.InexactWarning, stacklevel=3)
+        warnings.warn(text, relume.InexactWarning, stacklevel=5)
 
 
 def _overlap(item: str, prefix: str) -> bool:

@@ -15,6 +15,9 @@ UNFINISHED = ".orbax-checkpoint-tmp"
 
 _ORBAX_MARKS = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
 
+_STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)")
+"""What a manager calls a step: its number, which may be padded and may follow a prefix."""
+
 _MSGPACK_START = re.compile(
     rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[^\x00-\x1f]"  # a map with a text key
     rb"|(?:\xc7.|\xc8..|\xc9....|\xd8)\x01\x93",  # a lone array
@@ -49,6 +52,19 @@ def _is_unmarked_step(folder: Location) -> bool:
     return any(holds_tree(item) and STEP_METADATA not in item.names for item in items)
 
 
+def _orbax_step(entry: Location) -> int | None:
+    name = _STEP_NAME.fullmatch(entry.name)
+    # The items of one checkpoint may have numbers for names.
+    if not name or not _is_orbax(entry) or (entry.parent / STEP_METADATA).size() is not None:
+        return None
+    return int(name[1])
+
+
+def _flax_step(entry: Location) -> int | None:
+    name = _STEP_NAME.fullmatch(entry.name)
+    return int(name[1]) if name and "_" in entry.name and _is_flax(entry) else None
+
+
 FORMATS = (
     FormatSpec(
         name="orbax",
@@ -57,11 +73,14 @@ FORMATS = (
         requires=("jax", "orbax", "tensorstore"),
         extra="relume[jax]",
         recognise=_is_orbax,
+        step_of=_orbax_step,
+        is_debris=lambda location: UNFINISHED in location.name,
     ),
     FormatSpec(
         name="flax",
         factory="relume_jax._formats.flax:FlaxFormat",
         recognise=_is_flax,
+        step_of=_flax_step,
         kit="relume_jax._kit:FlaxKit",
     ),
 )

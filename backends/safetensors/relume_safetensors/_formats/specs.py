@@ -1,7 +1,7 @@
 """Declares the two formats, and recognises each by its content."""
 
 from relume.plugin import FormatSpec, Location
-from relume_safetensors._formats.relume.names import MANIFEST, token_of
+from relume_safetensors._formats.relume.names import MANIFEST, is_pending, token_of
 from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, main_file
 
 _CERTAIN, _LIKELY, _POSSIBLE = 100, 60, 30
@@ -15,6 +15,16 @@ def _recognise_relume(location: Location) -> int:
     # A checkpoint of plain values has no data file. Other programs also write a manifest.json.
     head = (location / MANIFEST).head
     return _CERTAIN if len(location.names) == 1 or b'"checksum"' in head or b'"tree"' in head else 0
+
+
+def _is_debris(location: Location) -> bool:
+    """Whole data with no pending file beside it may be a checkpoint that has lost its manifest."""
+    files = [name for name in location.names if token_of(name)]
+    if not files or MANIFEST in location.names:
+        return False
+    unfinished = {token_of(name) for name in files if is_pending(name)}
+    rest = [location / name for name in files if token_of(name) not in unfinished]
+    return not any(map(_recognise_safetensors, rest))
 
 
 def _recognise_safetensors(location: Location) -> int:
@@ -42,6 +52,7 @@ FORMATS = (
         ),
         recognise=_recognise_relume,
         packs=True,
+        is_debris=_is_debris,
     ),
     FormatSpec(
         name="safetensors",

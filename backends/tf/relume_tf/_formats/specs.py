@@ -10,6 +10,9 @@ KERAS_WEIGHTS = "model.weights.h5"
 
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _DATA_FILE = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
+_STEP_INDEX = re.compile(r"(.*-)([0-9]+)\.index")
+_LATEST = re.compile(rb'model_checkpoint_path: "(?:.*[/\\])?([^/\\]*-)([0-9]+)"')
+"""The first line of the file `checkpoint`, in which a manager names its latest save."""
 
 
 def prefixes(location: Location) -> list[Location]:
@@ -50,6 +53,17 @@ def _is_tf(location: Location) -> int:
     return 30 if prefixes(location) else 0
 
 
+def _tf_step(entry: Location) -> int | None:
+    """A step is known by its index, such as `ckpt-7.index`, which TensorFlow writes last."""
+    name = _STEP_INDEX.fullmatch(entry.name)
+    if not name or entry.size() is None:
+        return None
+    # A manager that was restored to an earlier save leaves higher numbers behind.
+    latest = _LATEST.match((entry.parent / "checkpoint").head)
+    is_left_behind = latest and latest[1] == name[1].encode() and int(latest[2]) < int(name[2])
+    return None if is_left_behind else int(name[2])
+
+
 def _is_keras(location: Location) -> int:
     if location.names:
         is_unzipped = KERAS_WEIGHTS in location.names and "config.json" in location.names
@@ -70,6 +84,8 @@ FORMATS = (
         requires=("tensorflow",),
         extra="relume[tf]",
         recognise=_is_tf,
+        step_of=_tf_step,
+        bookkeeping=("save_counter",),
     ),
     FormatSpec(
         name="keras",

@@ -13,6 +13,7 @@ MANIFEST = "relume.json"
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _HUGGING_FACE_NAMES = ("pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin")
+_STEP_NAME = re.compile(r"[A-Za-z_=-]*([0-9]+)")
 _RECORD = re.compile(rb"/(data\.pkl|data/\d+|\.format_version|byteorder)")
 
 
@@ -42,6 +43,12 @@ def _is_dcp(location: Location) -> int:
     return 0
 
 
+def _dcp_step(entry: Location) -> int | None:
+    """DCP has no manager, so its users number the folders: `step-500`, `iter_0000500`, `500`."""
+    name = _STEP_NAME.fullmatch(entry.name)
+    return int(name[1]) if name and DCP_METADATA in entry.names and _is_dcp(entry) else None
+
+
 FORMATS: tuple[FormatSpec, ...] = (
     FormatSpec(
         name="torch",
@@ -57,5 +64,6 @@ FORMATS: tuple[FormatSpec, ...] = (
         requires=("torch",),
         extra="relume[torch]",
         recognise=_is_dcp,
+        step_of=_dcp_step,
     ),
 )

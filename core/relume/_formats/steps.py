@@ -1,0 +1,132 @@
+"""The numbered checkpoints in a run's folder: relume's own, and those of other tools' managers."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from relume._formats.detect import DEFAULT_FORMAT, recognise
+from relume._formats.format import LifeCycle
+from relume._formats.rewinds import RECORD, read_abandoned
+from relume._plugins import registry
+from relume._storage.location import Location
+
+LISTINGS_TRIED = 20
+"""How often a reader lists a run again, because a job has pruned what it was about to look at."""
+
+_OWN_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
+_DIGITS = re.compile(r"[0-9]+")
+
+
+def own_name(step: int) -> str:
+    return f"step-{step}"
+
+
+def life_cycle() -> LifeCycle:
+    format: LifeCycle = registry.implementation(registry.format_named(DEFAULT_FORMAT))
+    return format
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished checkpoint in a run's folder."""
+
+    step: int
+    name: str
+    format: str
+
+    @property
+    def is_own(self) -> bool:
+        return self.format == DEFAULT_FORMAT
+
+
+class Listing:
+    """One listing of a run's folder. It looks inside a step only when it is asked about that step.
+
+    So the cost of a question does not grow with the length of the run.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.names = folder, folder.names
+        self._own = {int(found[1]) for found in map(_OWN_NAME.fullmatch, self.names) if found}
+
+    @cached_property
+    def abandoned(self) -> dict[str, int]:
+        """The name of each abandoned checkpoint, and the step that the run went back to."""
+        return read_abandoned(self.folder) if RECORD in self.names else {}
+
+    @property
+    def own_numbers(self) -> list[int]:
+        """The number of each folder that is named as relume names a step, whatever is in it."""
+        return sorted(self._own)
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted(self._own | self._foreign.keys())
+
+    def entries(self, step: int) -> Iterator[Entry]:
+        """Give a step's checkpoints, abandoned or not. Beside another tool's, ours comes first."""
+        if step in self._own:
+            name = own_name(step)
+            if life_cycle().is_committed(self.folder / name):
+                yield Entry(step, name, DEFAULT_FORMAT)
+            elif entry := self._foreign_entry(name):
+                yield entry
+        if step in self._foreign:
+            yield self._foreign[step]
+
+    def live(self, step: int) -> Entry | None:
+        """Give a step's checkpoint, unless it has none or a rewind has abandoned it."""
+        if step not in self._foreign and own_name(step) in self.abandoned:
+            return None
+        return next((each for each in self.entries(step) if each.name not in self.abandoned), None)
+
+    def find(self, step: int) -> Entry | None:
+        """Give a step's checkpoint, even if it is abandoned."""
+        return self.live(step) or next(self.entries(step), None)
+
+    def newest_first(self) -> Iterator[Entry]:
+        return filter(None, map(self.live, reversed(self.numbers)))
+
+    @cached_property
+    def _foreign(self) -> dict[int, Entry]:
+        """Other tools' steps, apart from any that are named as ours are."""
+        names = [name for name in self.names if not _OWN_NAME.fullmatch(name)]
+        entries = list(filter(None, map(self._foreign_entry, filter(_DIGITS.search, names))))
+        # With two series, such as `best-7` and `ckpt-9`, nothing says which one is the run.
+        if len({_DIGITS.sub("", entry.name) for entry in entries}) > 1:
+            return {}
+        return {entry.step: entry for entry in entries}
+
+    def _foreign_entry(self, name: str) -> Entry | None:
+        place = self.folder / name
+        for spec in registry.formats():
+            is_readable = not place.fs or "remote" in spec.capabilities
+            if spec.step_of and is_readable and (step := spec.step_of(place)) is not None:
+                return Entry(step, name, spec.name)
+        return None
+
+
+def newest_step(location: Location) -> Location:
+    """Give the newest step if this is a run's folder, and otherwise the location itself."""
+    listing = Listing(location)
+    if not listing.numbers:
+        return location
+    itself = recognise(location)
+    # A checkpoint may have numbered parts. Only loose files give way to the steps beside them.
+    if itself and itself.name == DEFAULT_FORMAT:
+        return location
+    for _ in range(LISTINGS_TRIED):
+        if entry := next(listing.newest_first(), None):
+            if itself and itself.name != entry.format:
+                warnings.warn(
+                    f"{location} is a run, so its newest step is read, {entry.name!a}, and not the "
+                    f"{itself.name!r} file that lies beside the steps; name that file to read it",
+                    stacklevel=3,
+                )
+            return location / entry.name
+        earlier, listing = listing, Listing(Location(location))
+        if listing.names == earlier.names:
+            break
+    return location

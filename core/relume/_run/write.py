@@ -1,0 +1,70 @@
+"""The part of a save that needs no live object, and so may run in the background."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relume import _api as relume
+from relume._run.folder import FORMAT
+from relume._run.keeper import Admission, Keeper
+from relume.plugin import Group, Location, Snapshot, Team
+
+
+class Channel:
+    """A group with tags of its own, so that a save in flight meets no other call on it."""
+
+    def __init__(self, group: Group, name: str) -> None:
+        self._group, self._name = group, name
+        self.rank, self.size = group.rank, group.size
+
+    def all_gather(self, tag: str, data: bytes) -> Sequence[bytes]:
+        return self._group.all_gather(f"run-{self._name}-{tag}", data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Write:
+    """One admitted save. Only rank 0 has the `admission`, and uses the keeper."""
+
+    place: Location
+    step: int
+    snapshot: Snapshot
+    options: dict[str, Any]
+    """For `relume.save`."""
+    keeper: Keeper
+    admission: Admission | None
+    channel: Channel | None
+    timeout: float
+
+    def __call__(self) -> None:
+        keeper, admission, group = self.keeper, self.admission, self.channel or False
+        team, committed = Team(group, self.timeout, "keep"), False
+        try:
+            with team.failing_together():
+                if admission:
+                    keeper.prepare(admission)
+                team.exchange("prepared")
+            self._save(group)
+            committed = True
+            keeper.pruner.skipped.discard(self.step)
+            with team.failing_together():
+                if admission:
+                    keeper.finish(admission)
+                    keeper.release(committed=True)
+                team.exchange("pruned")
+        finally:
+            keeper.release(committed=committed)
+
+    def _save(self, group: object) -> None:
+        try:
+            relume.save(
+                self.place,
+                self.snapshot,
+                format=FORMAT,
+                group=group,
+                timeout=self.timeout,
+                **self.options,
+            )
+        except (relume.Error, FileNotFoundError) as error:
+            if self.admission:
+                self.keeper.explain(error)
+            raise
