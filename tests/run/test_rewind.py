@@ -171,9 +171,8 @@ def test_the_last_step_before_a_divergence_is_spared(place, bad):
     assert fill(place, [14], [1], keep_last=3).steps() == [12, 13, 14]
 
 
-@pytest.mark.filterwarnings("ignore:.*may have diverged")
 def test_a_metric_that_was_never_finite_does_not_hide_a_divergence(folder):
-    with relume.Run(folder, keep_last=1) as run:
+    with relume.Run(folder, keep_last=1) as run, pytest.warns(UserWarning, match="diverged"):
         for step, loss in enumerate([2, 1, nan, nan], 1):
             run.save(step, state_of(step), metrics={"loss": loss, "best": inf, "epoch": 0})
     assert run.steps() == [2, 4]

@@ -1,11 +1,11 @@
 """The numbered checkpoints in a run's folder: relume's own, and those of other tools' managers."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from relume._data.warn import warn
 from relume._formats.detect import DEFAULT_FORMAT, recognise
 from relume._formats.format import LifeCycle
 from relume._formats.rewinds import RECORD, read_abandoned
@@ -120,10 +120,10 @@ def newest_step(location: Location) -> Location:
     for _ in range(LISTINGS_TRIED):
         if entry := next(listing.newest_first(), None):
             if itself and itself.name != entry.format:
-                warnings.warn(
+                warn(
                     f"{location} is a run, so its newest step is read, {entry.name!a}, and not the "
                     f"{itself.name!r} file that lies beside the steps; name that file to read it",
-                    stacklevel=3,
+                    UserWarning,
                 )
             return location / entry.name
         earlier, listing = listing, Listing(Location(location))

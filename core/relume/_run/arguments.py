@@ -1,7 +1,7 @@
 """Checks what a save is given, and copies it, so that nothing fails or changes later."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, SupportsIndex
 
@@ -10,7 +10,7 @@ from relume._data.values import is_plain
 from relume._formats.codec import encode
 from relume._live.limits import Sizes
 from relume._run.folder import FORMAT, NOTES_KEY
-from relume.plugin import Snapshot, capture
+from relume.plugin import Snapshot
 
 
 def step_number(step: SupportsIndex) -> int:
@@ -55,21 +55,6 @@ def _metric(name: object, value: Any) -> int | float:
             f"a metric is one number with a name, and {name!r} is a {type(value).__name__}; "
             "put anything else in metadata= or in the state"
         ) from error
-
-
-def own_snapshot(state: object, trainable: Iterable[str] | None, omit: Iterable[str]) -> Snapshot:
-    """Give a snapshot that staging may change. One that the caller made stays the caller's."""
-    if not isinstance(state, Snapshot):
-        return capture(state, trainable=trainable, omit=omit)
-    if trainable is not None or omit:
-        raise relume.ContractError("the state is captured already; give trainable= and omit= there")
-    arrays = [leaf.array for leaf in state.record.leaves.values()]
-    copies: dict[int, Any] = {id(array): array for array in arrays}
-    snapshot = deepcopy(state, copies)
-    snapshot._indivisible = {
-        id(copies[key]) if key in copies else key for key in state._indivisible
-    }
-    return snapshot
 
 
 def patterns_used(snapshot: Snapshot) -> list[str]:

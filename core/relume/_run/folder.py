@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from relume import _api as relume
+from relume._data.warn import warn
 from relume._formats.detect import DEFAULT_FORMAT, recognise
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing, life_cycle, own_name
 from relume._plugins import registry
@@ -166,7 +166,7 @@ class Folder:
         place = self.at(step)
         names = (f"{place.name}.aside-{count}" for count in itertools.count(1))
         name = next(name for name in names if not os.path.lexists((self.location / name).path))
-        warnings.warn(f"{place} is not this run's to replace, so it moves to {name}", stacklevel=4)
+        warn(f"{place} is not this run's to replace, so it moves to {name}", UserWarning)
         os.rename(place.path, (self.location / name).path)
         self.location.sync()
 

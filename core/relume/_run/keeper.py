@@ -1,7 +1,6 @@
 """Rank 0's part of a save: it admits the step, clears the way, and prunes after the commit."""
 
 import logging
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from relume import _api as relume
+from relume._data.warn import warn
 from relume._formats.steps import Entry, Listing, own_name
 from relume._run.fence import FencedError, Job, claims_in
 from relume._run.folder import Folder, Notes, Step
@@ -97,11 +97,9 @@ class Keeper:
         follows_resume = self.resumed is not None and self.resumed < step
         rewind = f"run.rewind({self.resumed if follows_resume else next(earlier, 0)})"
         if overwrite:
-            warnings.warn(
+            warn(
                 f"step {step} is saved below step {newest.step}, which a restart will still resume "
-                f"and which pruning prefers; to roll back, call {rewind}, and do not overwrite",
-                relume.InexactWarning,
-                stacklevel=4,
+                f"and which pruning prefers; to roll back, call {rewind}, and do not overwrite"
             )
         elif newest.step == step:
             raise relume.ExistsError(
@@ -122,10 +120,10 @@ class Keeper:
         names = diverged(notes)
         if new := sorted((names - self._warned_of) & notes.metrics.keys()):
             values = ", ".join(f"{name!r} is {notes.metrics[name]}" for name in new)
-            warnings.warn(
+            warn(
                 f"at step {step}, {values}, so training may have diverged. The last step with "
                 "finite metrics will not be pruned, and run.rewind goes back to it",
-                stacklevel=4,
+                UserWarning,
             )
         self._warned_of = names
         return notes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from relume import _api as relume
 from relume._data.balance import Balance
 from relume._data.paths import is_under
+from relume._data.warn import warn
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
 from relume._plugins import registry
 from relume._run.folder import Folder, Notes, confirmed, notes_in
@@ -107,7 +107,7 @@ def choose(
         skipped.add(entry.step)
         damage[entry.step] = f"step {entry.step}: {problem}"
         _log.info("skipped %s", damage[entry.step])
-        warnings.warn(f"resume skips the damaged {damage[entry.step]}", stacklevel=4)
+        warn(f"resume skips the damaged {damage[entry.step]}", UserWarning)
 
 
 def _account_for_the_rest(folder: Folder, team: Team, choice: Choice) -> None:
@@ -122,7 +122,7 @@ def _account_for_the_rest(folder: Folder, team: Team, choice: Choice) -> None:
             refuse_lost_manifests(folder, listing)
         text = passed_over(folder, listing, choice.entry.step if choice.entry else None)
     if text := team.exchange("passed over", text, str)[0]:
-        warnings.warn(text, relume.InexactWarning, stacklevel=4)
+        warn(text)
 
 
 def _take_over(
@@ -139,11 +139,9 @@ def _take_over(
     ]
     # Advising `keep=` would not do: it would stay in the program, and spoil every later resume.
     if generators and not options.get("sources"):
-        warnings.warn(
+        warn(
             f"{entry.name!a} was not written by relume, and holds no {', '.join(generators)}; the "
-            "random generators go on from where they are now",
-            relume.InexactWarning,
-            stacklevel=5,
+            "random generators go on from where they are now"
         )
         keep = options.get("keep", ())
         options = options | {"keep": [*([keep] if isinstance(keep, str) else keep), *generators]}
@@ -226,7 +224,7 @@ def require_items(
             raise relume.ContractError(
                 f"{text}; a run resumes whole, so add them, or pass unexpected='ignore'"
             )
-        warnings.warn(text, relume.InexactWarning, stacklevel=5)
+        warn(text)
 
 
 def _overlap(item: str, prefix: str) -> bool:

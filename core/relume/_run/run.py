@@ -28,7 +28,7 @@ from relume._run.schedule import Schedule
 from relume._run.turn import Turn
 from relume._run.write import Channel, Write
 from relume._save.stage import Staging
-from relume.plugin import Team
+from relume.plugin import Team, capture
 
 _log = logging.getLogger("relume")
 
@@ -266,7 +266,7 @@ class Run:
                 step = arguments.step_number(step)
                 arguments.require_own_format(format)
                 notes, own = self._notes(metrics), arguments.plain_metadata(metadata)
-                snapshot = arguments.own_snapshot(state, trainable, omit)
+                snapshot = capture(state, trainable=trainable, omit=omit)
                 used = arguments.patterns_used(snapshot)
                 mine = _Intent(parts_of(snapshot), used, self._schedule.is_signal_unheeded)
                 intents = team.exchange(f"saving step {step}", mine, _Intent)
