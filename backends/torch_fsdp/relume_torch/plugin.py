@@ -14,6 +14,7 @@ def relume_backend() -> Backend:
         extra="relume[torch]",
         modules=("torch", "relume_torch"),
         kit="relume_torch._kit:TorchKit",
+        wrappers=True,
     )
     group = GroupSpec(
         name="torch",

@@ -27,7 +27,9 @@ def _describe(item: Pickled[Any]) -> Branch:
             return Fields(pickle=_dump(item.value, scope.path))
         if scope.saved is None:
             return Fields()
-        if not isinstance(scope.saved, dict) or type(scope.saved.get("pickle")) is not bytes:
+        # The core stores long bytes as a leaf, and gives them back as bytes.
+        saved = scope.saved.get("pickle") if isinstance(scope.saved, dict) else None
+        if not isinstance(saved, bytes | Leaf):
             raise ContractError("the target is Pickled, and what was saved there is not")
         if not scope.trust:
             raise UntrustedError(

@@ -12,7 +12,7 @@ from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.gradients import describe_gradients
 from relume_torch._framework.layouts import Layout
-from relume_torch._framework.loaders import describe_loader
+from relume_torch._framework.loaders import describe_loader, describe_loader_wrapper
 from relume_torch._framework.models import describe_module
 from relume_torch._framework.optimizers import describe_optimizer
 from relume_torch._framework.random import describe_generator, describe_global
@@ -55,6 +55,9 @@ class TorchFramework:
                 "a DataLoader does not know its position; use torchdata's StatefulDataLoader"
             )
         return None
+
+    def describe_wrapper(self, value: object) -> Branch | None:
+        return describe_loader_wrapper(value)
 
     def create(self, leaf: Leaf) -> Array:
         layout = Layout(leaf.shape, torch.get_default_device())

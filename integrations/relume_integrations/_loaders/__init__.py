@@ -1,0 +1,1 @@
+"""The data loaders and streams of other libraries, as items of a state."""

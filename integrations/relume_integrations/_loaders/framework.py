@@ -1,0 +1,56 @@
+"""Hands each library's loader to the module that describes it. It imports none that is unused."""
+
+import sys
+from typing import Any
+
+from relume import UnsupportedError
+from relume.plugin import Array, Branch, Leaf
+from relume_integrations._loaders import datasets, nodes
+
+_FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+
+
+class LoaderFramework:
+    """Describes the loaders of Accelerate, Fabric, `datasets` and torchdata. It holds no state."""
+
+    def describe(self, value: Any) -> Branch | None:
+        if _is_stream(value):
+            return datasets.describe_stream(value)
+        if _is_a(value, "torchdata.nodes.loader", "Loader"):
+            return nodes.describe_nodes(value)
+        if _is_a(value, "accelerate.data_loader", "DataLoaderAdapter"):
+            from relume_integrations._loaders.accelerate import describe_prepared
+
+            return _minding_stream(describe_prepared(value), value.base_dataloader)
+        if any(_is_a(value, module, "_FabricDataLoader") for module in _FABRIC_MODULES):
+            from relume_integrations._loaders.fabric import describe_set_up, loader_in
+
+            return _minding_stream(describe_set_up(value), loader_in(value))
+        is_stateful = _is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+        if is_stateful and _is_stream(value.dataset):
+            from relume_torch._framework.loaders import describe_loader
+
+            return _minding_stream(describe_loader(value), value)
+        return None
+
+    def create(self, leaf: Leaf) -> Array:
+        raise UnsupportedError("data loaders have no arrays of their own")
+
+    def random_state(self) -> None:
+        return None
+
+
+def _minding_stream(branch: Branch, loader: Any) -> Branch:
+    if not (_is_stream(loader.dataset) and hasattr(loader, "state_dict")):
+        return branch
+    return datasets.around_loader(branch, loader)
+
+
+def _is_stream(value: object) -> bool:
+    return _is_a(value, "datasets.iterable_dataset", "IterableDataset")
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    # Not `isinstance`: Accelerate's wrappers claim the class of what they hold.
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and issubclass(type(value), kind)
