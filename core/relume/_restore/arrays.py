@@ -45,7 +45,8 @@ class ArrayMatcher:
         if entry is None:
             findings.missing.append(Missing(node, saved_path))
             return Keep(node.value)
-        if packed.is_packed(array.variant) or (leaf and packed.is_packed(leaf.variant)):
+        is_packed = packed.is_packed(leaf.variant) if leaf else packed.is_records(entry.value)
+        if is_packed or packed.is_packed(array.variant):
             _require_same_records(array, entry.value)
             if leaf is None:
                 # The first release kept records in the manifest, as other tools' files do.

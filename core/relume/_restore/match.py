@@ -41,8 +41,10 @@ class _Around(NamedTuple):
     kept: bool = False
     in_object: bool = False
     """Inside an object that is rebuilt. Its containers may hold `Array` and `Branch` instances."""
-    lacking: tuple[int, ...] = ()
-    """Inside an optional part that the checkpoint has no entry for: the IDs of what leads here."""
+    may_lack: bool = False
+    """Inside an optional part that the checkpoint has no entry for."""
+    holders: tuple[int, ...] = ()
+    """The IDs of the objects that lead here, to which an attribute may lead back."""
 
 
 class _Found(NamedTuple):
@@ -125,11 +127,10 @@ class Matcher:
             return self._choose_step(redescribed, around, by_key)
         if node.refusal:
             return self._pass_over(node, found)
-        if around.lacking or (node.optional and found.entry is None):
-            # An attribute may lead back to its holder.
-            if id(node.value) in around.lacking or self._has_no_source(node, found, is_whole):
+        if around.may_lack or (node.optional and found.entry is None):
+            around = around._replace(may_lack=True)
+            if self._has_no_source(node, around, found, is_whole):
                 return self._stay(node)
-            around = around._replace(lacking=(*around.lacking, id(node.value)))
         if not around.kept:
             choice = self._context.keeping.choose(node, found.entry)
             if choice.unsettled:
@@ -152,10 +153,10 @@ class Matcher:
             findings.taken_whole.add(node.path)
         return self._as_whole(node, found.entry)
 
-    def _has_no_source(self, node: Node, found: _Found, is_whole: bool) -> bool:
+    def _has_no_source(self, node: Node, around: _Around, found: _Found, is_whole: bool) -> bool:
         if found.entry is not None or node.is_build:
             return False
-        if is_whole:
+        if is_whole or id(node.value) in around.holders:
             return True
         # A flat file, or `sources`, may still give some of the parts.
         sources = self._context.sources
@@ -300,7 +301,9 @@ class Matcher:
         content = self._walk.open(node, self._scope(node, found))
         if found.entry and not around.kept:
             self._plan.findings.warnings += changed_settings(node, found.entry.value, content.value)
-        inside = around._replace(in_object=not around.kept)
+        inside = around._replace(
+            in_object=not around.kept, holders=(*around.holders, id(node.value))
+        )
         by_key = type(content.value) is Fields or not node.keys
         return self._match_parts({_ONLY: content}, inside, by_key=by_key)
 

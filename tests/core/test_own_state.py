@@ -1,0 +1,122 @@
+"""Objects that give and take their own state: what is checked, and what is listed as unchecked."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import relume
+from toy_framework import Stateful, parameter
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    count: int
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        return Counter(state["count"])
+
+
+class Copying(Stateful):
+    def load_state_dict(self, state):
+        for name, values in state.items():
+            self.state[name][...] = values
+
+
+class Cursor:
+    def __init__(self, position):
+        self.position = position
+
+    def get_state(self):
+        return str(self.position).encode()
+
+    def set_state(self, state):
+        self.position = int(state)
+
+
+def test_the_new_object_that_a_load_gives_is_used(path):
+    relume.save(path, {"a": Counter(7), "b": (SimpleNamespace(inner=Counter(8)),)})
+    state = relume.restore(path, {"a": Counter(0), "b": (SimpleNamespace(inner=Counter(0)),)})
+    assert (state["a"], state["b"][0].inner) == (Counter(7), Counter(8))
+
+
+def test_keys_that_a_load_passed_over_are_named(path):
+    class Lax(Stateful):
+        def load_state_dict(self, state):
+            return SimpleNamespace(missing_keys=[], unexpected_keys=list(state))
+
+    relume.save(path, {"item": Lax({"scale": 2})})
+    with pytest.warns(relume.InexactWarning, match="item: .*unexpected keys scale"):
+        relume.restore(path, {"item": Lax()})
+
+
+def test_get_state_and_set_state_serve_too(path):
+    relume.save(path, {"item": Cursor(7)})
+    assert relume.restore(path, {"item": Cursor(0)})["item"].position == 7
+
+
+def test_methods_of_those_names_that_mean_something_else_are_refused(path):
+    class Machine(Cursor):
+        def get_state(self, name):
+            return name
+
+    with pytest.raises(relume.UnsupportedError, match="item"):
+        relume.save(path, {"item": Machine(0)})
+
+
+@pytest.mark.parametrize(
+    ("own", "problem"),
+    [(parameter([0.0]), r"item/w: the saved shape"), (parameter([0.0, 0.0], False), "frozen now")],
+)
+def test_a_parameter_is_checked(path, own, problem):
+    relume.save(path, {"item": Stateful({"w": parameter([1.0, 1.0])})})
+    with pytest.raises(relume.ContractError, match=problem) as refusal:
+        relume.restore(path, {"item": Stateful({"w": own})})
+    assert not refusal.value.modified
+
+
+def test_a_parameter_that_the_checkpoint_lacks_is_named(path):
+    relume.save(path, {"item": Stateful({"n": 1})})
+    report = relume.check(path, {"item": Stateful({"w": parameter([0.0])})})
+    assert report.unchecked == ["item/w"] and "lacks the parameters item/w" in str(report)
+
+
+def test_an_array_with_no_like_in_the_target_is_unchecked_and_may_grow(path):
+    relume.save(path, {"item": Stateful(dict.fromkeys(["same", "grown", "new"], np.ones(3)))})
+    target = {"item": Stateful({"same": np.zeros(3), "grown": np.zeros(1)})}
+    report = relume.check(path, target)
+    assert report.ok and report.unchecked == ["item/grown", "item/new"]
+    assert relume.restore(path, target)["item"].state["grown"].shape == (3,)
+
+
+def test_an_array_that_is_broadcast_into_is_named(path):
+    relume.save(path, {"item": Copying({"w": np.ones(1)})})
+    with pytest.warns(relume.InexactWarning, match="item/w did not take the saved shape"):
+        relume.restore(path, {"item": Copying({"w": np.zeros(3)})})
+
+
+def test_an_error_from_the_targets_state_dict_is_told(path):
+    class Unused(Stateful):
+        def state_dict(self):
+            return {"n": self.state["n"]}
+
+    relume.save(path, {"item": Unused({"n": 1})})
+    assert relume.check(path, {"item": Unused()}).unchecked == ["item"]
+    with pytest.warns(relume.InexactWarning, match=r"item: .*KeyError\('n'\)"):
+        assert relume.restore(path, {"item": Unused()})["item"].state == {"n": 1}
+
+
+def test_an_omitted_parameter_stays_and_is_compared(path):
+    def make(base, n):
+        return {"item": Stateful({"base": parameter([base], False), "n": n})}
+
+    relume.save(path, make(1.0, 7), omit=["item"])
+    state = relume.restore(path, make(1.0, 0))["item"].state
+    assert (state["base"].values, state["n"]) == (1, 7)
+    assert "load the same base" in str(relume.check(path, make(2.0, 0)))
