@@ -16,6 +16,8 @@ __all__ = ["RelumeCheckpointIO"]
 
 _Path = str | os.PathLike[str]
 _MODULE_VERSIONS = "relume.module_versions"
+_CONFIG_CLASSES = "relume.config_classes"
+_HYPERPARAMETER_CLASSES = ("hparams_type", "datamodule_hparams_type")
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -42,6 +44,7 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         # Modules read this attribute of a state dict to tell which release of them wrote it.
         if versions := getattr(checkpoint.get("state_dict"), "_metadata", None):
             checkpoint = checkpoint | {_MODULE_VERSIONS: versions}
+        checkpoint = _with_classes_named(checkpoint)
         _save(Location(path), checkpoint)
         # Try the load now, so that a value which it would refuse shows before a crash needs it.
         needed = {key: None for key in checkpoint if key not in _HYPERPARAMETERS}
@@ -80,6 +83,27 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
             relume.remove(place)
 
 
+def _with_classes_named(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Lightning adds the class of an OmegaConf config, and a checkpoint holds no classes."""
+    names = {
+        key: kind.__name__
+        for key in _HYPERPARAMETER_CLASSES
+        if isinstance(kind := checkpoint.get(key), type)
+    }
+    if not names:
+        return checkpoint
+    return {key: part for key, part in checkpoint.items() if key not in names} | {
+        _CONFIG_CLASSES: names
+    }
+
+
+def _config_classes(names: dict[str, str]) -> dict[str, type]:
+    # This import also lets the restore make the configs themselves.
+    from omegaconf import DictConfig, ListConfig
+
+    return {key: ListConfig if name == "ListConfig" else DictConfig for key, name in names.items()}
+
+
 def _save(place: Location, checkpoint: dict[str, Any]) -> None:
     if place.fs or place.size() is None:
         relume.save(place, checkpoint, format="relume", overwrite=True, group=False)
@@ -97,6 +121,10 @@ def _load(path: _Path, trust: bool) -> dict[str, Any]:
     with relume.open(path, trust=trust) as saved:
         # None takes whatever was saved in its place, with tensors where there were tensors.
         checkpoint: dict[str, Any] = dict.fromkeys(saved.record.tree)
+        classes = {}
+        if _CONFIG_CLASSES in checkpoint:
+            classes = _config_classes(saved.read(_CONFIG_CLASSES))
+            del checkpoint[_CONFIG_CLASSES]
         # A hyperparameter that cannot be rebuilt, such as a module, must not block a resume.
         as_fields = {
             key: saved.read(key)
@@ -110,4 +138,4 @@ def _load(path: _Path, trust: bool) -> dict[str, Any]:
             stacklevel=3,
         )
         del checkpoint[key]
-    return {**relume.restore(path, checkpoint, **options), **as_fields}
+    return {**relume.restore(path, checkpoint, **options), **as_fields, **classes}

@@ -11,4 +11,18 @@ def relume_backend() -> Backend:
         modules=("accelerate", "datasets", "lightning", "lightning_fabric", "torchdata"),
         kit="relume_integrations._loaders.kit:LoaderKit",
     )
-    return Backend(api=1, frameworks=(loaders,))
+    omegaconf = FrameworkSpec(
+        name="omegaconf",
+        factory="relume_integrations._configs.omegaconf:OmegaConfFramework",
+        modules=("omegaconf",),
+        requires=("omegaconf",),
+        kit="relume_integrations._configs.omegaconf:OmegaConfKit",
+    )
+    pydantic = FrameworkSpec(
+        name="pydantic",
+        factory="relume_integrations._configs.pydantic:PydanticFramework",
+        modules=("pydantic",),
+        requires=("pydantic",),
+        kit="relume_integrations._configs.pydantic:PydanticKit",
+    )
+    return Backend(api=1, frameworks=(loaders, omegaconf, pydantic))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from relume._data.kinds import imported_class
 from relume._data.leaf import Leaf
 from relume._data.paths import Keys
 from relume._data.values import CONTAINERS, IMMUTABLE, entries, remake
@@ -32,6 +33,11 @@ class Fields(dict[Any, Any]):
     Under "settings" it may give, by name, the text of each attribute that is not restored, such as
     a static field. A restore warns of those that both sides have, and that differ.
     """
+
+    def imported_class(self) -> type | None:
+        """Give the object's class, if it is imported. A file never causes an import."""
+        found = imported_class(self.kind)
+        return found if isinstance(found, type) else None
 
 
 @dataclass(slots=True, eq=False)

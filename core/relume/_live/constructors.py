@@ -7,7 +7,6 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-from relume._data.kinds import imported_class
 from relume._data.record import Fields
 from relume._data.values import SEQUENCES, entries, is_plain
 from relume._live.attributes import can_gain, set_attributes
@@ -17,10 +16,10 @@ def constructor(saved: Fields) -> Callable[[Any], object] | None:
     """Give a way to make what was saved from its restored fields, or None."""
     if not saved.kind:
         return dict
-    kind: Any = imported_class(saved.kind)
+    kind: Any = saved.imported_class()
     if kind in (Namespace, SimpleNamespace) and all(type(name) is str for name in saved):
         return lambda fields: kind(**fields)
-    if not isinstance(kind, type) or hasattr(kind, "__del__") or hasattr(kind, "state_dict"):
+    if kind is None or hasattr(kind, "__del__") or hasattr(kind, "state_dict"):
         return None
     declared = [name for name in saved if name not in saved.optional]
     if not all(can_gain(kind, name) for name in saved.optional & saved.keys()):

@@ -10,7 +10,6 @@ import numpy as np
 from relume._contracts.reconstruction import Stage
 from relume._data.dtypes import name_of
 from relume._data.errors import UnsupportedError
-from relume._data.kinds import imported_class
 from relume._data.leaf import Array, Leaf, Role
 from relume._data.packed import is_records
 from relume._data.paths import Keys, join
@@ -103,7 +102,7 @@ class Walk:
 
     def create_object(self, saved: Fields) -> Branch | None:
         """Ask the frameworks that claim a saved object's class to make one for it to load into."""
-        if isinstance(kind := imported_class(saved.kind), type):
+        if kind := saved.imported_class():
             for framework in self._claimants(kind):
                 create = getattr(framework, "create_object", None)
                 if create and isinstance(branch := create(saved), Branch):

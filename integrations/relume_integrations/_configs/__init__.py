@@ -1,0 +1,1 @@
+"""Configuration objects: those of OmegaConf, and pydantic's models."""
