@@ -141,7 +141,8 @@ class Array:
 
     set_trainable: Callable[[bool], object] | None = None
     """Freezes or unfreezes `value`, for `check_trainable="saved"`. None if that cannot be done.
-    It is called once all has been checked, and before any array of the model is filled."""
+    It is called once all has been checked, and before any array of the model is filled. An
+    optimizer is matched earlier, so `trainable` already says by then what the flag will be."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], value: Any = None) -> None:
         self.shape, self.dtype, self.value = shape, dtype, value

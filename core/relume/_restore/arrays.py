@@ -135,6 +135,8 @@ class ArrayMatcher:
         change = trainable.compare(node.path, before.trainable if before else None, now, array)
         if change and context.options.check_trainable:
             plan.findings.trainable_changes.append(change)
+            if context.options.check_trainable == "saved" and change.set_trainable:
+                array.trainable = not change.trains_now
 
 
 def _require_same_records(array: Array, saved: object) -> None:

@@ -54,3 +54,15 @@ def test_each_change_is_named_and_the_advice_lets_it_pass(path):
 def test_what_either_side_does_not_know_is_not_compared(path, saved, now):
     relume.save(path, state(), trainable=saved)
     assert relume.check(path, state(), trainable=now).ok
+
+
+def test_saved_is_refused_where_nothing_can_be_frozen(path):
+    relume.save(path, state(), trainable=["a"])
+    report = relume.check(path, state(known=False), trainable=[], check_trainable="saved")
+    assert "known, a; check_trainable='saved' cannot change these" in str(report)
+    assert "saved'" not in str(relume.check(path, state(known=False), trainable=[]))
+
+
+def test_a_mistyped_choice_is_refused(path):
+    with pytest.raises(ValueError, match="check_trainable"):
+        relume.restore(path, {}, check_trainable="as saved")
