@@ -12,19 +12,27 @@ class _MemoryMailbox(Mailbox):
     def __init__(self, rank, job):
         super().__init__(rank, job.size)
         self._store, self._changed = job.store, job.changed
+        self.requests = self.sent = self.received = 0
 
     def post(self, key, data):
         with self._changed:
+            self.requests += 1
+            self.sent += len(data)
+            assert key not in self._store
             self._store[key] = data
             self._changed.notify_all()
 
     def collect(self, keys, timeout):
         with self._changed:
             self._changed.wait_for(lambda: all(key in self._store for key in keys), timeout)
-            return [self._store.get(key) for key in keys]
+            found = [self._store.get(key) for key in keys]
+            self.requests += 1
+            self.received += sum(len(data) for data in found if data)
+            return found
 
     def discard(self, key):
         with self._changed:
+            self.requests += 1
             self._store.pop(key, None)
 
 

@@ -4,6 +4,7 @@ Collectives are not used: from a background thread they can swap payloads with t
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,7 @@ class JaxMailbox(Mailbox):
     def __init__(self, client: Any, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self.client = client
+        self._barriers: Counter[str] = Counter()
 
     def post(self, key: str, data: bytes) -> None:
         with _reaching_service():
@@ -54,8 +56,7 @@ class JaxMailbox(Mailbox):
         try:
             if seconds < 0.001:
                 return bytes(self.client.key_value_try_get_bytes(key))
-            milliseconds = int(min(seconds * 1000, _LONGEST_WAIT_MS))
-            return bytes(self.client.blocking_key_value_get_bytes(key, milliseconds))
+            return bytes(self.client.blocking_key_value_get_bytes(key, _milliseconds(seconds)))
         except jax.errors.JaxRuntimeError as error:
             if str(error).startswith(("DEADLINE_EXCEEDED", "NOT_FOUND")):
                 return None
@@ -64,6 +65,23 @@ class JaxMailbox(Mailbox):
     def discard(self, key: str) -> None:
         with _reaching_service():
             self.client.key_value_delete(_PREFIX + key)
+
+    def all_quiet(self, tag: str, is_quiet: bool, timeout: float) -> bool:
+        """A rank with news marks this barrier's number before it enters."""
+        self._barriers[tag] += 1
+        mark, number = f"{tag}/news", b"%d" % self._barriers[tag]
+        if not is_quiet:
+            self.post(mark, number)
+        try:
+            self.client.wait_at_barrier(_PREFIX + tag, _milliseconds(timeout))
+        except jax.errors.JaxRuntimeError:
+            return False
+        # A later number means that a rank has gone on, which it does at once only after quiet.
+        return self.collect([mark], 0)[0] != number
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(min(seconds * 1000, _LONGEST_WAIT_MS))
 
 
 @contextmanager

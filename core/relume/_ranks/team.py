@@ -1,61 +1,66 @@
 """The ranks of one operation. They exchange small messages, and fail together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, repeat
 from typing import Any, cast
 
 import msgspec
+from xxhash import xxh3_128_digest
 
-from relume._data import errors
-from relume._data.errors import Error, GroupError, UnsupportedError
-from relume._plugins import registry
+from relume._data.errors import GroupError
 from relume._plugins.roles import Group
+from relume._ranks.failures import Failure, failure_of, relayed
+from relume._ranks.groups import connect
+from relume._ranks.rounds import Answer, Answering, MailboxGroup, pack, unpack
 
-
-class _Failure(msgspec.Struct, array_like=True):
-    """An error on its way to the other ranks. `kind` is empty unless they can raise the same."""
-
-    kind: str
-    text: str
-    errno: int | None
+_encode = msgspec.msgpack.encode
 
 
 class _Message(msgspec.Struct, array_like=True):
-    """What one rank sends in an exchange: its payload for a step, or else its failure."""
+    """What one rank sends in a round: its payload for a step, or else its failure."""
 
     step: str
-    payload: msgspec.Raw
-    failure: _Failure | None = None
+    payload: bytes
+    failure: Failure | None = None
+
+
+class _Outcome(msgspec.Struct, array_like=True):
+    """What all ranks learn from a round: the answer, unless a rank failed or was elsewhere."""
+
+    answer: bytes = b""
+    failed: tuple[int, Failure] | None = None
+    steps: dict[str, int] = {}
+    """If the ranks are at different steps: each of those, and the first rank that is there."""
+
+
+_decode_message = msgspec.msgpack.Decoder(_Message).decode
+_decode_parts = msgspec.msgpack.Decoder(list[bytes | None]).decode
 
 
 class Team:
     """One operation's use of a group. `group` is what `save` and `restore` take."""
 
     def __init__(self, group: object, timeout: float, tag: str) -> None:
-        self.group = _connect(group, timeout)
+        self.group = connect(group, timeout)
         self.rank = self.group.rank if self.group else 0
         self.size = self.group.size if self.group else 1
         self._tag = tag
         self._all_know = False
-        """True after an exchange has failed, since the other ranks have then seen that too."""
+        """True after a round has failed, since the other ranks have then seen that too."""
+        self._memory = self.group.memory(tag) if isinstance(self.group, MailboxGroup) else {}
+        """What this rank has kept from the earlier operations with this tag."""
 
     def exchange(self, step: str, payload: Any = None, type: Any = Any) -> list[Any]:
         """Wait for every rank to reach this step, and give their payloads as the msgspec type."""
-        if self.size == 1:
-            return [payload]
-        messages = self._gather(_Message(step, msgspec.Raw(msgspec.msgpack.encode(payload))))
-        for rank, message in enumerate(messages):
-            if message.failure:
-                raise _relayed(rank, message.failure)
-        for rank, message in enumerate(messages):
-            if message.step != step:
-                raise GroupError(
-                    f"rank {rank} is at {message.step!r} while rank {self.rank} is at {step!r}; "
-                    "every rank must make the same calls, with the same path"
-                )
-        self._all_know = False
-        decoder = msgspec.msgpack.Decoder(type)
-        return [decoder.decode(message.payload) for message in messages]
+        return [payload] if self.size == 1 else self._exchange(step, payload, type)
+
+    def gather(self, step: str, parts: Sequence[bytes]) -> list[list[bytes]]:
+        """Wait for every rank to reach this step. Rank 0 gets each one's parts, and the rest none.
+
+        A part that is the same as at this step of the last operation is not sent again.
+        """
+        return self._gather(step, step, parts)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -64,51 +69,127 @@ class Team:
             yield
         except Exception as error:
             if self.size > 1 and not self._all_know:
-                nothing = msgspec.Raw(msgspec.msgpack.encode(None))
                 with suppress(GroupError):
-                    self._gather(_Message("", nothing, _failure_of(error)))
+                    self._send(_Message("", b"", failure_of(error)), lambda _: Answer(b""))
             raise
 
-    def _gather(self, message: _Message) -> list[_Message]:
+    def _exchange(
+        self, step: str, payload: Any, type: Any, timeout: float | None = None
+    ) -> list[Any]:
+        packed, _ = self._round(step, _encode(payload), lambda all_: Answer(pack(all_)), timeout)
+        decode = msgspec.msgpack.Decoder(type).decode
+        return [decode(text) for text in unpack(packed)]
+
+    def _gather(self, step: str, topic: str, parts: Sequence[bytes]) -> list[list[bytes]]:
+        if self.size == 1:
+            return [list(parts)]
+        # If this round fails, nobody knows what rank 0 has kept, so the next one sends it all.
+        sent = self._memory.pop(f"sent {topic}", ())
+        earlier = chain(sent, repeat(None))
+        changes = [None if part == old else part for part, old in zip(parts, earlier, strict=False)]
+        gathered: list[list[bytes]] = []
+
+        def receive(payloads: Sequence[bytes]) -> Answer:
+            if self.rank == 0:
+                gathered[:] = _completed(payloads, self._memory.get(f"received {topic}", []))
+                self._memory[f"received {topic}"] = gathered
+            return Answer(b"")
+
+        self._round(step, _encode(changes), receive)
+        self._memory[f"sent {topic}"] = list(parts)
+        return gathered
+
+    def _scatter(self, step: str, shared: bytes, own: Sequence[bytes]) -> tuple[bytes, bytes]:
+        """Give every rank rank 0's `shared`, and its entry of rank 0's `own`.
+
+        An entry that a rank still has from the last operation is not sent again.
+        """
+        kept = self._memory.get(f"kept {step}", b"")
+
+        def share_out(payloads: Sequence[bytes]) -> Answer:
+            # In a group with no mailbox, every rank answers, and has only the messages to go by.
+            text, entries = (shared, own) if self.rank == 0 else msgspec.msgpack.decode(payloads[0])
+            lacking = {
+                rank: entry
+                for rank, entry in enumerate(entries)
+                if payloads[rank] != xxh3_128_digest(entry)
+            }
+            return Answer(text, lacking)
+
+        payload = xxh3_128_digest(kept)
+        if self.rank == 0:
+            payload = b"" if isinstance(self.group, MailboxGroup) else _encode((shared, own))
+        text, entry = self._round(step, payload, share_out)
+        self._memory[f"kept {step}"] = entry = kept if entry is None else entry
+        return text, entry
+
+    def _news(self, step: str, flags: int) -> int:
+        """Give the flags that any rank has set. It is at its cheapest when none has any."""
+        if self.size == 1:
+            return flags
+        timeout = None
+        if isinstance(self.group, MailboxGroup):
+            timeout = self.group.wait_for_quiet(self._tag, not flags)
+            if timeout is None:
+                return 0
+        for other in set(self._exchange(step, flags, int, timeout)):
+            flags |= other
+        return flags
+
+    def _round(
+        self, step: str, payload: bytes, answering: Answering, timeout: float | None = None
+    ) -> tuple[bytes, bytes | None]:
+        outcome, own = self._send(_Message(step, payload), answering, timeout)
+        if outcome.failed:
+            raise relayed(*outcome.failed)
+        for other_step, rank in outcome.steps.items():
+            if other_step != step:
+                raise GroupError(
+                    f"rank {rank} is at {other_step!r} while rank {self.rank} is at {step!r}; "
+                    "every rank must make the same calls, with the same path"
+                )
+        self._all_know = False
+        return outcome.answer, own
+
+    def _send(
+        self, message: _Message, answering: Answering, timeout: float | None = None
+    ) -> tuple[_Outcome, bytes | None]:
         # Whatever goes wrong from here on, the others learn of it without being told.
         self._all_know = True
-        gathered = cast(Group, self.group).all_gather(self._tag, msgspec.msgpack.encode(message))
-        return [msgspec.msgpack.decode(data, type=_Message) for data in gathered]
+        judge, data = _judging(answering), _encode(message)
+        if isinstance(self.group, MailboxGroup):
+            shared, own = self.group.consult(self._tag, data, judge, timeout)
+        else:
+            answer = judge(cast(Group, self.group).all_gather(self._tag, data))
+            shared, own = answer.shared, answer.own.get(self.rank)
+        return msgspec.msgpack.decode(shared, type=_Outcome), own
 
 
-_RELAYED: dict[str, type[Exception]] = {"OSError": OSError} | {
-    name: kind
-    for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, Error)
-}
+def _judging(answering: Answering) -> Callable[[Sequence[bytes]], Answer]:
+    """Have the payloads answered only if all ranks are well, and at the same step."""
+
+    def judge(texts: Sequence[bytes]) -> Answer:
+        messages = [_decode_message(text) for text in texts]
+        steps: dict[str, int] = {}
+        for rank, message in enumerate(messages):
+            if message.failure:
+                return Answer(_encode(_Outcome(failed=(rank, message.failure))))
+            steps.setdefault(message.step, rank)
+        if len(steps) > 1:
+            return Answer(_encode(_Outcome(steps=steps)))
+        answer = answering([message.payload for message in messages])
+        return Answer(_encode(_Outcome(answer.shared)), answer.own)
+
+    return judge
 
 
-def _failure_of(error: Exception) -> _Failure:
-    kind = next((base.__name__ for base in type(error).__mro__ if base in _RELAYED.values()), "")
-    text = str(error) if kind else repr(error)
-    printable = text.encode(errors="backslashreplace").decode()
-    return _Failure(kind, printable, getattr(error, "errno", None))
-
-
-def _relayed(rank: int, failure: _Failure) -> Exception:
-    text = f"rank {rank} failed: {failure.text}"
-    if failure.kind == "OSError" and failure.errno:
-        return OSError(failure.errno, text)
-    return _RELAYED.get(failure.kind, GroupError)(text)
-
-
-def _connect(group: object, timeout: float) -> Group | None:
-    if group is False:
-        return None
-    if hasattr(group, "all_gather") and isinstance(getattr(group, "rank", None), int):
-        return cast(Group, group)
-    for spec in registry.engines():
-        found: Group | None = registry.implementation(spec).connect(group, timeout)
-        if found is not None and (found.size > 1 or group is not None):
-            return found
-    if group is not None:
-        raise UnsupportedError(
-            f"group={group!r} is not a process group that an installed backend knows; pass None "
-            f"for the job's own processes, or False to act alone{registry.faults()}"
-        )
-    return None
+def _completed(payloads: Sequence[bytes], earlier: list[list[bytes]]) -> list[list[bytes]]:
+    """Fill in the parts that were not sent again. Equal parts become one object, to save memory."""
+    distinct: dict[bytes, bytes] = {}
+    return [
+        [
+            earlier[rank][index] if part is None else distinct.setdefault(part, part)
+            for index, part in enumerate(_decode_parts(payload))
+        ]
+        for rank, payload in enumerate(payloads)
+    ]

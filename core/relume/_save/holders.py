@@ -9,7 +9,7 @@ from relume._data.digests import fingerprint
 from relume._data.errors import UnsupportedError
 from relume._data.leaf import Leaf
 from relume._data.record import Record, variant_name
-from relume._save.offer import Offer, decode_boxes, decode_names
+from relume._save.offer import decode_layout
 
 Holders = dict[Leaf, dict[Box, list[int]]]
 """For each leaf that owns data: its boxes that are not empty, and the ranks that hold each."""
@@ -20,20 +20,19 @@ def leaf_of_rank(record: Record, path: str, rank: int) -> Leaf:
     return record.leaves.get(variant_name(path, rank)) or record.leaves[path]
 
 
-def find_holders(record: Record, offers: Sequence[Offer]) -> Holders:
+def find_holders(record: Record, layouts: Sequence[bytes]) -> Holders:
     """Give the holders. The record gains what only they can tell: ties, shards and fingerprints."""
     holders: Holders = {}
     partials: dict[Leaf, set[tuple[Box, int]]] = {}
-    names = {data: decode_names(data) for data in {offer.names for offer in offers}}
     per_rank = {leaf.path for leaf in record.leaves.values() if leaf.name != leaf.path}
-    for rank, offer in enumerate(offers):
-        for name, boxes in zip(names[offer.names], decode_boxes(offer.boxes), strict=True):
+    for rank, layout in enumerate(map(decode_layout, layouts)):
+        for name, boxes in zip(layout.names, layout.boxes, strict=True):
             leaf = leaf_of_rank(record, name, rank) if name in per_rank else record.leaves[name]
             if leaf.tied_to is not None:
                 leaf.tied_to = leaf_of_rank(record, record.owner(leaf).path, rank).name
                 continue
-            if name in offer.partials:
-                sums = zip(boxes, offer.partials[name], strict=True)
+            if name in layout.partials:
+                sums = zip(boxes, layout.partials[name], strict=True)
                 partials.setdefault(leaf, set()).update(sums)
             ranks_by_box = holders.setdefault(leaf, {})
             for box in boxes:

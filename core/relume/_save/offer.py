@@ -1,11 +1,12 @@
-"""What each rank tells the others of its snapshot.
+"""What each rank tells rank 0 of its snapshot.
 
 Its tree goes as typed parts, which are equal on two ranks exactly when the ranks can share them.
+What changes from save to save is taken out of those, so that the rest need be sent only once.
 """
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -23,7 +24,7 @@ from relume._save.snapshot import Snapshot
 class Value(Struct, array_like=True, tag=0, gc=False):
     """A plain value, or a list of them. Its JSON tells 1 from 1.0, and takes NaN for NaN."""
 
-    json: bytes
+    json: bytes = b""
 
 
 class ArrayPart(Struct, array_like=True, tag=1, gc=False):
@@ -32,7 +33,7 @@ class ArrayPart(Struct, array_like=True, tag=1, gc=False):
     leaf: LeafJson
     holding: Literal["copy", "shards", "nothing"]
     """A copy of its own; or, of one array across ranks, some shards or none."""
-    digest: str | None
+    digest: bytes | None
     """Of a copy's values. Two ranks' copies are one leaf if this is equal."""
     omitted: bool
 
@@ -61,40 +62,53 @@ class PerRankPart(Struct, array_like=True, tag=3, gc=False):
 Part = Value | ArrayPart | Container | PerRankPart
 
 
-class Offer(Struct, array_like=True):
-    """One rank's message. Most ranks send the same tree and names, which are then decoded once."""
+class Layout(Struct, array_like=True):
+    """The leaves that have an array on one rank, and the boxes that it holds of each."""
 
-    tree: bytes
-    """A `Part`."""
-    names: bytes
-    """The names of the leaves that have an array on this rank."""
-    boxes: bytes
-    """The boxes that it holds of each of those."""
+    names: list[str]
+    boxes: list[tuple[Box, ...]]
     partials: dict[str, list[int]]
-    used_patterns: list[str]
 
 
-decode_tree = msgspec.msgpack.Decoder(Part).decode
-decode_names = msgspec.msgpack.Decoder(list[str]).decode
-decode_boxes = msgspec.msgpack.Decoder(list[tuple[Box, ...]]).decode
+class Offer(NamedTuple):
+    """One rank's message. Only `values` differ from one save of a steady run to the next."""
+
+    skeleton: bytes
+    """A `Part` with a blank for each value, each digest, and the rank's own number."""
+    layout: bytes
+    used_patterns: bytes
+    values: list[bytes]
+    """What goes in the blanks, in order."""
+
+    @classmethod
+    def of_parts(cls, parts: list[bytes]) -> Offer:
+        return cls(parts[0], parts[1], parts[2], parts[3:])
+
+    def parts(self) -> list[bytes]:
+        return [self.skeleton, self.layout, self.used_patterns, *self.values]
+
+
+decode_skeleton = msgspec.msgpack.Decoder(Part).decode
+decode_layout = msgspec.msgpack.Decoder(Layout).decode
 
 
 def make_offer(snapshot: Snapshot, team: Team, used_patterns: list[str]) -> Offer:
-    record = snapshot.record
+    record, parts = snapshot.record, _Parts(snapshot, team)
     arrays = {name: leaf.array for name, leaf in record.leaves.items() if leaf.array}
+    layout = Layout(list(arrays), [tuple(a.boxes) for a in arrays.values()], snapshot.partials)
     return Offer(
-        tree=msgspec.msgpack.encode(_Parts(snapshot, team).of(record.tree)),
-        names=msgspec.msgpack.encode(list(arrays)),
-        boxes=msgspec.msgpack.encode([array.boxes for array in arrays.values()]),
-        partials=snapshot.partials,
-        used_patterns=used_patterns,
+        skeleton=msgspec.msgpack.encode(parts.of(record.tree)),
+        layout=msgspec.msgpack.encode(layout),
+        used_patterns=msgspec.msgpack.encode(used_patterns),
+        values=parts.values,
     )
 
 
 class _Parts:
-    """Turns one snapshot's tree into parts. It reads an array once, however many names it has."""
+    """Turns one snapshot's tree into a skeleton, and collects what goes in its blanks."""
 
     def __init__(self, snapshot: Snapshot, team: Team) -> None:
+        self.values: list[bytes] = []
         self._snapshot, self._team = snapshot, team
         self._per_rank = {id(node) for node in snapshot._per_rank}
         self._digests = digests_of_copies(snapshot.record.leaves.values())
@@ -103,15 +117,21 @@ class _Parts:
         if type(node) is Leaf:
             return self._array(node)
         if type(node) is Ranked:
-            children = [self.of(child) for child in node.values.values()]
-            if id(node) in self._per_rank:
-                return PerRankPart([self._team.rank], children, self._team.size, node.resize)
-            return PerRankPart(list(node.values), children, node.size, node.resize)
+            return self._ranked(node)
         if isinstance(node, dict):
             return self._container(node, [_json(key) for key in node], node.values())
         if type(node) in SEQUENCES and not is_plain(node):
             return self._container(node, None, node)
-        return Value(_json(node))
+        self.values.append(_json(node))
+        return Value()
+
+    def _ranked(self, node: Ranked) -> PerRankPart:
+        ranks, size = list(node.values), node.size
+        if id(node) in self._per_rank:
+            ranks, size = [], self._team.size
+            self.values.append(b"%d" % self._team.rank)
+        children = [self.of(child) for child in node.values.values()]
+        return PerRankPart(ranks, children, size, node.resize)
 
     def _container(self, node: Any, keys: list[bytes] | None, children: Any) -> Container:
         return Container(
@@ -133,7 +153,8 @@ class _Parts:
         if owner.array.distributed:
             holding: Literal["shards", "nothing"] = "shards" if owner.array.boxes else "nothing"
             return ArrayPart(described, holding, digest=None, omitted=leaf.omitted)
-        return ArrayPart(described, "copy", digest=self._digests[owner], omitted=leaf.omitted)
+        self.values.append(self._digests[owner].encode())
+        return ArrayPart(described, "copy", digest=b"", omitted=leaf.omitted)
 
 
 def _json(value: object) -> bytes:

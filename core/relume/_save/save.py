@@ -90,11 +90,12 @@ def _write(
     if team.rank == 0:
         _check_vacant(location, spec, overwrite)
     where = str(location) if location.fs else os.path.realpath(location.path)
-    record = agree_on_record(snapshot, team, f"saving to {where!a}")
+    step = f"saving to {where!a}"
+    record, nbytes = agree_on_record(snapshot, team, step, whole=not spec.writes_by_share)
     record.metadata = deepcopy(metadata)
     registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
     team.exchange("committed")
-    return sum(leaf.nbytes for leaf in record.stored)
+    return nbytes
 
 
 def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:

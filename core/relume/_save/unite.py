@@ -11,15 +11,15 @@ import msgspec
 
 from relume._data.record import Record, Resize
 from relume._formats.codec import Decoder, Json
-from relume._save.offer import ArrayPart, Container, Offer, Part, PerRankPart, Value, decode_tree
+from relume._save.offer import ArrayPart, Container, Offer, Part, PerRankPart, Value
+from relume._save.skeletons import trees_of
 
 ByRank = dict[int, Part]
 """What the ranks have at one path. A rank that has nothing there is left out."""
 
 
 def unite(offers: Sequence[Offer]) -> Record:
-    trees = {data: decode_tree(data) for data in {offer.tree for offer in offers}}
-    held = {rank: trees[offer.tree] for rank, offer in enumerate(offers)}
+    held = dict(enumerate(trees_of(offers)))
     decoder = Decoder()
     tree = decoder.decode(_as_json(_unite(held, len(offers), is_root=True)))
     return Record(tree, decoder.leaves)

@@ -53,6 +53,7 @@ FORMATS = (
         recognise=_recognise_relume,
         packs=True,
         is_debris=_is_debris,
+        writes_by_share=True,
     ),
     FormatSpec(
         name="safetensors",

@@ -2,19 +2,16 @@
 
 import secrets
 
-import msgspec
-
 from relume import CorruptError, ExistsError, GroupError, NotFoundError, UnsupportedError
-from relume.plugin import Leaf, Location, Record, Team, encode_manifest
+from relume.plugin import Location, Record, Team, encode_manifest
 from relume_safetensors._formats.relume.disk_commit import DiskCommit
-from relume_safetensors._formats.relume.layout import MAX_MANIFEST, Pieces
+from relume_safetensors._formats.relume.layout import MAX_MANIFEST
 from relume_safetensors._formats.relume.life_cycle import RelumeLifeCycle
 from relume_safetensors._formats.relume.names import MANIFEST, data_name, pending_name
 from relume_safetensors._formats.relume.reader import RelumeReader
 from relume_safetensors._formats.relume.remote_commit import RemoteCommit
-from relume_safetensors._formats.relume.writer import Written, write_data
-
-_decode_written = msgspec.msgpack.Decoder(Written).decode
+from relume_safetensors._formats.relume.reports import Report, storage_of
+from relume_safetensors._formats.relume.writer import write_data
 
 
 class IncompleteError(NotFoundError, CorruptError):
@@ -45,17 +42,14 @@ class RelumeFormat(RelumeLifeCycle):
             with team.failing_together():
                 if commit:
                     commit.begin()
-                token = team.exchange("begin", token, str)[0]
+                token = team.exchange("begin", token if commit else "", str)[0]
                 if not location.fs and (location / pending_name(token)).size() is None:
                     raise _not_shared(location, team.rank)
-                stored = record.stored
-                mine = write_data(location / data_name(token, team.rank), stored)
-                reports = team.exchange("written", mine, msgspec.Raw)
+                mine = write_data(location / data_name(token, team.rank), record.stored)
+                reports = [Report(*parts) for parts in team.gather("written", mine)]
                 if commit:
-                    # Only rank 0 needs the reports, so only it spends the time to decode them.
-                    written = [mine, *map(_decode_written, reports[1:])]
-                    _check_visible(location, written)
-                    commit.commit(_manifest(record, stored, written))
+                    _check_visible(location, reports)
+                    commit.commit(_manifest(record, reports))
         except BaseException as error:
             # A save that finishes removes the files of any that it cannot tell from debris.
             vanished = isinstance(error, FileNotFoundError | GroupError)
@@ -70,9 +64,9 @@ class RelumeFormat(RelumeLifeCycle):
                 commit.close()
 
 
-def _check_visible(location: Location, written: list[Written]) -> None:
-    for rank, report in enumerate(written):
-        if report.file and (location / report.file.name).size() != report.file.size:
+def _check_visible(location: Location, reports: list[Report]) -> None:
+    for rank, report in enumerate(reports):
+        if (file := report.data_file) and (location / file.name).size() != file.size:
             raise _not_shared(location, rank)
 
 
@@ -83,17 +77,8 @@ def _not_shared(location: Location, rank: int) -> GroupError:
     )
 
 
-def _manifest(record: Record, stored: list[Leaf], written: list[Written]) -> bytes:
-    written = [report for report in written if report.file]
-    rows: list[list[int]] = [[] for _ in stored]
-    checksums: list[list[str]] = [[] for _ in stored]
-    for file, report in enumerate(written):
-        for leaf, row, text in zip(report.leaves, report.rows, report.checksums, strict=True):
-            rows[leaf] += (file, *row)
-            checksums[leaf].append(text)
-    pieces = [Pieces(row, "".join(texts)) for row, texts in zip(rows, checksums, strict=True)]
-    storage = {"files": [report.file for report in written], "pieces": pieces}
-    manifest = encode_manifest(record, storage, checksums=False)
+def _manifest(record: Record, reports: list[Report]) -> bytes:
+    manifest = encode_manifest(record, storage_of(reports, record.stored), checksums=False)
     if len(manifest) > MAX_MANIFEST:
         raise UnsupportedError(
             f"the manifest would pass the limit of {MAX_MANIFEST:,} bytes; put bulk data in arrays"

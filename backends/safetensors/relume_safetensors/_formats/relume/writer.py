@@ -13,16 +13,7 @@ from relume_safetensors._formats.relume.buffers import Buffers
 from relume_safetensors._formats.relume.disk import DiskSink
 from relume_safetensors._formats.relume.layout import WINDOW, DataFile, blocks
 from relume_safetensors._formats.relume.remote import remote_sink
-
-
-class Written(msgspec.Struct, array_like=True):
-    """What one rank has written: its file, and one entry for each piece."""
-
-    file: DataFile | None = None
-    leaves: list[int] = []
-    rows: list[tuple[int, ...]] = []
-    """Each piece's start, offset and shape."""
-    checksums: list[str] = []
+from relume_safetensors._formats.relume.reports import Report
 
 
 class _Piece(msgspec.Struct):
@@ -53,22 +44,17 @@ class _Header(Array):
         return np.frombuffer(self.value, np.uint8)[box.slices()]
 
 
-def write_data(location: Location, stored: list[Leaf]) -> Written:
-    mine = [
-        (index, leaf, box)
-        for index, leaf in enumerate(stored)
-        for box in leaf.boxes
-        if 0 not in box.shape
-    ]
+def write_data(location: Location, stored: list[Leaf]) -> Report:
+    mine = [(leaf, box) for leaf in stored for box in leaf.boxes if 0 not in box.shape]
     if not mine:
-        return Written()
+        return Report.of(None, [], [], [])
     # With the widest dtypes first, every element is aligned and none straddles two windows.
-    mine.sort(key=lambda piece: -piece[1].dtype.itemsize)
-    header, pieces = _lay_out([(leaf, box) for _, leaf, box in mine])
+    mine.sort(key=lambda piece: -piece[0].dtype.itemsize)
+    header, pieces = _lay_out(mine)
     _write(location, [header, *pieces])
-    return Written(
+    return Report.of(
         DataFile(location.name, pieces[-1].stop, header.stop, header.joined_checksums()),
-        [index for index, _, _ in mine],
+        [leaf.name for leaf, _ in mine],
         [(piece.start, *piece.box.offset, *piece.box.shape) for piece in pieces],
         [piece.joined_checksums() for piece in pieces],
     )
