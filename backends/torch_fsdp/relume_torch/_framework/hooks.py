@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from copy import copy
+from functools import cached_property
 from typing import Any, TypeGuard
 
 import torch
@@ -14,14 +15,14 @@ from relume.plugin import Array, Branch, Fields, Scope
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.layouts import Layout, real_device
-from relume_torch._framework.subclasses import is_composite
+from relume_torch._framework.subclasses import is_composite, shares_parts
 from relume_torch._framework.tensors import CopiedArray, dense_array
 from relume_torch._framework.trial import load_state, would_load
 from relume_torch._framework.untaken import QUANT_STATE, is_same, put_back
 from relume_torch._framework.values import constant
 from relume_torch._framework.versions import Versions
 from relume_torch._framework.wrappers import named_modules, plain_name
-from relume_torch._private.modules import EXTRA_STATE, customises_loading, metadata_of
+from relume_torch._private.modules import EXTRA_STATE, customises_loading, metadata_of, module_parts
 
 
 class HookedModule:
@@ -65,16 +66,26 @@ class HookedModule:
                     self._as_saved[key] = leaf
                 elif is_converted or getattr(live.get(name), "role", None) != "parameter":
                     new[key] = leaf
-        if self._converting:
-            own_names = set(self._names.values())
-            for name, leaf in saved.items():
-                is_former = str(name).startswith(self._converting) and name not in own_names
-                if is_former and isinstance(leaf, Leaf):
-                    new[name.removeprefix(self._prefix)] = leaf
+        for name in self._lacking(saved):
+            if isinstance(leaf := saved.get(name), Leaf):
+                new[name.removeprefix(self._prefix)] = leaf
         if (new or dropped) and self._would_load(new, dropped):
             self._as_saved |= new
             self._dropped = dropped
             self._names = {key: self._prefix + key for key in new} | self._names
+
+    def _lacking(self, saved: Mapping[Any, object]) -> list[str]:
+        """Name what the module may load though it does not save it: former keys, unset buffers."""
+        names = [
+            prefix + name
+            for prefix, part in self._by_prefix.items()
+            for name, buffer in module_parts(part).buffers.items()
+            if buffer is None
+        ]
+        if self._converting:
+            names += [name for name in saved if str(name).startswith(self._converting)]
+        own = set(self._names.values())
+        return [name for name in names if name not in own]
 
     def _tell_versions(self, versions: Versions) -> None:
         changed = set()
@@ -83,11 +94,11 @@ class HookedModule:
             if "version" in entry and versions.get(prefix, entry["version"]) != entry["version"]:
                 entry["version"] = versions[prefix]
                 changed.add(prefix)
-        if changed:
-            parts = named_modules(self._module, self._prefix)
-            self._converting = tuple(
-                prefix for prefix, part in parts if prefix in changed and customises_loading(part)
-            )
+        self._converting = tuple(
+            prefix
+            for prefix in changed
+            if prefix in self._by_prefix and customises_loading(self._by_prefix[prefix])
+        )
 
     def _would_load(self, new: dict[str, Leaf], dropped: list[str]) -> bool:
         state = copy(self._state)
@@ -117,14 +128,15 @@ class HookedModule:
         name, value = self._names[key], self._state.get(key)
         namesake = live[name] if isinstance(live.get(name), Array) else None
         if leaf := self._as_saved.get(key):
-            dtype = dtype_of(leaf) if value is None else value.dtype
+            dtype = value.dtype if value is not None and value.numel() else dtype_of(leaf)
             array: Array = PiecedArray(Layout(leaf.shape, self._device(key)), dtype)
             array.value = value
             # Nothing says whether a key of an older version should train.
             return array if value is None else _standing_for(array, name, live)
         if not isinstance(value, torch.Tensor) or key.endswith(EXTRA_STATE):
             return Branch(constant(value), lambda restored: restored, replaced=True)
-        if is_composite(value) and isinstance(live.get(name), Branch):
+        if is_composite(value) and name in live and shares_parts(value, self._registered(name)):
+            self._state[key] = self._registered(name)
             return live[name]
         own = by_memory.get(id(value)) or _alias(value, namesake, by_memory)
         # What is to be converted is read apart, to tell it from what is kept.
@@ -138,6 +150,15 @@ class HookedModule:
         array = namesake if namesake and namesake.value is own.value else copy(own)
         self._state[key] = array.value
         return array
+
+    def _registered(self, name: str) -> object:
+        """Give the module's own parameter or buffer of a name."""
+        attribute = name.rpartition(".")[2]
+        return getattr(self._by_prefix.get(name.removesuffix(attribute)), attribute, None)
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, nn.Module]:
+        return dict(named_modules(self._module, self._prefix))
 
     def load(self, restored: Fields, scope: Scope) -> None:
         read = {

@@ -14,7 +14,12 @@ from relume_torch._framework.gradients import with_kept_gradients
 from relume_torch._framework.hooks import HookedModule
 from relume_torch._framework.members import index_flat_members, ordinary_parameters
 from relume_torch._framework.metrics import METRIC_STATE, MetricState, is_metric
-from relume_torch._framework.subclasses import describe_subclass, is_composite
+from relume_torch._framework.subclasses import (
+    describe_subclass,
+    has_master,
+    is_composite,
+    is_saved_subclass,
+)
 from relume_torch._framework.tensors import (
     dense_array,
     lazy_array,
@@ -24,7 +29,7 @@ from relume_torch._framework.tensors import (
 from relume_torch._framework.unreduced import clear_unreduced
 from relume_torch._framework.unsaved import UnsavedTensors
 from relume_torch._framework.versions import Versions, note_versions, saved_versions
-from relume_torch._framework.wrappers import is_replicated, unwrap
+from relume_torch._framework.wrappers import added_by, unwrap, wrappers_of
 from relume_torch._private import fsdp2
 from relume_torch._private.modules import (
     EXTRA_STATE,
@@ -98,9 +103,9 @@ class _Model:
 
     def _visit(self, module: nn.Module, prefix: str, fields: Fields, *, hooks: bool) -> None:
         """Add a subtree to `fields`. Without `hooks`, add only the tensors that it registers."""
-        if (inner := unwrap(module)) is not module and is_replicated(module):
-            self._replicated.update(map(id, inner.parameters()))
-        module = inner
+        for wrapper in wrappers_of(module):
+            self._note_wrapper(wrapper)
+        module = unwrap(module)
         if hooks and (customises_saving(module) or customises_loading(module)):
             if not self._holds_flattened(module):
                 self._add_hooked(module, prefix, fields)
@@ -116,6 +121,15 @@ class _Model:
         for name, child in module_parts(module).children.items():
             if child is not None:
                 self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
+
+    def _note_wrapper(self, wrapper: nn.Module) -> None:
+        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            self._replicated.update(map(id, wrapper.parameters()))
+        if not self._scope.restoring and (names := added_by(wrapper)):
+            self._scope.warn(
+                f"{names} are not saved, since they belong to a {type(wrapper).__name__}; move "
+                "them into the module that it wraps"
+            )
 
     def _add_tensors(self, module: nn.Module, prefix: str, fields: Fields) -> None:
         for name, (member, group) in self._flattened.get(module, {}).items():
@@ -173,7 +187,10 @@ class _Model:
     def _tensor(
         self, owner: nn.Module, name: str, tensor: torch.Tensor, *, is_buffer: bool
     ) -> object:
-        if is_composite(tensor):
+        # torch's own files have the parts even of a subclass that relume saves as a plain tensor.
+        if is_composite(tensor) or (
+            is_saved_subclass(self._saved.get(name)) and has_master(tensor)
+        ):
             return describe_subclass(tensor, is_buffer=is_buffer)
         if nn.parameter.is_lazy(tensor):
             shape = self._saved_shape(name)

@@ -39,11 +39,26 @@ def is_composite(tensor: object) -> bool:
     if not isinstance(tensor, torch.Tensor) or not has_parts(tensor):
         return False
     local = local_part(tensor)
-    return has_parts(local) and not local.is_nested and master_name(local) is None
+    return has_parts(local) and not local.is_nested and not has_master(local)
+
+
+def has_master(tensor: torch.Tensor) -> bool:
+    return master_name(local_part(tensor)) is not None
 
 
 def is_saved_subclass(saved: object) -> bool:
     return isinstance(saved, dict) and isinstance(saved.get(HEADER), dict)
+
+
+def shares_parts(tensor: torch.Tensor, other: object) -> bool:
+    """Say whether two composite tensors are made of the same memory, as after `detach`."""
+    return isinstance(other, torch.Tensor) and _memory_of(tensor) == _memory_of(other)
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    if is_composite(tensor):
+        return [_memory_of(part) for part in flatten(local_part(tensor))[0].values()]
+    return None if tensor.is_meta else dense_array(tensor).storage
 
 
 def describe_subclass(tensor: torch.Tensor, *, is_buffer: bool = False) -> Branch:
@@ -157,6 +172,13 @@ class _LiveSubclass:
                 "it as it was saved"
             )
         self._context_from(header)
+        for name in self._attributes:
+            own, was_scalar = getattr(self._local, name, None), type(saved[name]) in _SCALARS
+            if hasattr(self._local, name) and was_scalar != (type(own) in _SCALARS):
+                raise ContractError(
+                    f"its {name!a} was saved as {saved[name]!a}, and the target's is {own!a}; "
+                    "build it as it was saved"
+                )
 
     def _context_from(self, header: dict[str, Any] | None) -> Any:
         if not header or "context" not in header:
@@ -241,6 +263,10 @@ class _NewSubclass:
 
     def _targets(self, saved: dict[str, Any]) -> Iterator[tuple[str, object]]:
         for name, part in saved.items():
+            if isinstance(part, Leaf) and part.omitted:
+                raise ContractError(
+                    "it was omitted from the checkpoint, so the target must hold it"
+                )
             if isinstance(part, Leaf):
                 layout = Layout(part.shape, self._device).ordered_as(part)
                 yield name, PiecedArray(layout, dtype_of(part))

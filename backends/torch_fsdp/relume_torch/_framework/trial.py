@@ -67,6 +67,11 @@ def _copies(module: nn.Module, state: dict[str, Any]) -> tuple[nn.Module, dict[s
         if parameter.numel() > _MAX_COPIED_ELEMENTS and not is_dtensor(parameter):
             empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             memo[id(parameter)] = nn.Parameter(empty, parameter.requires_grad)
+    # torch refuses to copy the result of a computation, such as a pruned weight.
+    for part in module.modules():
+        for held in vars(part).values():
+            if isinstance(held, torch.Tensor) and not held.is_leaf:
+                memo[id(held)] = held.detach().clone()
     copied = copy(state) if isinstance(state, OrderedDict) else dict(state)
     for key, value in state.items():
         is_tensor = isinstance(value, torch.Tensor)

@@ -8,23 +8,29 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Container, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from relume import UnsupportedError
 from relume.plugin import Scope
 from relume_torch._framework.dtypes import name_of
 from relume_torch._framework.tensors import dense_array
+from relume_torch._framework.wrappers import unwrap
 from relume_torch._private.fsdp1 import is_flattened
 from relume_torch._private.modules import module_parts, own_attributes
-from relume_torch._private.tensors import hides_its_values
+from relume_torch._private.tensors import hides_its_values, write_count
 
 _NAMES_SHOWN = 5
 _ELEMENTS_AT_ONCE = 1 << 22
+_MAX_ALWAYS_READ = 1 << 18
+_HASHES: Any = WeakIdKeyDictionary()
+"""For each large tensor, how it stood when it was last read, and its hash then."""
 
 
 class _Held(NamedTuple):
@@ -87,15 +93,43 @@ class UnsavedTensors:
             parts = module_parts(module)
             for name, buffer in parts.buffers.items():
                 if name in parts.non_persistent:
-                    yield prefix + name, _Held(_tensors_in(buffer), is_buffer=True)
+                    yield prefix + name, _Held(self._tensors_in(buffer), is_buffer=True)
             for name, value in own_attributes(module):
-                if name not in flattened and (tensors := _tensors_in(value)):
+                if name not in flattened and (tensors := self._tensors_in(value)):
                     yield prefix + name, _Held(tensors, is_buffer=False)
             for name, parameter in parts.parameters.items():
                 if type(parameter) not in (nn.Parameter, type(None)) and _keeps_values(parameter):
                     for attribute, value in vars(parameter).items():
-                        held = _Held(_tensors_in(value), is_buffer=False)
+                        held = _Held(self._tensors_in(value), is_buffer=False)
                         yield f"{prefix}{name}.{attribute}", held
+
+    def _tensors_in(self, value: object) -> list[torch.Tensor]:
+        """Look into a container, which may hide modules too. Results of a forward pass are left."""
+        if isinstance(value, dict):
+            value = list(value.values())
+        found: list[torch.Tensor] = []
+        for item in value if isinstance(value, list | tuple | deque) else [value]:
+            if isinstance(item, nn.Module) and unwrap(item) not in self._modules:
+                found += [*item.parameters(), *item.buffers()]
+            elif isinstance(item, torch.Tensor):
+                found.append(item)
+        return [
+            tensor
+            for tensor in found
+            if type(tensor) in (torch.Tensor, nn.Parameter)
+            and tensor.grad_fn is None
+            and id(tensor) not in self._saved_tensors
+        ]
+
+    @cached_property
+    def _saved_tensors(self) -> set[int]:
+        """The IDs of the model's parameters and persistent buffers, which others may refer to."""
+        return {
+            id(tensor)
+            for parts in map(module_parts, self._modules)
+            for name, tensor in (*parts.parameters.items(), *parts.buffers.items())
+            if name not in parts.non_persistent
+        }
 
 
 def _keeps_values(parameter: torch.Tensor) -> bool:
@@ -103,29 +137,32 @@ def _keeps_values(parameter: torch.Tensor) -> bool:
     return not hides_its_values(parameter) and not is_flattened(parameter)
 
 
-def _tensors_in(value: object) -> list[torch.Tensor]:
-    """Leave out parameters, which are saved under other names, and results of a forward pass."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    items = value if isinstance(value, list | tuple | deque) else [value]
-    return [item for item in items if type(item) is torch.Tensor and item.grad_fn is None]
-
-
 def _digest(tensors: list[torch.Tensor]) -> _Digest | None:
     """Give None if they have no values that can be read."""
-    values, shapes = xxhash.xxh3_64(), xxhash.xxh3_64()
-    for tensor in tensors:
-        if tensor.is_meta:
-            return None
-        try:
-            array = dense_array(tensor)
-        except UnsupportedError:
-            return None
-        shapes.update(repr(array.shape).encode())
-        for box in array.boxes[0].split(_ELEMENTS_AT_ONCE) if tensor.numel() else ():
-            values.update(np.ascontiguousarray(array.get(box)).reshape(-1).view(np.uint8).data)
+    if any(tensor.is_meta for tensor in tensors):
+        return None
+    try:
+        values = xxhash.xxh3_64_hexdigest(b"".join(map(_hash, tensors)))
+    except UnsupportedError:
+        return None
     dtypes = " ".join(sorted({name_of(tensor.dtype) for tensor in tensors}))
-    return _Digest(dtypes, shapes.hexdigest(), values.hexdigest())
+    shapes = repr([tuple(tensor.shape) for tensor in tensors])
+    return _Digest(dtypes, xxhash.xxh3_64_hexdigest(shapes.encode()), values)
+
+
+def _hash(tensor: torch.Tensor) -> bytes:
+    """A large mask is not read again at each save, unless torch has seen a write to it."""
+    array = dense_array(tensor)
+    is_large = tensor.numel() > _MAX_ALWAYS_READ and not tensor.is_inference()
+    stamp = (array.storage, write_count(tensor)) if is_large else None
+    if stamp and (known := _HASHES.get(tensor)) and known[0] == stamp:
+        return bytes(known[1])
+    hashed = xxhash.xxh3_64()
+    for box in array.boxes[0].split(_ELEMENTS_AT_ONCE) if tensor.numel() else ():
+        hashed.update(np.ascontiguousarray(array.get(box)).reshape(-1).view(np.uint8).data)
+    if stamp:
+        _HASHES[tensor] = stamp, hashed.digest()
+    return hashed.digest()
 
 
 def _is_lost(name: str, saved: _Digest, held: _Held) -> bool:

@@ -19,9 +19,10 @@ def _prefixes(name: str) -> list[str]:
 
 
 def note_versions(fields: Fields, versions: Versions) -> None:
+    unusual = {prefix: version for prefix, version in versions.items() if version != 1}
     for name, array in fields.items():
         if isinstance(array, Array):
-            *outer, own = (versions.get(prefix, 1) for prefix in _prefixes(name))
+            *outer, own = [unusual.get(prefix, 1) for prefix in _prefixes(name)] if unusual else [1]
             chain = [*dropwhile(lambda version: version == 1, outer), own]
             array.notes = {**(array.notes or {}), "versions": chain}
 

@@ -30,13 +30,30 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def is_replicated(module: nn.Module) -> bool:
-    """Say whether DDP is among a module's wrappers."""
+def wrappers_of(module: nn.Module) -> Iterator[nn.Module]:
     while attribute := _wrapped_attribute(module):
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return True
+        yield module
         module = getattr(module, attribute)
-    return False
+
+
+def added_by(wrapper: nn.Module) -> list[str]:
+    """Name the state that a wrapper has beside the module inside it, as a subclass of one may."""
+    parts = module_parts(wrapper)
+    held = {name: [tensor] for name, tensor in {**parts.parameters, **parts.buffers}.items()}
+    for name, child in parts.children.items():
+        if child is not None and name != _wrapped_attribute(wrapper):
+            held[name] = _tensors_of(child)
+    inner = {id(tensor) for tensor in _tensors_of(unwrap(wrapper))} if held else set()
+    return [
+        name
+        for name, tensors in held.items()
+        if name not in parts.non_persistent
+        and any(tensor is not None and id(tensor) not in inner for tensor in tensors)
+    ]
+
+
+def _tensors_of(module: nn.Module) -> list[object]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

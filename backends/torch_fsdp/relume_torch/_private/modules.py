@@ -65,8 +65,6 @@ def own_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
     # Pruning and the older norms compute a weight anew before each forward pass.
     for hook in module._forward_pre_hooks.values():
         names -= {getattr(hook, "name", None), getattr(hook, "_tensor_name", None)}
-    if isinstance(module, nn.RNNBase):
-        names -= {"_flat_weights"}
     return ((name, attributes[name]) for name in sorted(names))
 
 

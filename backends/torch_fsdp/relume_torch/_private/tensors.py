@@ -116,6 +116,11 @@ def swap_in(tensor: Any, values: torch.Tensor) -> None:
             setattr(tensor, name, registered)
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """It misses a write through `.data`."""
+    return tensor._version
+
+
 def tree_leaves(tree: object) -> list[Any]:
     return _pytree.tree_leaves(tree)
 

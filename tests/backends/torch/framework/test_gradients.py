@@ -4,7 +4,7 @@ from torch import nn
 
 import relume
 from relume_torch import Gradients
-from torch_support import bits
+from torch_support import bits, launch
 
 
 def build(width=2):
@@ -72,3 +72,25 @@ def test_kept_gradients_outlast_the_restore_of_their_model(path, keep):
     assert bits(target) == bits(saved)
     assert bits(target["dense"].weight.grad) == before[1][0]
     assert bits(target["table"].weight.grad) == (bits(None) if "*" in keep else before[1][1])
+
+
+def keep_unreduced(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+    relume.save(folder / "sharded", state := {"model": model, "pending": Gradients(model)})
+    for is_last in (False, True):
+        model.set_requires_gradient_sync(is_last)
+        model(torch.ones(2)).sum().backward()
+        relume.restore(folder / "sharded", state, keep=["pending"])
+
+    # DDP would never reduce the gradient of a parameter that was frozen when it was wrapped.
+    (frozen := nn.Linear(2, 2)).bias.requires_grad_(False)
+    target = {"model": nn.parallel.DistributedDataParallel(frozen)}
+    report = relume.check(folder / "sharded", target, check_trainable="saved")
+    return model.bias.grad.full_tensor().tolist(), report.ok
+
+
+def test_unreduced_gradients_are_kept_and_ddp_is_not_unfrozen(tmp_path):
+    assert launch(2, keep_unreduced, tmp_path) == [([2, 2], False)] * 2

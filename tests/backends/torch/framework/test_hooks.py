@@ -138,3 +138,11 @@ def test_an_entry_that_cannot_come_back_is_named_and_may_be_kept(path):
     relume.save(path, {"m": Boasting(1.0, lambda m: m.scale)}, overwrite=True)
     with pytest.warns(relume.InexactWarning, match=r"extra.*does not load"):
         relume.restore(path, {"m": Boasting(2.0, lambda m: m.scale)})
+
+
+def test_an_unset_buffer_is_filled_if_its_module_makes_it(path):
+    relume.save(path, saved := replacing_table(4))
+    (target := replacing_table(0))[0].table = None
+    assert bits(relume.restore(path, target)) == bits(saved)
+    (target := idly_hooked_table(0)).table = None
+    assert "unexpected in the target: 0.table" in str(relume.check(path, nn.Sequential(target)))

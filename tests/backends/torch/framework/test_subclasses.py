@@ -162,3 +162,23 @@ def test_only_a_loaded_class_of_the_saved_kind_is_made(path, loaded, monkeypatch
     monkeypatch.setattr(loaded, name, stand_in)
     with pytest.raises(relume.ContractError, match=name if stand_in is None else "x"):
         relume.restore(path, {"x": None})
+
+
+@pytest.mark.parametrize(
+    "give", [torch.Tensor.detach, lambda w: Scaled(w.codes + 0, w.scale + 0, w.recipe)]
+)
+def test_an_overridden_state_dict_may_give_the_weight_or_a_copy(path, give):
+    def build(codes):
+        model = layer(1)
+        model.weight.codes.fill_(codes)
+        model.state_dict = lambda: {"weight": give(model.weight)}
+        return model
+
+    relume.save(path, build(3))
+    assert (relume.restore(path, build(4)).weight.codes == 3).all()
+
+
+def test_an_omitted_one_cannot_be_made(path):
+    relume.save(path, {"w": layer(1).weight}, omit=["w"])
+    with pytest.raises(relume.ContractError, match="omitted"):
+        relume.restore(path, {"w": None})

@@ -206,3 +206,15 @@ def on_a_device_with_no_addresses(path):
 def test_tensors_with_no_address_are_tied_only_to_themselves(path):
     (outcome,) = launch(1, on_a_device_with_no_addresses, path)
     assert outcome == ([None, None, "a"], [[1] * 3, [2] * 3])
+
+
+def test_overlapping_targets_must_have_been_saved_alike(path):
+    def views(w):
+        return {"w": w, "t": w.T, "row": w[1]}
+
+    relume.save(path, saved := views(torch.rand(3, 3)))
+    assert bits(relume.restore(path, views(torch.zeros(3, 3)))) == bits(saved)
+    relume.save(path, saved | {"t": torch.rand(3, 3)}, overwrite=True)
+    with pytest.raises(relume.ContractError, match="shares memory"):
+        relume.restore(path, views(target := torch.zeros(3, 3)))
+    assert not target.any()

@@ -1,9 +1,13 @@
+import warnings
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
 import relume
+from torch_support import launch
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
 
@@ -76,3 +80,58 @@ def test_constants_caches_and_derived_weights_are_not_named(path, length, dtype)
     relume.save(path, saved)
     assert [*relume.load(path)] == [*saved.state_dict()]
     relume.restore(path, Stateless(length).to(dtype), cast=True)
+
+
+def test_a_module_in_a_plain_list_is_named_unless_it_is_registered_too(path):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.aliases, model.hidden = [model, model[0], model[0].weight], [nn.Linear(2, 2)]
+        return model
+
+    relume.save(path, build())
+    with pytest.warns(relume.InexactWarning, match=r"\['hidden'\] had other values"):
+        relume.restore(path, build(), keep=["0.weight"])
+
+
+def test_a_large_tensor_is_read_again_once_it_has_changed(path):
+    def build():
+        (model := nn.Identity()).table = torch.zeros(1 << 19)
+        return model
+
+    relume.save(path, saved := build())
+    relume.restore(path, build())
+    saved.table[-1] = 1
+    relume.save(path, saved, overwrite=True)
+    with pytest.warns(relume.InexactWarning, match="table"):
+        relume.restore(path, build())
+
+
+def test_state_that_a_wrapper_adds_is_named(path):
+    (model := nn.DataParallel(nn.Linear(2, 2))).temperature = nn.Parameter(torch.ones(()))
+    with pytest.warns(relume.InexactWarning, match="temperature.*not saved"):
+        relume.save(path, model)
+
+
+def resume_in_parallel(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.register_buffer("rank", torch.tensor(torch.distributed.get_rank()), persistent=False)
+        return model
+
+    flatten = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    wraps = nn.parallel.DistributedDataParallel, flatten, partial(flatten, use_orig_params=True)
+    warnings.simplefilter("error", relume.InexactWarning)
+    for index, wrap in enumerate([*wraps, shard, partial(torch.compile, backend="eager")]):
+        with torch.no_grad():
+            (saved := wrap(build()))(torch.ones(2))
+        relume.save(folder / str(index), saved)
+        relume.restore(folder / str(index), wrap(build()))
+    return index
+
+
+def test_what_parallelism_keeps_in_a_module_is_not_named(tmp_path):
+    assert launch(2, resume_in_parallel, tmp_path) == [4, 4]
