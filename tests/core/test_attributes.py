@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pickle
 import random
 import threading
 from collections import OrderedDict, namedtuple
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import relume
+from thread_ranks import Job
 from toy_framework import Model, Optimizer, Stateful, parameter
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -230,6 +232,18 @@ def test_an_attribute_that_is_a_field_too_is_filled_from_a_checkpoint_without_it
 def test_attributes_that_have_no_place_are_named(path, value):
     with pytest.warns(relume.InexactWarning, match="item: the attributes _cursor"):
         relume.save(path, {"item": value})
+
+
+def test_one_that_differs_by_rank_does_not_refuse_another_number_of_ranks(path):
+    Job(2).run(lambda rank, group: relume.save(path, having(Meter(3), rank=rank), group=group))
+    with pytest.warns(relume.InexactWarning, match="rank keeps its value"):
+        item = relume.restore(path, having(Meter(), rank=5))
+    assert (item.size, item.rank) == (3, 5)
+
+
+def test_a_trusted_pickle_gives_such_a_container_as_it_is(tmp_path):
+    (file := tmp_path / "other.pkl").write_bytes(pickle.dumps([having(Window([1]), cursor=3)]))
+    assert relume.load(file, trust=True)[0].cursor == 3
 
 
 def _refuse(*arguments):

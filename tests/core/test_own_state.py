@@ -1,6 +1,7 @@
 """Objects that give and take their own state: what is checked, and what is listed as unchecked."""
 
 import dataclasses
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,6 +111,13 @@ def test_an_error_from_the_targets_state_dict_is_told(path):
     assert relume.check(path, {"item": Unused()}).unchecked == ["item"]
     with pytest.warns(relume.InexactWarning, match=r"item: .*KeyError\('n'\)"):
         assert relume.restore(path, {"item": Unused()})["item"].state == {"n": 1}
+
+
+def test_an_object_in_another_tools_file_does_not_become_a_dict_in_silence(tmp_path):
+    (file := tmp_path / "other.pkl").write_bytes(pickle.dumps({"cursor": Cursor(7)}))
+    with pytest.warns(relume.InexactWarning, match="cursor: .*dict of its fields.*trust=True"):
+        relume.restore(file, Stateful())
+    assert relume.restore(file, Stateful(), trust=True).state["cursor"].position == 7
 
 
 def test_an_omitted_parameter_stays_and_is_compared(path):

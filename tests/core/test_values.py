@@ -77,6 +77,7 @@ def nested(depth, wrap, value):
         lambda: chain(101),
         lambda: [{10**5000: 1}],
         lambda: {(1, 10**5000): np.ones(1)},
+        lambda: np.zeros(3, []),
         lambda: np.zeros((1,) * 33),
         lambda: np.zeros((0, 2**59), np.uint8),
     ],
@@ -93,7 +94,6 @@ def test_what_would_not_open_is_refused(path, make):
         lambda: chain(97),
         lambda: {nested(97, lambda key: (key,), 1j): 1},
         lambda: nested(99, lambda part: relume.PerRank([part]), datetime.now(UTC)),
-        lambda: np.zeros(3, []),
         lambda: {2**900: np.ones(1), np.float32("nan"): np.ones(1), range(2): np.ones(1)},
     ],
 )

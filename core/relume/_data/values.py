@@ -35,7 +35,7 @@ _SMALL = IMMUTABLE - {bytes}
 def is_atom(value: object) -> bool:
     """Say whether this is a plain value with no parts. Arrays of text and dates count."""
     if type(value) is np.ndarray:
-        return name_of(value.dtype) is None and not value.dtype.hasobject
+        return name_of(value.dtype) is None and not value.dtype.hasobject and value.itemsize > 0
     if type(value) in IMMUTABLE or type(value) is bytearray or has_literal(value):
         return True
     return isinstance(value, np.generic) and type(value).__module__ == "ml_dtypes"

@@ -276,8 +276,6 @@ def _decode_value(tag: str, parts: list[Any]) -> Any:
             return Path(text) if tag == "Path" else PurePosixPath(text)
         case "ndarray" | "scalar", [descr, list(shape), str(data)]:
             dtype = dtype_named(descr) if str(descr).isidentifier() else descr_to_dtype(descr)
-            if not dtype.itemsize and not dtype.hasobject:
-                return np.empty(shape, dtype)
             array = np.frombuffer(b64decode(data), dtype).reshape(shape).copy()
             if "U" in str(descr):
                 array.tolist()  # NumPy finds a character beyond Unicode only when it is used.

@@ -34,12 +34,16 @@ def attributes_of(value: object, declared: Container[object] = ()) -> dict[str, 
 
 def set_attributes(value: object, attributes: dict[str, object]) -> object:
     for name, held in attributes.items():
-        if isinstance(value, dict) and dataclasses.is_dataclass(value):
+        if isinstance(value, dict) and dataclasses.is_dataclass(value) and not is_frozen(value):
             # A dataclass that is a dict too keeps its items in step through its own __setattr__.
             setattr(value, name, held)
         else:
             object.__setattr__(value, name, held)
     return value
+
+
+def is_frozen(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_params__") and value.__dataclass_params__.frozen
 
 
 def can_gain(kind: type, name: str) -> bool:

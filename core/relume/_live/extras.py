@@ -13,23 +13,27 @@ from relume._live.constructors import can_make
 from relume._plugins.roles import Scope
 
 
+class ExtraNames(frozenset[str]):
+    """The optional keys that nobody asked to have stored, unlike those that a backend lists."""
+
+
 def with_extras(
     fields: Fields, value: object, scope: Scope, ignored: Collection[object] = ()
 ) -> Fields:
     extras = attributes_of(value, {*fields, *ignored})
     if scope.restoring and isinstance(saved := scope.saved, dict | list | tuple):
         optional = saved.optional if type(saved) is Fields else frozenset()
-        keys = saved.keys() if isinstance(saved, dict) else set()
+        by_name = saved if isinstance(saved, dict) else {}
         # A key that is optional and absent was left out by the save, which has said so.
-        warn_of_lacking([name for name in extras if name not in keys | optional], scope)
+        warn_of_lacking([n for n in extras if n not in by_name and n not in optional], scope)
         present = dict(every_attribute(value))
-        for name in sorted((optional & keys) - fields.keys()):
+        for name in sorted((optional & by_name.keys()) - fields.keys()):
             if name not in present and can_gain(type(value), name):
                 extras[name] = None  # None takes whatever was saved.
-            if name in extras and is_empty(extras[name]) and not can_make(saved[name]):
+            if name in extras and is_empty(extras[name]) and not can_make(by_name[name]):
                 del extras[name]  # It is then left over, and the restore warns of that.
     fields.update(extras)
-    fields.optional = frozenset(extras)
+    fields.optional = ExtraNames(extras)
     return fields
 
 

@@ -17,7 +17,8 @@ _VALUES_PER_OBJECT = MAX_VALUES // MAX_LEAVES // 2
 class Sizes:
     """The extent of each container met so far, so that a shared one is not visited again."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, checks_keys: bool = True) -> None:
+        self._checks_keys = checks_keys
         # Each entry holds its container, so that no other object can take its ID.
         self._known: dict[int, tuple[int, int, object]] = {}
 
@@ -35,7 +36,9 @@ class Sizes:
         if not isinstance(value, _COLLECTIONS):
             return 1, 0
         if id(value) not in self._known:
-            parts = _parts_of_mapping(value, path) if isinstance(value, dict) else value
+            if self._checks_keys and isinstance(value, dict):
+                _require_spellable(value, path)
+            parts = _parts_of_mapping(value) if isinstance(value, dict) else value
             others = [part for part in parts if type(part) not in IMMUTABLE]
             nested = [
                 self._measure(p, depth + 1, path) for p in others if isinstance(p, _COLLECTIONS)
@@ -50,17 +53,20 @@ class Sizes:
         return size, height
 
 
-def _parts_of_mapping(mapping: dict[Any, Any], path: str) -> list[Any]:
+def _parts_of_mapping(mapping: dict[Any, Any]) -> list[Any]:
     if type(mapping) is Fields and mapping.optional:
         # Each of those is measured alone, since it may be left out.
         return [*mapping, *(part for key, part in mapping.items() if key not in mapping.optional)]
+    return [*mapping, *mapping.values()]
+
+
+def _require_spellable(mapping: dict[Any, Any], path: str) -> None:
     try:
         spell(key for key in mapping if type(key) is not str and not _is_short(key))
     except ValueError as error:
         raise UnsupportedError(
             f"{path or 'the tree'} has a key that is too long for a path; make it text or bytes"
         ) from error
-    return [*mapping, *mapping.values()]
 
 
 def _is_short(key: object) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from argparse import Namespace
-from copy import copy
 from enum import Enum
 from operator import is_
 from types import SimpleNamespace
@@ -13,8 +12,8 @@ from relume._data.errors import ContractError, listing
 from relume._data.items import RNG, PerRank
 from relume._data.packed import is_records
 from relume._data.record import Fields
-from relume._data.values import COLLECTIONS, MAX_DEPTH, entries, is_atom
-from relume._live.attributes import every_attribute, set_attributes
+from relume._data.values import COLLECTIONS, MAX_DEPTH, entries, is_atom, shallow_copy
+from relume._live.attributes import every_attribute, is_frozen, set_attributes
 from relume._live.constructors import has_member
 from relume._live.extras import with_extras
 from relume._live.random import describe_generator, describe_global
@@ -48,13 +47,18 @@ def describe_object(value: Any) -> Branch | None:
         return _named_tuple(value)
     if is_data_object(value):
         return Branch(lambda scope: _data_content(value, scope), lambda got: _assign(value, got))
+    return describe_generator(value)
+
+
+def describe_by_target(value: Any) -> Branch | None:
+    """Describe, as a last resort, an object whose class only a target can give back."""
     if isinstance(value, COLLECTIONS):
         return describe_container(value) if has_public_attributes(value) else None
-    if is_atom(value):
+    if is_atom(value) or isinstance(value, type):
         return None
     if base := scalar_base(value):
         return describe_scalar(value, base)
-    return describe_generator(value) or describe_by_get_state(value)
+    return describe_by_get_state(value)
 
 
 def _fields(value: Any) -> Fields:
@@ -111,9 +115,9 @@ def _assign(value: Any, fields: dict[str, object]) -> object:
     # `getattr` would compute a cached property.
     present = _fields(value) | dict(every_attribute(value))
     changed = {name: new for name, new in fields.items() if new is not present.get(name, _UNSET)}
-    if changed and dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+    if changed and is_frozen(value):
         # With slots, a dataclass copies only its fields.
-        value = set_attributes(copy(value), dict(every_attribute(value)))
+        value = set_attributes(shallow_copy(value), dict(every_attribute(value)))
     return set_attributes(value, changed)
 
 

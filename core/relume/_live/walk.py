@@ -26,11 +26,16 @@ from relume._data.values import (
     is_atom,
     is_plain,
 )
+from relume._live.extras import ExtraNames
 from relume._live.limits import Sizes, too_deep
 from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
-from relume._live.objects import describe_object
-from relume._live.subclasses import describe_container, was_saved_with_attributes
+from relume._live.objects import describe_by_target, describe_object
+from relume._live.subclasses import (
+    describe_container,
+    has_public_attributes,
+    was_saved_with_attributes,
+)
 from relume._plugins import registry
 from relume._plugins.roles import Branch, Framework, Scope
 
@@ -39,14 +44,15 @@ class Walk:
     """Describes the objects of one save or restore, and remembers which frameworks claim a type.
 
     A branch stays closed until `open` is called. A lenient walk takes an object that nothing
-    describes for a plain value, where any other refuses it.
+    describes for a plain value, where any other refuses it. A foreign one is lenient, and is for
+    what another tool's file held: it leaves whole the objects that only a target can remake.
     """
 
-    def __init__(self, *, lenient: bool = False) -> None:
-        self._lenient = lenient
+    def __init__(self, *, lenient: bool = False, foreign: bool = False) -> None:
+        self._lenient, self._foreign = lenient or foreign, foreign
         self._claims: dict[type, list[Framework]] = {}
         self._capabilities = {spec.name: spec.capabilities for spec in registry.frameworks()}
-        self._sizes = Sizes()
+        self._sizes = Sizes(checks_keys=not foreign)
 
     def root(
         self, value: object, keys: Keys = (), path: str = "", stage: Stage = Stage.MODEL
@@ -82,7 +88,8 @@ class Walk:
                     )
                 path = join(node.path, key)
                 visit = self._visit_optional if key in optional else self._visit
-                node.children[key] = visit(child, (*node.keys, key), path, node.stage)
+                part = node.children[key] = visit(child, (*node.keys, key), path, node.stage)
+                part.is_extra = part.optional and type(optional) is ExtraNames
         return node.children
 
     def require(self, array: Array, capability: str, label: str) -> None:
@@ -152,7 +159,7 @@ class Walk:
     def _take_apart(self, node: Node) -> None:
         """Deal with a value that no framework describes."""
         value, kind = node.value, type(node.value)
-        if isinstance(value, COLLECTIONS):
+        if isinstance(value, COLLECTIONS) and not has_public_attributes(value):
             self.descend(node)
         elif not (is_atom(value) or self._lenient):
             name = f"{kind.__module__}.{kind.__qualname__}"
@@ -180,7 +187,7 @@ class Walk:
                         return wrapper
         except UnsupportedError as error:
             raise node.blame(error) from error
-        return describe_object(value)
+        return describe_object(value) or (None if self._foreign else describe_by_target(value))
 
     @cached_property
     def _wrapper_finders(self) -> list[Callable[[object], Branch | None]]:

@@ -110,14 +110,20 @@ class Matcher:
         return steps
 
     def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
+        resized_before = len(self._plan.findings.resized)
         try:
-            return self._choose_step(node, around, by_key)
+            step = self._choose_step(node, around, by_key)
         except ContractError as error:
             self._plan.findings.refuse(node, error)
             self._plan.findings.taken_whole.add(node.path)
             return Keep(node.value)
         except (UnsupportedError, UntrustedError) as error:
             raise node.blame(error) from error
+        if node.is_extra and self._plan.findings.resized[resized_before:]:
+            # An attribute such as `self.rank` must not keep a job from changing its size.
+            del self._plan.findings.resized[resized_before:]
+            self._warn(f"{node.label} keeps its value: it was saved by another number of ranks")
+        return step
 
     def _choose_step(self, node: Node, around: _Around, by_key: bool) -> Step:
         findings = self._plan.findings

@@ -145,6 +145,9 @@ class Replacer:
                 f"it was saved from a {saved.kind!a}, and the target has none there; put one "
                 "there, or a Build, or an empty dict to get its fields",
             )
+        elif make is None and self.check:
+            text = f"it was saved from a {saved.kind!a}, and is loaded as a dict of its fields"
+            self.plan.findings.warnings.append(f"{place.label}: {text}; pass trust=True to make it")
         return make or dict
 
     def _create(self, place: Node, leaf: Leaf, present: Node | None) -> Fill | Keep:

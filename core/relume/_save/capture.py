@@ -45,7 +45,7 @@ def capture(
 
 def foreign_record(tree: object, metadata: object = None) -> Record:
     """Describe a file that has no manifest, given as a state. An `Array` in it is read lazily."""
-    lenient = _Capture(Walk(lenient=True), Trainable(None), packs=False)
+    lenient = _Capture(Walk(foreign=True), Trainable(None), packs=False)
     record = lenient.run(tree, Patterns("omit", ())).record
     return Record(record.tree, record.leaves, metadata or {}, foreign=True)
 
