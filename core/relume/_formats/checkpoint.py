@@ -16,6 +16,7 @@ from relume._data.values import IMMUTABLE, SEQUENCES, entries
 from relume._formats.detect import format_to_read
 from relume._formats.reader import Reader, bind_arrays, read_boxes
 from relume._formats.saved_tree import ABSENT, SavedTree
+from relume._formats.steps import newest_step
 from relume._plugins import registry
 from relume._storage.location import Location, PathLike
 
@@ -125,8 +126,11 @@ def _leaves(node: Any, path: str | None) -> Iterator[tuple[str, Leaf]]:
 
 
 def open(path: PathLike, *, trust: bool = False) -> Checkpoint:
-    """Open a checkpoint of any format. No code that it names runs, unless `trust` is set."""
-    location = Location(path)
+    """Open a checkpoint of any format. No code that it names runs, unless `trust` is set.
+
+    A run's folder stands for its newest step.
+    """
+    location = newest_step(Location(path))
     spec = format_to_read(location)
     with collecting(False):
         reader = registry.implementation(spec).open(location, trust=trust)

@@ -32,7 +32,7 @@ def constructor(saved: Fields) -> Callable[[Any], object] | None:
             {name: held for name, held in fields.items() if name in saved.optional},
         )
     if dataclasses.is_dataclass(kind) and {f.name for f in dataclasses.fields(kind)} == {*declared}:
-        return lambda fields: set_attributes(object.__new__(kind), fields)
+        return lambda fields: set_attributes(object.__new__(kind), fields)  # type: ignore[arg-type]
     return None
 
 

@@ -75,6 +75,7 @@ def describe_scalar(value: Any, base: Any) -> Branch:
     """It is stored as its base, and takes its class from the target."""
 
     def rebuild(restored: object) -> object:
-        return base.__new__(type(value), restored) if type(restored) is base else restored
+        is_same_kind = type(restored) is base
+        return base.__new__(type(value), restored) if is_same_kind else restored
 
     return Branch(lambda scope: _SCALARS[base](value), rebuild)

@@ -30,7 +30,7 @@ class PydanticFramework:
         return None
 
 
-class _Example(BaseModel):
+class _Example(BaseModel):  # type: ignore[misc]
     """The kit's model."""
 
     seed: int
