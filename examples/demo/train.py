@@ -74,11 +74,10 @@ def learn(state: dict) -> float:
     return loss.item()
 
 
-def main(folder: Path, seed: int, kill_at: int | None) -> None:
-    torch.set_num_threads(1)
+def make_state(seed: int = 0) -> dict:
     torch.manual_seed(seed)
     model = Transformer()
-    state = {
+    return {
         "model": model,
         "ema": AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
         "optimizer": relume.Build(make_optimizer),
@@ -87,8 +86,12 @@ def main(folder: Path, seed: int, kill_at: int | None) -> None:
         "sampler": torch.Generator().manual_seed(seed),
         "rng": relume.RNG(),
     }
+
+
+def main(folder: Path, seed: int, kill_at: int | None) -> None:
+    torch.set_num_threads(1)
     with relume.Run(folder, keep_last=2) as run:
-        start, state = run.resume(state)
+        start, state = run.resume(make_state(seed))
         if start:
             print(f"  resumed at microbatch {start}, {state['pending'].microbatches} into a window")
         for done in range(start + 1, MICROBATCHES + 1):
@@ -101,7 +104,7 @@ def main(folder: Path, seed: int, kill_at: int | None) -> None:
 
     # The comparison goes through torch.save, so that relume is not its own judge.
     final = {name: state[name].state_dict() for name in ("model", "ema", "optimizer", "scheduler")}
-    final["gradients"] = [parameter.grad for parameter in model.parameters()]
+    final["gradients"] = [parameter.grad for parameter in state["model"].parameters()]
     final["generators"] = [state["sampler"].get_state(), torch.get_rng_state()]
     torch.save(final, folder.with_suffix(".pt"))
 

@@ -23,6 +23,7 @@ _COMMANDS = (
     "export",
     "average",
     "clean",
+    "rehearse",
     "backends",
     "conformance",
 )

@@ -37,10 +37,17 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class Label(NamedTuple):
-    """One step of a path. `internal` is a private attribute of one of a framework's own classes."""
+    """One step of a path.
 
-    kind: Literal["item", "attribute", "internal", "variable", "local", "generator"]
+    `internal` is a private attribute of one of a framework's own classes, `variable` belongs to a
+    function, and `local` to an iterator.
+    """
+
+    kind: Literal["item", "attribute", "internal", "variable", "local"]
     name: str
+
+
+_UNNAMED = Label("item", "")
 
 
 @dataclass(frozen=True)
@@ -95,11 +102,11 @@ def is_users(code: types.CodeType) -> bool:
     return not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
-def globals_used(code: types.CodeType, namespace: dict[str, Any]) -> dict[Label, object]:
+def _globals_used(code: types.CodeType, namespace: dict[str, Any]) -> dict[Label, object]:
     used = {Label("variable", name): namespace[name] for name in code.co_names if name in namespace}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            used |= globals_used(constant, namespace)
+            used |= _globals_used(constant, namespace)
     return used
 
 
@@ -117,6 +124,10 @@ def _of_container(container: Any) -> Contents:
         return Contents(_long_value(members) if members else None, parts)
     if len(values) > _LONG and all(map(_is_plain_key, values)):
         return Contents(_long_value(values), parts)
+    if len(values) > _LONG:
+        # Such as a data set in memory, which would take minutes to survey at each look.
+        ends = [*values[: _LONG // 2], *values[-_LONG // 2 :]]
+        return Contents(plain_value(len(values)), [(_UNNAMED, ends), *parts])
     if names := getattr(type(container), "_fields", None):
         labels = [Label("attribute", name) for name in names]
     else:
@@ -143,7 +154,7 @@ def _key(key: object, index: int) -> Label | Reference:
 
 def _of_ndarray(array: Any) -> Contents:
     if array.dtype.hasobject:
-        return Contents(parts=[(Label("item", ""), array.tolist())])
+        return Contents(parts=[(_UNNAMED, array.tolist())])
     if isinstance(array, np.memmap) and array.mode == "r":
         # A data set, perhaps of terabytes, which training cannot have changed.
         return Contents()
@@ -168,12 +179,9 @@ def _of_function(function: Any) -> list[Part]:
         with suppress(ValueError):  # The variable has no value yet.
             variables[Label("variable", name)] = cell.cell_contents
     if is_users(code):
-        variables |= globals_used(code, function.__globals__)
+        variables |= _globals_used(code, function.__globals__)
         variables[Label("attribute", "__defaults__")] = function.__defaults__
     return [*variables.items(), *_attributes(function)]
-
-
-_UNNAMED = Label("item", "")
 
 
 def _wrapped(attributes: dict[str, Any]) -> list[Part]:

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import TypeVar
 
 from relume_tools._state.wording import plural
 from relume_tools._work.rehearse.contents import Label
-from relume_tools._work.rehearse.survey import Node, Path, differences, spell
+from relume_tools._work.rehearse.survey import Node, Path, differences, is_register, spell
 from relume_tools._work.rehearse.values import Value, plain_value
 
 STATE = Label("item", "")
@@ -19,11 +20,13 @@ GENERATORS = Label("item", "RNG()")
 STEP = Label("item", "step()")
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_CLOCK_OR_ID = re.compile(
-    r"(wall|run)?time[rs]?|timings?|timestamps?|clock|elapsed|durations?|seconds|secs?|ms|eta"
-    r"|started|began|created|date|at|throughput|speed|id|uuid|uid|pid|host(name)?"
+_TIMER = re.compile(r"timers?|timings?|stopwatch|profiler|clock|elapsed|durations?|seconds|secs")
+_VARIES = re.compile(
+    rf"{_TIMER.pattern}|(wall|run)?times?|timestamps?|t|dt|tic|ms|sec|eta|start(ed)?|began|created"
+    r"|date|at|throughput|speed|id|uuid|uid|pid|host(name)?"
 )
 _CACHE = re.compile(r"cache[ds]?|memo")
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -39,13 +42,18 @@ class Take:
         return [survey.value_at(path) for survey in self.live.values()]
 
 
-def is_clock_or_id(name: str) -> bool:
-    """Say whether a name is that of something which no two runs have alike."""
-    return any(_CLOCK_OR_ID.fullmatch(word.lower()) for word in _WORD.findall(name))
+def is_incidental(name: str, value: Value | None) -> bool:
+    """Say whether a saved value is a time or an ID, which no two runs have alike."""
+    kind = value.kind if value else "plain"
+    return kind == "clock" or (kind == "plain" and _has_word(name, _VARIES))
 
 
-def _is_cache(name: str) -> bool:
-    return any(_CACHE.fullmatch(word.lower()) for word in _WORD.findall(name))
+def is_gradient(path: Path) -> bool:
+    return path[-1].name == "grad"
+
+
+def _has_word(name: str, words: re.Pattern[str]) -> bool:
+    return any(words.fullmatch(word.lower()) for word in _WORD.findall(name))
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Control:
         saved = [
             path
             for path in differences(self.first.saved, self.second.saved)
-            if not self._is_incidental(path, self.first.saved)
+            if not is_incidental(spell(path), self.first.saved.value_at(path))
         ]
         for step, survey in self.first.live.items():
             other = self.second.live[step]
@@ -76,17 +84,12 @@ class Control:
             return last, summarise(saved, self.first.saved, self.second.saved, "in the other")
         return None
 
-    def _is_incidental(self, path: Path, survey: Node) -> bool:
-        value = survey.value_at(path)
-        is_plain = value is None or value.kind == "plain"
-        return is_plain and is_clock_or_id(spell(path))
-
     def _is_trained(self, path: Path, first: Node, second: Node) -> bool:
         value = first.value_at(path)
-        if value is None or value.kind == "plain" or second.value_at(path) is None:
+        if value is None or value.kind in ("plain", "clock") or second.value_at(path) is None:
             return False
         name = spell(path)
-        return self._changes(path) and not (is_clock_or_id(name) or _is_cache(name))
+        return self._changes(path) and not (_has_word(name, _VARIES) or _has_word(name, _CACHE))
 
     def carried_over(self) -> list[str]:
         """Name what `step` itself holds, and so takes from one run into the next."""
@@ -108,25 +111,36 @@ class Control:
             paths = [path for path in paths if _is_set(path, unbroken) and _is_set(path, survey)]
         return [p for p in paths if self._changes(p) and not self._is_scratch(p, survey, step)]
 
+    def not_restored(self, take: Take, restored_at: int) -> list[Path]:
+        """Give what changed in training and did not come back, apart from a framework's own."""
+        return [
+            path
+            for path in self.differing(take, restored_at)
+            if self._changes(path)
+            and not is_gradient(path)
+            and all(label.kind != "internal" or is_register(label) for label in path)
+        ]
+
     def suspects(self, take: Take, restored_at: int) -> list[Path]:
         """Give what a restore left otherwise, to explain why the run then went another way.
 
         The weaker kinds of evidence are given only if there is none of a stronger kind.
         """
         paths = self.differing(take, restored_at)
-        survey, end = take.live[restored_at], max(take.live)
+        unbroken, survey = self.first.live[restored_at], take.live[restored_at]
         trained = [path for path in paths if self._changes(path)]
         sure = [path for path in trained if not self._is_scratch(path, survey, restored_at)]
-        # A step overwrites the gradients of the one before, unless it accumulates them.
-        lasting = [
-            path
-            for path in sure
-            if path[-1].name != "grad"
-            and self.first.live[end].value_at(path) != take.live[end].value_at(path)
-        ]
-        drawn = [path for path in paths if path[0] != GENERATORS and survey.value_at(path)]
-        drawn = [path for path in drawn if self.first.live[restored_at].value_at(path)]
+        lasting = [path for path in sure if self._lasts(path, take)]
+        drawn = [path for path in paths if _is_set(path, unbroken) and _is_set(path, survey)]
+        drawn = [path for path in drawn if path[0] != GENERATORS]
         return lasting or [*dict.fromkeys([*drawn, *sure])] or trained
+
+    def _lasts(self, path: Path, take: Take) -> bool:
+        if is_gradient(path):
+            # A loop that clears them after its update has gradients only while they are pending.
+            return None in self.first.values_at(path)[1:]
+        end = max(take.live)
+        return self.first.live[end].value_at(path) != take.live[end].value_at(path)
 
     def lost_from_save(self, take: Take) -> list[Path]:
         first, second = self.first.saved, self.second.saved
@@ -134,7 +148,7 @@ class Control:
             path
             for path in differences(first, take.saved)
             if first.value_at(path) == second.value_at(path)
-            and not self._is_incidental(path, first)
+            and not _is_time(path, first.value_at(path))
         ]
 
     def _changes(self, path: Path) -> bool:
@@ -146,11 +160,15 @@ class Control:
 
     def _is_scratch(self, path: Path, survey: Node, step: int) -> bool:
         ours, theirs = self.first.live[step].value_at(path), survey.value_at(path)
-        if _is_cache(spell(path)):
-            return True
         is_plain = all(value is None or value.kind == "plain" for value in (ours, theirs))
-        is_internal = any(label.kind == "internal" for label in path[-2:])
-        return is_plain and (is_internal or is_clock_or_id(path[-1].name))
+        is_internal = is_plain and any(label.kind == "internal" for label in path[-2:])
+        return is_internal or _is_time(path, ours) or _has_word(spell(path), _CACHE)
+
+
+def _is_time(path: Path, value: Value | None) -> bool:
+    """Two runs may read a coarse clock alike by chance, and so pass it for state."""
+    kind = value.kind if value else "plain"
+    return kind == "clock" or (kind == "plain" and _has_word(spell(path), _TIMER))
 
 
 def _is_set(path: Path, survey: Node) -> bool:
@@ -161,36 +179,38 @@ def summarise(paths: Iterable[Path], first: Node, second: Node, there: str) -> d
     """Give a line for each attribute under which paths differ. `there` names the second survey."""
     groups: dict[Path, list[Path]] = {}
     for path in paths:
-        groups.setdefault(_attribute_of(path), []).append(path)
+        groups.setdefault(attribute_of(path), []).append(path)
+    by_item: dict[Path, list[Path]] = {}
+    for attribute in groups:
+        by_item.setdefault(attribute[:2], []).append(attribute)
     lines = {}
-    for attribute in _items_in_turn(groups):
+    for attribute in in_turn(by_item.values()):
         example, *others = groups[attribute]
-        how = _contrast(first.value_at(example), second.value_at(example), there)
+        how = contrast(first.value_at(example), second.value_at(example), there)
         if others:
             how = f"{plural(len(others) + 1, 'value')}, such as {spell(example)}: {how}"
         lines[spell(attribute if others else example) or "the state"] = how
     return lines
 
 
-def _attribute_of(path: Path) -> Path:
-    """Cut a path after its last attribute, or at the iterator or the item that it leads into."""
-    kinds = [label.kind for label in path]
-    if "local" in kinds:
-        return path[: kinds.index("local")]
-    ends = [index + 1 for index, kind in enumerate(kinds) if kind != "item"]
-    return path[: max([2, *ends])]
+def attribute_of(path: Path) -> Path:
+    """Cut a path after its last attribute, and before the inside of an iterator or a framework."""
+    end = 2
+    for index, label in enumerate(path):
+        if label.kind == "local" or (label.kind == "internal" and not is_register(label)):
+            return path[:index]
+        if label.kind != "item":
+            end = index + (2 if is_register(label) else 1)
+    return path[:end]
 
 
-def _items_in_turn(paths: Iterable[Path]) -> Iterator[Path]:
-    """Order paths so that a large model does not push the other items out of a short list."""
-    by_item: dict[Path, list[Path]] = {}
-    for path in paths:
-        by_item.setdefault(path[:2], []).append(path)
-    for turn in zip_longest(*by_item.values()):
+def in_turn(groups: Iterable[list[_T]]) -> Iterator[_T]:
+    """Take from each group in turn, so that a large model does not fill a short list alone."""
+    for turn in zip_longest(*groups):
         yield from filter(None, turn)
 
 
-def _contrast(first: Value | None, second: Value | None, there: str) -> str:
+def contrast(first: Value | None, second: Value | None, there: str) -> str:
     if first and second and first.text == second.text:
         return f"{first.text}, with other values {there}"
     return f"{first.text if first else 'absent'}, but {second.text if second else 'absent'} {there}"

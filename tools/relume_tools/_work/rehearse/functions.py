@@ -1,19 +1,28 @@
 """Rehearses training that is given as two functions, inside this process."""
 
 import operator
+import pathlib
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import relume
 from relume.plugin import Team, build_fresh
 from relume_tools._state.wording import listed, plural
-from relume_tools._work.rehearse.evidence import GENERATORS, STATE, STEP, Control, Take, summarise
-from relume_tools._work.rehearse.survey import spell, survey
-from relume_tools._work.rehearse.values import Value, saved_tree, tree_digest
+from relume_tools._work.rehearse.evidence import (
+    GENERATORS,
+    STATE,
+    STEP,
+    Control,
+    Take,
+    attribute_of,
+    is_gradient,
+    summarise,
+)
+from relume_tools._work.rehearse.survey import Path, spell, survey
+from relume_tools._work.rehearse.values import global_generators, saved_tree
 from relume_tools._work.rehearse.verdict import Verdict
 
 _RANK_TIMEOUT = 600
@@ -35,25 +44,22 @@ def rehearse(
     if operator.index(steps) < 1:
         raise ValueError(f"steps is 1 or more, not {steps}")
     with tempfile.TemporaryDirectory(prefix="relume-rehearsal-") as scratch:
-        rehearsal = _Rehearsal(make_state, step, steps, Path(scratch))
+        rehearsal = _Rehearsal(make_state, step, steps, pathlib.Path(scratch))
         try:
             return rehearsal.verdict()
         finally:
             rehearsal.reset_generators()
 
 
-def global_generators() -> dict[str, Value]:
-    return {
-        name: Value(tree_digest(tree), "a global generator", "generator")
-        for name, tree in saved_tree(relume.RNG()).items()
-    }
-
-
 class _Rehearsal:
     """The runs of one rehearsal. It owns their checkpoints, and gathers relume's warnings."""
 
     def __init__(
-        self, make_state: Callable[[], Any], step: Callable[[Any], Any], steps: int, scratch: Path
+        self,
+        make_state: Callable[[], Any],
+        step: Callable[[Any], Any],
+        steps: int,
+        scratch: pathlib.Path,
     ) -> None:
         self._make_state, self._step = make_state, step
         # One save may fall where a window or an epoch ends, and hide a loss. Two in a row cannot.
@@ -62,7 +68,7 @@ class _Rehearsal:
         self._surveyed = {0, *self._saves, steps + 1, self._end}
         self._warnings: dict[str, None] = {}
         self._team = Team(None, _RANK_TIMEOUT, "rehearse")
-        self._checkpoints = Path(self._team.exchange("folder", str(scratch), str)[0])
+        self._checkpoints = pathlib.Path(self._team.exchange("folder", str(scratch), str)[0])
         self._generators = scratch / "generators"
         relume.save(self._generators, {"rng": relume.RNG()}, group=False)
 
@@ -82,20 +88,20 @@ class _Rehearsal:
         if (failure := self._on_any_rank(_unrepeatable(control))) is not None:
             return failure
         saving = self._from_start(saves=True)
-        notes = []
+        unproven: list[Path] = []
         for saved_at in self._saves:
             resumed = self._resume(saved_at)
-            if isinstance(resumed, Verdict):
-                return resumed
-            if (failure := self._on_any_rank(_inexact(control, resumed, saved_at))) is not None:
+            failure = _inexact(control, resumed, saved_at) if isinstance(resumed, Take) else resumed
+            if (failure := self._on_any_rank(failure)) is not None:
                 return failure
-            notes += _overwritten(control, resumed, saved_at)
+            assert isinstance(resumed, Take)
+            unproven += control.not_restored(resumed, saved_at)
         if (failure := self._on_any_rank(_disturbed(control, saving))) is not None:
             return failure
         saves = " and ".join(map(str, sorted(self._saves)))
         summary = f"The run resumes exactly: restored at step {saves}, and trained to {self._end}."
-        if notes:
-            notes = [f"not restored, but the next steps overwrote them: {listed(sorted({*notes}))}"]
+        names = listed(list(dict.fromkeys(spell(attribute_of(path)) for path in unproven)))
+        notes = [f"not restored, and taken for scratch, caches or timers: {names}"] if names else []
         return Verdict("exact", summary, notes=notes)
 
     def _on_any_rank(self, failure: Verdict | None) -> Verdict | None:
@@ -211,7 +217,7 @@ def _inexact(control: Control, resumed: Take, saved_at: int) -> Verdict | None:
         f"{name} did not come back ({how})"
         for name, how in summarise(others, unbroken, restored, "after the restore").items()
     ]
-    if any(path[-1].name == "grad" for path in others):
+    if any(map(is_gradient, others)):
         causes.insert(0, "pending gradients are lost; put relume_torch.Gradients in the state")
     summary = (
         f"The run does not resume exactly: restored at step {saved_at}, it differs from an "
@@ -227,8 +233,3 @@ def _disturbed(control: Control, saving: Take) -> Verdict | None:
     step, lines = divergence
     summary = f"Saving changes the run: by step {step} it differs from one that does not save."
     return Verdict("inexact", summary, step, ["a state_dict that changes something"], lines)
-
-
-def _overwritten(control: Control, resumed: Take, saved_at: int) -> list[str]:
-    paths = control.lost(resumed, saved_at)
-    return [spell(path) for path in paths if path[-1].name != "grad"]

@@ -5,17 +5,19 @@ It keeps digests and no reference, so the objects may change or go afterwards.
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from relume_tools._work.rehearse.contents import Contents, Label, Reference, contents_of
 from relume_tools._work.rehearse.values import Value
 
 Path = tuple[Label, ...]
-
-_TORCH_REGISTERS = ("_modules", "_parameters", "_buffers")
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False, slots=True)
@@ -48,14 +50,35 @@ def survey(*groups: Mapping[Label, object]) -> Node:
     return surveyor.root
 
 
+class _BestPathFirst(Generic[_T]):
+    """A queue that gives names before positions, and then the shortest path.
+
+    So a parameter is met as `model.head.weight`, and not as `optimizer.param_groups[0].params[7]`.
+    """
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, int, int, _T]] = []
+        self._turns = itertools.count()
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def push(self, path: Path, entry: _T) -> None:
+        positions = sum(label.name.startswith("[") for label in path)
+        heapq.heappush(self._heap, (positions, len(path), next(self._turns), entry))
+
+    def pop(self) -> _T:
+        return heapq.heappop(self._heap)[-1]
+
+
 class _Surveyor:
-    """Builds one survey, breadth first, so that each object gets its shortest path."""
+    """Builds one survey, in which each object is opened once."""
 
     def __init__(self) -> None:
         self.root = Node()
         # Holding each object keeps its ID from passing to another.
         self._seen: dict[int, tuple[object, Node]] = {}
-        self._unopened: deque[tuple[Node, Contents]] = deque()
+        self._unopened = _BestPathFirst[tuple[Node, Contents]]()
         self._unnamed: deque[tuple[Node, Reference, object]] = deque()
 
     def add(self, group: Mapping[Label, object]) -> None:
@@ -63,7 +86,7 @@ class _Surveyor:
             self._attach(self.root, label, value)
         while self._unopened or self._unnamed:
             if self._unopened:
-                self._open(*self._unopened.popleft())
+                self._open(*self._unopened.pop())
             else:
                 parent, key, value = self._unnamed.popleft()
                 self._attach(parent, self._label_of(key), value)
@@ -90,12 +113,17 @@ class _Surveyor:
         if not contents.is_plain:
             node.classes = tuple(base.__name__ for base in type(value).__mro__)
             self._seen[id(value)] = value, node
-            self._unopened.append((node, contents))
+            self._unopened.push(node.path, (node, contents))
+
+
+def is_register(label: Label) -> bool:
+    """Say whether a label is one of the dicts in which a module keeps what reads as attributes."""
+    return label.name in ("_modules", "_parameters", "_buffers")
 
 
 def spell(path: Path) -> str:
     """Write a path as one would in Python, such as `optimizer.param_groups[0].lr`."""
-    names = [label.name for label in path if label.name and label.name not in _TORCH_REGISTERS]
+    names = [label.name for label in path if label.name and not is_register(label)]
     return "".join(name if name.startswith("[") else f".{name}" for name in names).lstrip(".")
 
 
@@ -106,19 +134,24 @@ def differences(a: Node, b: Node) -> Iterator[Path]:
     """
     absent = Node()
     compared = set()
-    pairs: deque[tuple[Path, Node, Node]] = deque()
+    pairs = _BestPathFirst[tuple[Path, Node, Node]]()
+
+    def push(path: Path, first: Node, second: Node) -> None:
+        label = path[-1]
+        ours, theirs = first.children.get(label, absent), second.children.get(label, absent)
+        pairs.push(path, (path, ours, theirs))
+
     for root in a.children | b.children:
-        pairs.append(((root,), a.children.get(root, absent), b.children.get(root, absent)))
+        push((root,), a, b)
         while pairs:
-            path, first, second = pairs.popleft()
+            path, first, second = pairs.pop()
             if (first, second) in compared:
                 continue
             compared.add((first, second))
             if first.value != second.value:
                 yield path
             for label in first.children | second.children:
-                ours, theirs = first.children.get(label), second.children.get(label)
-                pairs.append(((*path, label), ours or absent, theirs or absent))
+                push((*path, label), first, second)
 
 
 def nodes(root: Node) -> Iterator[Node]:

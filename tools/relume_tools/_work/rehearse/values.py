@@ -5,6 +5,7 @@ import decimal
 import enum
 import fractions
 import pathlib
+import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from relume import Leaf
+from relume import RNG, Leaf
 from relume.plugin import Array, Ranked, capture
 
 _PLAIN = (
@@ -36,6 +37,7 @@ _PLAIN = (
     uuid.UUID,
 )
 _LONGEST_TEXT = 40
+_DAY = 86_400
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Value:
 
     digest: str
     text: str = field(compare=False)
-    kind: Literal["plain", "array", "generator"] = field(default="plain", compare=False)
+    kind: Literal["plain", "clock", "array", "generator"] = field(default="plain", compare=False)
 
 
 def is_plain(value: object) -> bool:
@@ -54,9 +56,19 @@ def is_plain(value: object) -> bool:
 def plain_value(value: object) -> Value:
     # Python refuses to print an integer of thousands of digits.
     text = hex(value) if type(value) is int and value.bit_length() > 1024 else repr(value)
+    kind: Literal["plain", "clock"] = "clock" if _is_now(value) else "plain"
     if len(text) <= _LONGEST_TEXT:
-        return Value(text, text)
-    return Value(_digest(text), f"{text[: _LONGEST_TEXT - 3]}...")
+        return Value(text, text, kind)
+    return Value(_digest(text), f"{text[: _LONGEST_TEXT - 3]}...", kind)
+
+
+def _is_now(value: object) -> bool:
+    """Say whether a value is a recent reading of the wall clock."""
+    now = time.time()
+    if isinstance(value, datetime.datetime):
+        return abs(value.year - datetime.date.today().year) <= 1
+    units = (1, 1e3, 1e9) if isinstance(value, int | float) else ()
+    return any((now - _DAY) * unit < value < (now + _DAY) * unit for unit in units)  # type: ignore[operator]
 
 
 def array_value(array: Array) -> Value:
@@ -72,18 +84,25 @@ def array_value(array: Array) -> Value:
     return Value(digest.hexdigest(), text, "array")
 
 
+def global_generators() -> dict[str, Value]:
+    return {
+        name: Value(tree_digest(tree), "a global generator", "generator")
+        for name, tree in saved_tree(RNG()).items()
+    }
+
+
 def saved_tree(value: object) -> Any:
     """Give what a save of the value would hold, with a `Leaf` for each array."""
     return _own(capture(value).record.tree)
 
 
 def _own(tree: Any) -> Any:
-    """Put this process's values where the tree has values for each rank."""
+    """Give a tree of dicts alone, with this process's values where each rank has its own."""
     if isinstance(tree, Ranked):
         return _own(tree.first)
     if isinstance(tree, dict):
         return {key: _own(part) for key, part in tree.items()}
-    return [_own(part) for part in tree] if isinstance(tree, list | tuple) else tree
+    return _own(dict(enumerate(tree))) if isinstance(tree, list | tuple) else tree
 
 
 def tree_digest(tree: Any) -> str:
@@ -92,8 +111,6 @@ def tree_digest(tree: Any) -> str:
         return array_value(tree.array).digest
     if isinstance(tree, dict):
         return _digest(repr([(key, tree_digest(part)) for key, part in tree.items()]))
-    if isinstance(tree, list):
-        return _digest(repr([tree_digest(part) for part in tree]))
     return plain_value(tree).digest
 
 

@@ -22,6 +22,8 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     """The text of each `InexactWarning`."""
     notes: list[str] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
+    """The last lines that a script printed before it failed."""
 
     @property
     def ok(self) -> bool:
@@ -37,6 +39,7 @@ class Verdict:
             "What differs": differences,
             "relume warned": self.warnings,
             "Notes": self.notes,
+            "Its last output": self.output,
         }
         lines = [self.summary]
         for heading, entries in sections.items():
