@@ -67,16 +67,25 @@ def causes(unbroken: Saved, variables: list[Variable]) -> list[str]:
         return [*found, _ADVICE["loader"].format(listed(loaders))]
     if found:
         return found
-    guesses = [_DATA]
+    others = _others(variables)
+    guesses = [f"{_DATA}; these differ: {others}" if others else _DATA]
     if "gradient" not in unbroken.roles and any(one.category == "gradient" for one in held):
         guesses.insert(0, _GRADIENTS)
     return [*_advice([one for one in variables if one.category == "scaler"]), *guesses]
 
 
-def other_variables(variables: list[Variable]) -> list[str]:
-    """Give a note on the variables that differ, and that no cause has named."""
-    names = sorted({one.holder for one in variables if one.category in ("other", "generator")})
-    return [f"these variables differ after the restart: {listed(names)}"] if names else []
+def other_arrays(variables: list[Variable]) -> list[str]:
+    """Give a note on the arrays that differ, which may be a log as well as lost state."""
+    names = _others([variable for variable in variables if variable.is_array])
+    return (
+        [f"these hold other values after the restart, and no save has them: {names}"]
+        if names
+        else []
+    )
+
+
+def _others(variables: list[Variable]) -> str:
+    return listed(sorted({one.holder for one in variables if one.category == "other"}))
 
 
 def _advice(variables: list[Variable]) -> list[str]:

@@ -197,8 +197,7 @@ class _Rehearsal:
             f"The script does not resume exactly: killed and restarted from {restart}, it differs "
             f"from an unbroken run at {pair.unbroken.name}."
         )
-        notes = causes.other_variables(variables)
-        return Verdict("inexact", summary, _step(pair.unbroken), found, lines, notes=notes)
+        return Verdict("inexact", summary, _step(pair.unbroken), found, lines)
 
     def _number_of(self, name: str) -> int:
         """Count the saves of the unbroken run, up to and with the named one."""
@@ -229,7 +228,7 @@ class _Rehearsal:
                         f"with an unbroken run, but at {unbroken.name} other state does not."
                     )
                     return Verdict("inexact", summary, _step(unbroken), lost)
-                notes = causes.other_variables(variables)
+                notes = causes.other_arrays(variables)
         summary = (
             f"The script resumes exactly: {restarted}, it saves the same as an unbroken run up to "
             f"{compared[-1].unbroken.name}."
