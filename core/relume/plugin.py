@@ -7,7 +7,7 @@ from relume._data.casts import cast
 from relume._data.leaf import Array, Leaf
 from relume._data.paths import Keys, spell
 from relume._data.record import Fields, Ranked, Record, dig, materialise, nest
-from relume._formats.format import Format, LifeCycle
+from relume._formats.format import Format, HoldsFiles, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
 from relume._live.walk import describe
@@ -37,6 +37,7 @@ __all__ = [
     "FrameworkSpec",
     "Group",
     "GroupSpec",
+    "HoldsFiles",
     "Keys",
     "Leaf",
     "LifeCycle",

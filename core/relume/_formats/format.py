@@ -1,5 +1,6 @@
 """What a file format's backend hands the core."""
 
+from collections.abc import Collection, Mapping
 from typing import Protocol, runtime_checkable
 
 from relume._data.record import Record
@@ -9,7 +10,7 @@ from relume._storage.location import Location
 
 
 class Format(Protocol):
-    """Reads and writes one kind of checkpoint. It may have the methods of `LifeCycle` too."""
+    """Reads and writes one kind of checkpoint. It may be a `LifeCycle` or `HoldsFiles` too."""
 
     def open(self, location: Location, *, trust: bool) -> Reader:
         """List the leaves, as cheaply as the format allows, and change nothing on disk."""
@@ -47,3 +48,22 @@ class LifeCycle(Protocol):
 
         A save that is still under way here must then fail, and never commit with a file missing.
         """
+
+
+@runtime_checkable
+class HoldsFiles(Protocol):
+    """The optional methods of a `Format` that takes `files=`. Its `Reader` gives them back."""
+
+    def check_file_names(self, names: Collection[str]) -> None:
+        """Raise `UnsupportedError` unless files with these names can stand in one checkpoint."""
+
+    def write_with_files(
+        self,
+        location: Location,
+        record: Record,
+        files: Mapping[str, bytes | Location],
+        *,
+        overwrite: bool,
+        team: Team,
+    ) -> None:
+        """Do as `write`, with this rank's files in the commit. A rank with none calls `write`."""

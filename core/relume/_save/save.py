@@ -17,6 +17,7 @@ from relume._plugins.specs import FormatSpec
 from relume._ranks.team import Team
 from relume._save.agree import agree_on_record
 from relume._save.capture import capture, unpacked
+from relume._save.files import Files, take_files
 from relume._save.snapshot import Snapshot
 from relume._storage.location import Location, PathLike
 
@@ -27,6 +28,7 @@ def save(
     *,
     format: str | None = None,
     metadata: Mapping[str, Any] | None = None,
+    files: Files | None = None,
     overwrite: bool = False,
     trainable: Iterable[str] | None = None,
     omit: Iterable[str] = (),
@@ -40,6 +42,7 @@ def save(
         state: Any tree, usually a dict of items.
         format: The default is `relume`, unless the path has another format's suffix.
         metadata: Plain values to keep beside the state.
+        files: Bytes, or the path of a file, for each name that is to stand in the folder.
         overwrite: Replace the checkpoint that is there, in one atomic step.
         trainable: Patterns that say which leaves train, for trees that do not know.
         omit: Patterns under which frozen parameters are stored as a fingerprint only.
@@ -52,9 +55,9 @@ def save(
     registry.emit("save_started", path=str(location), rank=team.rank)
     try:
         with team.failing_together(), collecting(False):
-            if not isinstance(state, Snapshot):
+            if not isinstance(state, Snapshot) or trainable is not None or omit:
                 state = capture(state, trainable=trainable, omit=omit)
-            nbytes = _write(location, state, format, metadata, overwrite, team)
+            nbytes = _write(location, state, format, metadata, files, overwrite, team)
             del state  # Once it is freed, the collector has nothing to catch up on.
     except BaseException as error:
         registry.emit("save_failed", path=str(location), rank=team.rank, error=error)
@@ -71,6 +74,7 @@ def _write(
     snapshot: Snapshot,
     format: str | None,
     metadata: Mapping[str, Any] | None,
+    files: Files | None,
     overwrite: bool,
     team: Team,
 ) -> int:
@@ -87,13 +91,18 @@ def _write(
     Sizes().check(metadata, 0, "")
     if not is_plain(metadata):
         raise UnsupportedError("metadata may hold only plain values; put the rest in the state")
+    contents = take_files(files, spec)
     if team.rank == 0:
         _check_vacant(location, spec, overwrite)
     where = str(location) if location.fs else os.path.realpath(location.path)
     step = f"saving to {where!a}"
     record, nbytes = agree_on_record(snapshot, team, step, whole=not spec.writes_by_share)
     record.metadata = deepcopy(metadata)
-    registry.implementation(spec).write(location, record, overwrite=overwrite, team=team)
+    writer = registry.implementation(spec)
+    if contents:
+        writer.write_with_files(location, record, contents, overwrite=overwrite, team=team)
+    else:
+        writer.write(location, record, overwrite=overwrite, team=team)
     team.exchange("committed")
     return nbytes
 

@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
@@ -119,6 +119,14 @@ class Location:
         """Remove a file, if it is there."""
         with suppress(FileNotFoundError):
             self._place.remove()
+
+    def remove_files(self, names: Iterable[str]) -> None:
+        """Remove these files of a folder, in any order, and in few requests where that can be."""
+        left = list(names)
+        if self.is_s3 and len(left) > 1:
+            left = S3Place(self.fs, self.path).remove_in_bulk(left)
+        for name in left:
+            (self / name).remove()
 
     def make_folder(self) -> None:
         """Create this folder and its parents, durably."""

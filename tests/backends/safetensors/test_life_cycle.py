@@ -17,8 +17,9 @@ FORMAT = next(
 )
 
 
-def test_a_copy_of_the_own_files_in_order_commits_with_the_last(path, tmp_path):
-    relume.save(path, {"w": np.ones(3)})
+@pytest.mark.parametrize(("files", "count"), [({}, 2), ({"a": b"1", "sub/b": b"2"}, 5)])
+def test_a_copy_of_the_own_files_in_order_commits_with_the_last(path, tmp_path, files, count):
+    relume.save(path, {"w": np.ones(3)}, files=files)
     leave_debris(path)
     (path / "notes.txt").write_text("mine")
     assert isinstance(FORMAT, LifeCycle)
@@ -26,8 +27,9 @@ def test_a_copy_of_the_own_files_in_order_commits_with_the_last(path, tmp_path):
     copy.mkdir()
     for name in names:
         assert not FORMAT.is_committed(Location(copy))
+        (copy / name).parent.mkdir(exist_ok=True)
         shutil.copy(path / name, copy / name)
-    assert len(names) == 2 and relume.open(copy).verify()
+    assert len(names) == count and relume.open(copy).verify()
 
 
 def test_debris_has_no_own_files(path):

@@ -27,11 +27,50 @@ class Relume:
 
     refusal = relume.Error
 
-    def save(self, path, state, overwrite=True):
-        relume.save(path, state, overwrite=overwrite, group=False)
+    def save(self, path, state, overwrite=True, group=False):
+        relume.save(path, state, overwrite=overwrite, group=group)
 
     def load(self, path, like):
         return relume.load(path)
+
+
+class WithFiles(Relume):
+    """Saves files that follow from the state, and takes a mix that verifies for a wrong state."""
+
+    def save(self, path, state, overwrite=True, group=False):
+        relume.save(path, state, files=files_of(state), overwrite=overwrite, group=group)
+
+    def load(self, path, like):
+        with relume.open(path) as checkpoint:
+            state = checkpoint.read()
+            if dict(checkpoint.files) != files_of(state):
+                return None
+            try:
+                checkpoint.verify()
+            except relume.CorruptError:
+                return state
+        return state if named_files(path) == files_of(state) else None
+
+
+def files_of(state):
+    """One file whose name all states share, and one that is this state's alone."""
+    mark = state["w0"].tobytes()[:4]
+    return {"config.json": mark, f"only/{mark.hex()}": b"alone"}
+
+
+def named_files(path):
+    """Give what a program that knows nothing of relume would find in a folder."""
+    found = {file.relative_to(path).as_posix(): file for file in path.rglob("*") if file.is_file()}
+    names = [name for name in found if not name.startswith(("relume-", "manifest.json"))]
+    return {name: found[name].read_bytes() for name in names}
+
+
+def verifies(path):
+    try:
+        with relume.open(path) as checkpoint:
+            return checkpoint.verify()
+    except relume.Error:
+        return False
 
 
 def identify(tool, path, states):

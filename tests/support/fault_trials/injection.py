@@ -9,7 +9,7 @@ from itertools import count
 from threading import Event, local
 
 import relume
-from fault_trials import Relume, identify, make_state, verdict
+from fault_trials import Relume, identify, make_state, verdict, verifies
 from fault_trials.operations import intercepted
 from thread_ranks import PATIENCE
 
@@ -20,29 +20,32 @@ FAULTS = {
     "interrupt": (KeyboardInterrupt, "before"),
     "interrupt after the effect": (KeyboardInterrupt, "after"),
 }
-_tool = Relume()
+_PLAIN = Relume()
 
 
-def _prepare(folder, old):
+def _prepare(tool, folder, old):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     path = folder / "run" / "checkpoint"
     if old:
-        _tool.save(path, old)
+        tool.save(path, old)
     return path
 
 
-def _leaves_debris(path, state):
-    _tool.save(path, state)
-    return len(os.listdir(path)) != 2 or os.listdir(path.parent) != [path.name]
+def _leaves_debris(tool, path, state):
+    tool.save(path, state)
+    if os.listdir(path.parent) != [path.name]:
+        return True
+    tool.save(clean := path.with_name("clean"), state)
+    return len([*path.rglob("*")]) != len([*clean.rglob("*")]) or not verifies(path)
 
 
-def failing_operations(folder, fault, *, overwrite, nbytes):
+def failing_operations(folder, fault, *, overwrite, nbytes, tool=_PLAIN):
     """Fail the first operation of a save, then the second of another, until one has no more."""
     kind, when = FAULTS[fault]
     states, outcomes = {"old": make_state(0, 64), "new": make_state(1, nbytes)}, Counter()
     for chosen in count():
-        path, numbers, failed = _prepare(folder, overwrite and states["old"]), count(), []
+        path, numbers, failed = _prepare(tool, folder, overwrite and states["old"]), count(), []
 
         def around(operation, perform, chosen=chosen, numbers=numbers, failed=failed):
             if next(numbers) != chosen and not (failed and when == "always"):
@@ -54,18 +57,22 @@ def failing_operations(folder, fault, *, overwrite, nbytes):
 
         try:
             with intercepted(folder, around):
-                _tool.save(path, states["new"], overwrite)
+                tool.save(path, states["new"], overwrite)
             error = None
         except (Exception, KeyboardInterrupt) as raised:
             error = raised
         if not failed:
             return outcomes
         allowed = {"new", "old" if overwrite else "refused"} if error else {"new"}
-        outcome = verdict(identify(_tool, path, states), allowed)
+        outcome = verdict(found := identify(tool, path, states), allowed)
+        # Only an overwrite that fails after its commit may leave files out of place.
+        must_verify = not error or found == "old" or (found == "new" and not overwrite)
+        if outcome == "whole" and must_verify and not verifies(path):
+            outcome = "lost its files"
         # An error may be ridden out if the save succeeds, but an interrupt never.
         if outcome == "whole" and not isinstance(error, kind) and (error or kind is not OSError):
             outcome = f"unclear ({error!r})"
-        if outcome == "whole" and _leaves_debris(path, states["old"]):
+        if outcome == "whole" and _leaves_debris(tool, path, states["old"]):
             outcome = "debris"
         outcomes[outcome if outcome == "whole" else f"{outcome} at {failed[0]}"] += 1
 
@@ -89,10 +96,10 @@ class _Writer:
         self._numbers, self._stop_at, self._has_begun = count(), stop_at, False
         self.stopped, self.go_on, self.was_held = Event(), Event(), False
 
-    def save(self, path, state, overwrite):
+    def save(self, tool, path, state, overwrite):
         self.current.writer = self
         try:
-            _tool.save(path, state, overwrite)
+            tool.save(path, state, overwrite)
         finally:
             self.stopped.set()
 
@@ -105,7 +112,7 @@ class _Writer:
             self.go_on.wait(PATIENCE)
 
 
-def interleavings(folder, *, overwrite, locks=True, stride=1):
+def interleavings(folder, *, overwrite, locks=True, stride=1, tool=_PLAIN):
     """Run save A to its ith operation, B to its jth, then finish A, then B, for each i and j.
 
     A `stride` above 1 tries only some of the j for each i.
@@ -122,17 +129,19 @@ def interleavings(folder, *, overwrite, locks=True, stride=1):
 
     for i in count():
         for j in count(i % stride, stride):
-            path = _prepare(folder, overwrite and states["old"])
+            path = _prepare(tool, folder, overwrite and states["old"])
             writers, saves = {"a": _Writer(i), "b": _Writer(j)}, {}
             with intercepted(folder, around), ThreadPoolExecutor(2) as pool:
                 for name, writer in writers.items():
-                    saves[name] = pool.submit(writer.save, path, states[name], overwrite)
+                    saves[name] = pool.submit(writer.save, tool, path, states[name], overwrite)
                     writer.stopped.wait()
                 errors = {}
                 for name, writer in writers.items():
                     writer.go_on.set()
                     errors[name] = saves[name].exception()
-            outcome = _judge_race(identify(_tool, path, states), errors, overwrite)
+            outcome = _judge_race(identify(tool, path, states), errors, overwrite)
+            if outcome == "whole" and not verifies(path):
+                outcome = "lost its files"
             outcomes[outcome if outcome == "whole" else f"{outcome} at {i}, {j}"] += 1
             if not writers["b"].was_held:
                 break

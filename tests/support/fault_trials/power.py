@@ -12,8 +12,7 @@ from itertools import product
 from pathlib import Path
 from threading import Lock
 
-import relume
-from fault_trials import Relume, identify, make_state, verdict
+from fault_trials import Relume, identify, make_state, verdict, verifies
 from fault_trials.operations import intercepted
 from thread_ranks import Job
 
@@ -125,20 +124,20 @@ def _lay_down(root, state):
             Path(path).mkdir() if content is _FOLDER else Path(path).write_bytes(content)
 
 
-def power_losses(root, *, overwrite, ranks=1, nbytes=64, edit=lambda trace: trace):
+def power_losses(root, *, overwrite, ranks=1, nbytes=64, edit=lambda trace: trace, tool=None):
     """Load every state that a crash during or after one real save could leave.
 
     `edit` may change the recorded operations, to show that a broken protocol would be caught.
     """
     shutil.rmtree(root, ignore_errors=True)
     root.mkdir(parents=True)
-    path, tool = root / "run" / "checkpoint", Relume()
+    path, tool = root / "run" / "checkpoint", tool or Relume()
     states = {"old": make_state(0, 64), "new": make_state(1, nbytes)}
     if overwrite:
         tool.save(path, states["old"])
 
     def save(rank, group):
-        relume.save(path, states["new"], overwrite=overwrite, group=group)
+        tool.save(path, states["new"], overwrite, group)
 
     disk = _Disk(snapshot(root))
     trace = record(root, lambda: Job(ranks).run(save))
@@ -153,5 +152,7 @@ def power_losses(root, *, overwrite, ranks=1, nbytes=64, edit=lambda trace: trac
         _lay_down(root, state)
         before = "old" if overwrite else "refused"
         allowed = {"new"} if state in afterwards else {"new", before}
-        outcomes[verdict(identify(tool, path, states), allowed)] += 1
+        found = identify(tool, path, states)
+        must_verify = state in afterwards or found == ("old" if overwrite else "new")
+        outcomes["lost" if must_verify and not verifies(path) else verdict(found, allowed)] += 1
     return outcomes

@@ -1,14 +1,17 @@
 """The commit protocol, as rank 0 runs it. A checkpoint exists exactly when its manifest does."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import msgspec
 
 from relume import ExistsError
 from relume.plugin import Location
-from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES, token_of
+from relume_safetensors._formats.relume.files.content import Content
+from relume_safetensors._formats.relume.files.placement import Placement
+from relume_safetensors._formats.relume.layout import Claim
+from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES, is_claim, token_of
 
 _log = logging.getLogger("relume")
 
@@ -20,6 +23,7 @@ class Commit:
         self._folder, self._token, self._overwrite = folder, token, overwrite
         self._manifest = folder / MANIFEST
         self._replacing = False
+        self._placement: Placement | None = None
         self._seal: bytes | None = None
         """The start of this save's manifest, once there is one."""
         self._found: bytes | None = None
@@ -37,26 +41,53 @@ class Commit:
             raise ExistsError(
                 f"{self._folder} already holds a checkpoint; pass overwrite=True to replace it"
             )
-        self._found = self._present_seal()
+        self._found = self._present_seal() if self._replacing else b""
         self._folder.make_folder()
 
-    def commit(self, manifest: bytes) -> None:
+    def claim(self, claim: Claim) -> None:
+        """Take the names of the save's `files`, or refuse before any data is written."""
+        self._placement = Placement(self._folder, claim, self._is_current)
+        self._placement.begin(replacing=self._replacing)
+
+    def commit(self, manifest: bytes, contents: Mapping[str, Content]) -> None:
+        assert self._placement
+        if self._placement.prepare(contents):
+            # Whoever commits first may replace those files, so this save must then lose.
+            self._overwrite = False
         self._seal = manifest[:SEAL_BYTES]
-        leftovers = self._publish(manifest)
-        # The checkpoint is whole by now. What cannot be removed is only debris for the next save.
+        self._clear(self._publish(manifest))
+
+    def _clear(self, leftovers: Callable[[], list[str]]) -> None:
+        assert self._placement
+        claims: list[str] = []
+        # An overtaken save has no staged files after this, and so cannot put one over ours.
+        with self._only_debris():
+            names = leftovers()
+            claims = [name for name in names if is_claim(name)]
+            self._folder.remove_files([name for name in names if not is_claim(name)])
+        self._placement.finish()
+        with self._only_debris():
+            self._folder.remove_files(claims)
+
+    @contextmanager
+    def _only_debris(self) -> Iterator[None]:
+        """What cannot be removed after the commit is left for the next save."""
         try:
-            for name in leftovers():
-                (self._folder / name).remove()
+            yield
         except OSError as error:
             _log.warning("could not clear old files from %s: %s", self._folder, error)
 
     def abandon(self) -> None:
         """Remove this save's files, unless it turns out to have been committed."""
         with suppress(OSError):
-            if self._withdraw() and not self._is_current():
-                for name in self._folder.listing():
-                    if token_of(name) == self._token:
-                        (self._folder / name).remove()
+            is_withdrawn = self._withdraw()
+            if self._placement and self._is_current():
+                self._placement.finish()
+            elif is_withdrawn:
+                if self._placement:
+                    self._placement.undo()
+                names = self._folder.listing()
+                self._folder.remove_files([name for name in names if token_of(name) == self._token])
 
     def lost(self) -> bool:
         """Say whether another save has been committed here since this one began."""

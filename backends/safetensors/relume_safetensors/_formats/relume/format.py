@@ -1,13 +1,22 @@
 """The default format: a manifest, and one safetensors file for each rank that has data."""
 
+import errno
 import secrets
+from collections.abc import Collection, Mapping
 
 from relume import CorruptError, ExistsError, GroupError, NotFoundError, UnsupportedError
 from relume.plugin import Location, Record, Team, encode_manifest
 from relume_safetensors._formats.relume.disk_commit import DiskCommit
-from relume_safetensors._formats.relume.layout import MAX_MANIFEST
+from relume_safetensors._formats.relume.files.claims import unite_files
+from relume_safetensors._formats.relume.files.content import Content, describe, stage
+from relume_safetensors._formats.relume.layout import MAX_MANIFEST, Attachment, Claim
 from relume_safetensors._formats.relume.life_cycle import RelumeLifeCycle
-from relume_safetensors._formats.relume.names import MANIFEST, data_name, pending_name
+from relume_safetensors._formats.relume.names import (
+    MANIFEST,
+    check_file_names,
+    data_name,
+    pending_name,
+)
 from relume_safetensors._formats.relume.reader import RelumeReader
 from relume_safetensors._formats.relume.remote_commit import RemoteCommit
 from relume_safetensors._formats.relume.reports import Report, storage_of
@@ -25,15 +34,23 @@ class RelumeFormat(RelumeLifeCycle):
         return self.open(location, trust=False).own_files()
 
     def open(self, location: Location, *, trust: bool) -> RelumeReader:
-        if (size := (location / MANIFEST).size()) is None:
-            raise IncompleteError(
-                f"{location} has no {MANIFEST}: its save never finished, or the file was removed"
-            )
-        if size > MAX_MANIFEST:
-            raise CorruptError(f"{location / MANIFEST} is past the limit of {MAX_MANIFEST:,} bytes")
-        return RelumeReader(location)
+        return RelumeReader(location, _read_manifest(location))
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        self.write_with_files(location, record, {}, overwrite=overwrite, team=team)
+
+    def check_file_names(self, names: Collection[str]) -> None:
+        check_file_names(names)
+
+    def write_with_files(
+        self,
+        location: Location,
+        record: Record,
+        files: Mapping[str, Content],
+        *,
+        overwrite: bool,
+        team: Team,
+    ) -> None:
         token = secrets.token_hex(8)
         kind = RemoteCommit if location.fs else DiskCommit
         commit = kind(location, token, overwrite) if team.rank == 0 else None
@@ -42,14 +59,22 @@ class RelumeFormat(RelumeLifeCycle):
             with team.failing_together():
                 if commit:
                     commit.begin()
-                token = team.exchange("begin", token if commit else "", str)[0]
+                offer = token if commit else "", [describe(name, content) for name, content in files.items()]
+                offers = team.exchange("begin", offer, tuple[str, list[Attachment]])
+                token = offers[0][0]
                 if not location.fs and (location / pending_name(token)).size() is None:
                     raise _not_shared(location, team.rank)
+                claim, writers = unite_files(token, [offered for _, offered in offers])
+                if commit:
+                    commit.claim(claim)
+                else:
+                    mine_alone = {name: files[name] for name in files if writers[name] == team.rank}
+                    stage(location, claim, mine_alone)
                 mine = write_data(location / data_name(token, team.rank), record.stored)
                 reports = [Report(*parts) for parts in team.gather("written", mine)]
                 if commit:
                     _check_visible(location, reports)
-                    commit.commit(_manifest(record, reports))
+                    commit.commit(_manifest(record, reports, claim), files)
         except BaseException as error:
             # A save that finishes removes the files of any that it cannot tell from debris.
             vanished = isinstance(error, FileNotFoundError | GroupError)
@@ -62,6 +87,27 @@ class RelumeFormat(RelumeLifeCycle):
         finally:
             if commit:
                 commit.close()
+
+
+def _read_manifest(location: Location) -> bytes:
+    manifest = location / MANIFEST
+    size = manifest.size()
+    while size is not None:
+        if size > MAX_MANIFEST:
+            raise CorruptError(f"{manifest} is past the limit of {MAX_MANIFEST:,} bytes")
+        if not location.fs:
+            return manifest.read()
+        # One byte more shows a manifest that has been replaced by a longer one.
+        text = manifest.read(0, size + 1) if size else b""
+        if len(text) == size:
+            return text
+        # A reply that is cut short must not pass for damage.
+        expected, size = size, manifest.size()
+        if size == expected:
+            raise OSError(errno.EIO, f"{manifest} sent {len(text):,} of its {size:,} bytes")
+    raise IncompleteError(
+        f"{location} has no {MANIFEST}: its save never finished, or the file was removed"
+    )
 
 
 def _check_visible(location: Location, reports: list[Report]) -> None:
@@ -77,8 +123,11 @@ def _not_shared(location: Location, rank: int) -> GroupError:
     )
 
 
-def _manifest(record: Record, reports: list[Report]) -> bytes:
-    manifest = encode_manifest(record, storage_of(reports, record.stored), checksums=False)
+def _manifest(record: Record, reports: list[Report], claim: Claim) -> bytes:
+    storage = storage_of(reports, record.stored)
+    if claim.files:
+        storage["attached"] = claim
+    manifest = encode_manifest(record, storage, checksums=False)
     if len(manifest) > MAX_MANIFEST:
         raise UnsupportedError(
             f"the manifest would pass the limit of {MAX_MANIFEST:,} bytes; put bulk data in arrays"

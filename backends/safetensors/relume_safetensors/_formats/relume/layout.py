@@ -5,6 +5,9 @@ from typing import Annotated
 
 import msgspec
 
+from relume import UnsupportedError
+from relume_safetensors._formats.relume.names import check_file_names
+
 WINDOW = 4 << 20
 """Files are written and read in windows of this size. A block is a piece's part of one window."""
 CHECKSUM_DIGITS = 16
@@ -32,12 +35,39 @@ class Pieces(msgspec.Struct, array_like=True, gc=False):
     """Those of all its blocks, piece after piece."""
 
 
+class Attachment(msgspec.Struct, frozen=True):
+    """One of the `files` of a save."""
+
+    name: str
+    size: Count
+    checksum: str
+
+
+class Claim(msgspec.Struct):
+    """The `files` of one save. It is in the manifest, and in a file that outlasts the manifest."""
+
+    token: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    files: list[Attachment]
+
+    def __post_init__(self) -> None:
+        # A forged name must never lead a reader, or a removal, out of the folder.
+        try:
+            check_file_names(self.names)
+        except UnsupportedError as error:
+            raise ValueError(str(error)) from error
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+
 class Storage(msgspec.Struct):
     """This format's own part of a manifest."""
 
     files: list[DataFile]
     pieces: list[msgspec.Raw]
     """The `Pieces` of each stored leaf in the order of the tree, decoded only when needed."""
+    attached: Claim | None = None
 
 
 def blocks(start: int, stop: int) -> Iterator[tuple[int, int]]:

@@ -4,7 +4,18 @@ import os
 from contextlib import suppress
 
 from relume.plugin import Location
-from relume_safetensors._formats.relume.names import MANIFEST, is_pending, is_sealed, token_of
+from relume_safetensors._formats.relume.files.claims import (
+    claimed_names,
+    committed_names,
+    remove_attached,
+)
+from relume_safetensors._formats.relume.names import (
+    MANIFEST,
+    is_claim,
+    is_pending,
+    is_sealed,
+    token_of,
+)
 
 
 class RelumeLifeCycle:
@@ -17,24 +28,26 @@ class RelumeLifeCycle:
         manifest, files = location / MANIFEST, _files_of_saves(location)
         if not files and not is_sealed(manifest.head):
             return False
+        owned = committed_names(location) if any(map(is_claim, files)) else []
         manifest.remove()
         if not location.fs:
             # After a loss of power, no manifest may be back without its data.
             location.sync()
-        self._clear(location, files)
+        self._clear(location, files, owned)
         return True
 
     def clear_debris(self, location: Location) -> None:
-        self._clear(location, _files_of_saves(location))
+        self._clear(location, _files_of_saves(location), owned=[])
 
-    def _clear(self, location: Location, files: list[str]) -> None:
+    def _clear(self, location: Location, files: list[str], owned: list[str]) -> None:
         # A save cannot commit once its pending file is gone, and may have done so until then.
         for name in filter(is_pending, files):
             (location / name).remove()
         if self.is_committed(location):
             return
-        for name in files:
-            (location / name).remove()
+        # A claim is the proof of whose its files are, so it goes after them.
+        remove_attached(location, [*owned, *claimed_names(location, files, apart_from=owned)])
+        location.remove_files(files)
         if not location.is_s3 and not location.listing():
             with suppress(OSError), location.store() as fs:
                 (fs or os).rmdir(location.path)

@@ -13,6 +13,7 @@ from relume import CorruptError, NotFoundError
 from relume.plugin import Box, Leaf, Location, Reader, Request, decode_manifest, run_in_threads
 from relume_safetensors._formats.relume.buffers import Buffers
 from relume_safetensors._formats.relume.disk import DiskSource
+from relume_safetensors._formats.relume.files.saved import SavedFiles
 from relume_safetensors._formats.relume.layout import (
     CHECKSUM_DIGITS,
     WINDOW,
@@ -20,7 +21,7 @@ from relume_safetensors._formats.relume.layout import (
     Storage,
     blocks,
 )
-from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES
+from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES, claim_name
 from relume_safetensors._formats.relume.pieces import Piece, PieceIndex
 from relume_safetensors._formats.relume.remote import RemoteSource
 
@@ -48,20 +49,26 @@ class RelumeReader(Reader):
 
     concurrent = True
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, text: bytes) -> None:
         self._folder, self._manifest = folder, folder / MANIFEST
-        text = self._manifest.read()
         record, storage = decode_manifest(text, self._manifest, Storage)
         super().__init__(record)
         self._seal = text[:SEAL_BYTES]
         self._files = storage.files
+        self._claim = storage.attached
+        self.files = self._attached = SavedFiles(folder, self._claim, self._require_current)
         self._index = PieceIndex(record, storage, self._manifest)
         self._buffers = Buffers()
         self._sound: set[int] = set()
         self._source = RemoteSource if folder.fs else DiskSource
 
     def own_files(self) -> list[str]:
-        return [*(file.name for file in self._files), MANIFEST]
+        # The claim goes first, so that an unfinished copy can be cleared like any debris.
+        attached = [claim_name(self._claim.token), *self._claim.names] if self._claim else []
+        return [*(file.name for file in self._files), *attached, MANIFEST]
+
+    def verify_files(self) -> list[str]:
+        return self._attached.damage()
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
         needed = {
@@ -104,9 +111,12 @@ class RelumeReader(Reader):
             )
             raise self._damage(file, f"{found}; it holds {leaf and leaf.name}, among others")
 
-    def _damage(self, file: int, what: str) -> CorruptError:
+    def _require_current(self) -> None:
         if self._manifest.size() is None or self._manifest.read(0, len(self._seal)) != self._seal:
             raise NotFoundError(f"{self._folder} was replaced or removed after it was opened")
+
+    def _damage(self, file: int, what: str) -> CorruptError:
+        self._require_current()
         return CorruptError(f"{self._folder / self._files[file].name} {what}; use another copy")
 
     def _header_blocks(self, file: int) -> list[_Block]:

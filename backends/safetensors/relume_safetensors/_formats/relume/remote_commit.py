@@ -7,7 +7,7 @@ from relume import Error, ExistsError
 from relume.plugin import decode_manifest
 from relume_safetensors._formats.relume.commit import Commit
 from relume_safetensors._formats.relume.layout import Storage
-from relume_safetensors._formats.relume.names import token_of
+from relume_safetensors._formats.relume.names import claim_name, token_of
 
 
 class RemoteCommit(Commit):
@@ -46,7 +46,11 @@ class RemoteCommit(Commit):
             return []
         except Error:
             return self._found_at_start
-        return [file.name for file in storage.files if token_of(file.name)]
+        names = [file.name for file in storage.files if token_of(file.name)]
+        if claim := storage.attached:
+            left = [name for name in self._found_at_start if token_of(name) == claim.token]
+            names = sorted({*names, *left, claim_name(claim.token)})
+        return names
 
     def _withdraw(self) -> bool:
         return not self._may_arrive
