@@ -65,9 +65,9 @@ class Commit:
             names = leftovers()
             claims = [name for name in names if is_claim(name)]
             self._folder.remove_files([name for name in names if not is_claim(name)])
-        self._placement.finish()
-        with self._only_debris():
-            self._folder.remove_files(claims)
+        if self._placement.finish(meets_claims=bool(claims)):
+            with self._only_debris():
+                self._folder.remove_files(claims)
 
     @contextmanager
     def _only_debris(self) -> Iterator[None]:

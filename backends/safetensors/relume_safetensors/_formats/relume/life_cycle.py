@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from relume.plugin import Location
 from relume_safetensors._formats.relume.files.claims import (
-    claimed_names,
     committed_names,
+    read_claims,
     remove_attached,
+    standing,
 )
 from relume_safetensors._formats.relume.names import (
     MANIFEST,
@@ -46,7 +47,8 @@ class RelumeLifeCycle:
         if self.is_committed(location):
             return
         # A claim is the proof of whose its files are, so it goes after them.
-        remove_attached(location, [*owned, *claimed_names(location, files, apart_from=owned)])
+        claimed = read_claims(location, files)
+        remove_attached(location, {*owned, *standing(location, claimed, owned)}, claimed)
         location.remove_files(files)
         if not location.is_s3 and not location.listing():
             with suppress(OSError), location.store() as fs:

@@ -6,7 +6,7 @@ a killed one's, owns a name only while the file there has the very bytes that it
 
 import os
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -53,38 +53,42 @@ def committed_names(folder: Location) -> list[str]:
     return []
 
 
-def claimed_names(
-    folder: Location, listing: Iterable[str], *, apart_from: Collection[str] = ()
-) -> list[str]:
-    """Give the files that the claims in a listing prove to be relume's."""
+def read_claims(folder: Location, listing: Iterable[str]) -> set[Attachment]:
+    """Give all the files that the claims in a listing name."""
     files: set[Attachment] = set()
     for name in filter(is_claim, listing):
         # A claim is whole before any of its files has its name, so a torn one owns nothing.
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             files.update(msgspec.json.decode((folder / name).read(), type=Claim).files)
+    return files
+
+
+def standing(folder: Location, files: Iterable[Attachment], apart_from: Container[str]) -> set[str]:
+    """Name those of these files that are in the folder, with their very bytes."""
     others = [file for file in files if file.name not in apart_from]
-    return sorted({file.name for file in others if holds(folder / file.name, file)})
+    return {file.name for file in others if holds(folder / file.name, file)}
 
 
-def remove_attached(folder: Location, names: Collection[str]) -> None:
-    """Remove files durably, and the sub-folders that this leaves empty."""
-    if not folder.fs:
-        names = [name for name in names if _is_file_inside(folder, name)]
-    folder.remove_files(names)
-    if folder.is_s3 or not names:
+def remove_attached(folder: Location, names: set[str], claimed: Iterable[Attachment]) -> None:
+    """Remove files durably, and then the empty sub-folders of those and of the claimed files."""
+    inside = [name for name in sorted(names) if not _is_beyond_link(folder, name)]
+    folder.remove_files(name for name in inside if folder.fs or (folder / name).size() is not None)
+    mentioned = names | {file.name for file in claimed}
+    if folder.is_s3 or not mentioned:
         return
-    for parent in sorted({parent for name in names for parent in parents_of(name)}, reverse=True):
-        place = folder / parent
-        if not place.listing():
+    parents = {parent for name in mentioned for parent in parents_of(name)}
+    for name in sorted(parents, reverse=True):
+        place = folder / name
+        if not place.listing() and not _is_beyond_link(folder, name):
             with suppress(OSError), place.store() as fs:
                 (fs or os).rmdir(place.path)
         elif not folder.fs:
-            place.sync()
+            with suppress(FileNotFoundError, NotADirectoryError):
+                place.sync()
     if not folder.fs:
         folder.sync()
 
 
-def _is_file_inside(folder: Location, name: str) -> bool:
-    """What lies beyond a symbolic link belongs elsewhere."""
-    has_link = any(os.path.islink((folder / parent).path) for parent in parents_of(name))
-    return not has_link and (folder / name).size() is not None
+def _is_beyond_link(folder: Location, name: str) -> bool:
+    """What a symbolic link leads to belongs elsewhere."""
+    return not folder.fs and any(os.path.islink((folder / part).path) for part in parents_of(name))

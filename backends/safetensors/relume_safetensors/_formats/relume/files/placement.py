@@ -14,9 +14,10 @@ import msgspec
 from relume import ExistsError
 from relume.plugin import Location
 from relume_safetensors._formats.relume.files.claims import (
-    claimed_names,
     committed_names,
+    read_claims,
     remove_attached,
+    standing,
 )
 from relume_safetensors._formats.relume.files.content import (
     Content,
@@ -53,7 +54,7 @@ class Placement:
         obstacles = {file: self._in_the_way(file.name, listing) for file in self._claim.files}
         unproved = {name for names in obstacles.values() for name in names} - {*self._replaced}
         if unproved:
-            unproved -= {*claimed_names(self._folder, listing, apart_from=self._replaced)}
+            unproved -= standing(self._folder, read_claims(self._folder, listing), self._replaced)
         if unproved:
             raise ExistsError(
                 f"{self._folder / min(unproved)} is in the way of the files to save, and is no "
@@ -68,46 +69,61 @@ class Placement:
 
     def prepare(self, contents: Mapping[str, Content]) -> bool:
         """Write rank 0's files. Say whether any file has taken its name ahead of the commit."""
+        early = set(self._early)
         for file, staged in list(self._waiting.items()):
             content = contents.get(file.name)
             if content is None and staged.size() != file.size:
                 raise FileNotFoundError(f"{staged}, which another rank wrote, is not there")
-            # An upload is atomic, so there a file that can take its name needs no staged copy.
-            if content is not None and self._folder.fs and file in self._early:
-                self._early.remove(file)
-                with suppress(ExistsError):
-                    write(self._folder / file.name, file, content, overwrite=False)
-                    del self._waiting[file]
-                    continue
+            if content is not None and self._folder.fs and file in early:
+                self._upload_early(file, content)
+                continue
             if content is not None:
                 write(staged, file, content)
-        for file in self._early:
-            # A rival may have taken the name by now. It is then settled after the commit.
-            with suppress(ExistsError):
-                self._move(file, overwrite=False)
+            if file in early:
+                # If a rival has taken the name by now, the file waits until after the commit.
+                with suppress(ExistsError):
+                    self._move(file, overwrite=False)
         return len(self._waiting) < len(self._claim.files)
 
-    def finish(self) -> None:
-        """After the commit: remove the superseded files, and put the waiting ones in place."""
-        if not (self._waiting or self._meets_claims) or not self._is_current():
-            return
-        kept = set(self._claim.names)
-        claimed = claimed_names(self._folder, self._folder.listing(), apart_from=kept)
-        remove_attached(self._folder, {*self._replaced, *claimed} - kept)
+    def finish(self, *, meets_claims: bool = False) -> bool:
+        """After the commit: remove the superseded files, and put the waiting ones in place.
+
+        It gives False if a later save has overtaken this one, and the work is left to that.
+        """
+        if not (self._waiting or self._meets_claims or meets_claims):
+            return True
+        folder, kept = self._folder, set(self._claim.names)
+        others = [name for name in folder.listing() if name != self._claim_name]
+        claimed = read_claims(folder, others)
+        superseded = {*self._replaced} - kept
+        superseded |= standing(folder, claimed, kept | superseded)
+        # This comes after the look: a file that stood there by then is not a later save's.
+        if not self._is_current():
+            return False
+        remove_attached(folder, superseded, claimed)
         for file in list(self._waiting):
             try:
                 self._move(file, overwrite=True)
             except FileNotFoundError:
-                if self._is_current():
-                    raise
-                return
+                if not self._is_current():
+                    return False
+                # A rival that gave up may have removed the sub-folder while it was empty.
+                self._move(file, overwrite=True)
+        return True
 
     def undo(self) -> None:
         """Take back the files of a save that will not be committed."""
-        if self._claim.files:
-            kept = committed_names(self._folder)
-            ours = claimed_names(self._folder, [self._claim_name], apart_from=kept)
-            remove_attached(self._folder, ours)
+        if self._early:
+            ours = standing(self._folder, self._early, committed_names(self._folder))
+            remove_attached(self._folder, ours, self._early)
+
+    def _upload_early(self, file: Attachment, content: Content) -> None:
+        """An upload is atomic, so a file whose name is free needs no staged copy."""
+        try:
+            write(self._folder / file.name, file, content, overwrite=False)
+            del self._waiting[file]
+        except ExistsError:
+            write(self._waiting[file], file, content)
 
     def _move(self, file: Attachment, *, overwrite: bool) -> None:
         staged, place = self._waiting[file], self._folder / file.name

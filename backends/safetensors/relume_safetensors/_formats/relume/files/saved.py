@@ -8,7 +8,7 @@ import msgspec
 
 from relume import CorruptError
 from relume.plugin import Location
-from relume_safetensors._formats.relume.files.claims import claimed_names
+from relume_safetensors._formats.relume.files.claims import read_claims, standing
 from relume_safetensors._formats.relume.files.content import describe, holds, staged_places
 from relume_safetensors._formats.relume.layout import Attachment, Claim
 from relume_safetensors._formats.relume.names import claim_name
@@ -53,7 +53,7 @@ class SavedFiles(Mapping[str, bytes]):
         folder = self._folder
         wrong = [file for file in self._staged if not holds(folder / file.name, file)]
         found = [self._problem_with(file) for file in wrong]
-        for name in claimed_names(folder, folder.listing(), apart_from=self._files):
+        for name in sorted(standing(folder, read_claims(folder, folder.listing()), self._files)):
             found.append(f"{folder / name} is left from another save; delete it")
         if self._claim:
             place = folder / claim_name(self._claim.token)
