@@ -1,9 +1,13 @@
 """Python's cycle collector would take half the time of a checkpoint with many small leaves."""
 
 import gc
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_earlier: list[bool] = []
+"""The setting that each open block found. The first is the program's own."""
 
 
 @contextmanager
@@ -16,11 +20,14 @@ def collecting(enabled: bool) -> Iterator[bool]:
     if threading.current_thread() is not threading.main_thread():
         yield before
         return
-    _set(enabled)
+    depth = len(_earlier)
     try:
+        _earlier.append(before)
+        _set(enabled)
         yield before
     finally:
         _set(before)
+        del _earlier[depth:]
 
 
 def _set(enabled: bool) -> None:
@@ -28,3 +35,14 @@ def _set(enabled: bool) -> None:
         gc.enable()
     else:
         gc.disable()
+
+
+def _restore_in_child() -> None:
+    """A worker that is forked inside a block never reaches its end."""
+    if _earlier:
+        _set(_earlier[0])
+        _earlier.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)
