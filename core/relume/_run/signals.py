@@ -5,13 +5,16 @@ import signal
 from contextlib import suppress
 from typing import Any
 
+from relume._run.workers import Shield
+
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _listening: list["Listener"] = []
+_shield = Shield(_SIGNALS)
 
 
 def _hear(number: int, frame: object) -> None:
     for listener in list(_listening):
-        listener.heard = True
+        listener.heard, listener.number = True, number
 
 
 class Listener:
@@ -19,6 +22,8 @@ class Listener:
 
     def __init__(self) -> None:
         self.heard = False
+        self.number: int = signal.SIGTERM
+        """The signal that was heard last."""
         self.has_started = False
         self._earlier: dict[int, Any] = {}
 
@@ -32,6 +37,7 @@ class Listener:
             for number in _SIGNALS:
                 if (earlier := signal.signal(number, _hear)) is not _hear:
                     self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
+            _shield.start()
 
     def stop(self) -> None:
         if self not in _listening:
@@ -45,6 +51,8 @@ class Listener:
                         signal.signal(number, earlier)
         self._earlier = {}
         _listening.remove(self)
+        if not _listening:
+            _shield.stop()
 
 
 def _stop_all() -> None:
@@ -53,5 +61,5 @@ def _stop_all() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # A forked worker never asks whether to stop, so it must still die when it is told to.
+    # A forked child never asks whether to stop, so it must not swallow the signal.
     os.register_at_fork(after_in_child=_stop_all)

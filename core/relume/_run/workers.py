@@ -1,0 +1,125 @@
+"""Keeps a data loader's workers alive through a preemption, so that the loop can reach its save.
+
+Launchers and schedulers signal every process, and a loader raises when one of its workers dies. A
+worker sets its own handlers, so it is started with the signals blocked instead: that lasts through
+fork and exec, and covers all its threads. It stays in its process group, where Ctrl-C and SIGKILL
+reach it, and it ends when its parent dismisses it or is gone.
+"""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+_WORKER_MODULES = {"torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"}
+"""A process is a loader's worker if the function that it runs is from one of these."""
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 5
+_log = logging.getLogger("relume")
+
+
+class Shield:
+    """Between `start` and `stop`, each worker that is started is shielded for its whole life."""
+
+    def __init__(self, signals: list[int]) -> None:
+        self._signals = signals
+        self._is_on = False
+        self._is_installed = False
+        self._shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+
+    def start(self) -> None:
+        if self._is_on or not hasattr(signal, "pthread_sigmask"):
+            return
+        self._is_on = True
+        if not self._is_installed:
+            self._install()
+        children = multiprocessing.active_children()
+        if any(child.daemon and child not in self._shielded for child in children):
+            _log.warning(
+                "worker processes were started before the run began to listen. If they are a "
+                "DataLoader's, a preemption may kill them, and the loop with them; iterate the "
+                "loader inside the run's `with` block, or call run.stop_requested() first"
+            )
+
+    def stop(self) -> None:
+        self._is_on = False
+
+    def _install(self) -> None:
+        """Wrap `Process.start` for good, since others may wrap it in turn."""
+        plain_start = BaseProcess.start
+
+        def start(process: Any) -> None:
+            if self._is_on and getattr(process._target, "__module__", None) in _WORKER_MODULES:
+                self._start_worker(process, plain_start)
+            else:
+                plain_start(process)
+
+        BaseProcess.start = start  # type: ignore[method-assign, assignment]
+        self._is_installed = True
+
+    def _start_worker(self, process: Any, plain_start: Callable[[BaseProcess], None]) -> None:
+        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+        if method == "forkserver":
+            # The server would pass a mask on to every process that it ever starts.
+            _log.warning(
+                "a preemption may kill a DataLoader's workers that a fork server starts, and the "
+                'loop with them; give the loader multiprocessing_context="spawn" or "fork"'
+            )
+            plain_start(process)
+            return
+        dismissal, dismiss = multiprocessing.Pipe(duplex=False)
+        process._target = partial(_work, process._target, os.getpid(), dismissal, self._signals)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+            plain_start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # The loader, and multiprocessing at exit, end a worker with this. SIGTERM no longer would.
+        process.terminate = partial(_terminate, weakref.proxy(process), dismiss, dismissal)
+        self._shielded.add(process)
+
+
+def _terminate(process: BaseProcess, dismiss: Connection, dismissal: Connection) -> None:
+    """End a worker. Since the reading end is held here too, a dead one causes no SIGPIPE."""
+    if not dismissal.poll():
+        dismiss.send_bytes(b"")
+    process.join(_PATIENCE_SECONDS)
+    if process.is_alive():
+        process.kill()
+
+
+def _work(
+    target: Callable[..., object],
+    parent: int,
+    dismissal: Connection,
+    signals: list[int],
+    /,
+    *arguments: object,
+    **options: object,
+) -> None:
+    """Run in the worker, around the loader's own function."""
+    # What the dataset starts inherits the mask, and the dataset must still be able to end it.
+    subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
+    os.register_at_fork(after_in_child=partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, signals))
+    threading.Thread(target=_watch, args=[parent, dismissal], daemon=True).start()
+    target(*arguments, **options)
+
+
+def _watch(parent: int, dismissal: Connection) -> None:
+    with suppress(OSError):
+        while os.getppid() == parent and not dismissal.poll(_POLL_SECONDS):
+            pass
+        # The loader takes any other status for a crash.
+        os._exit(0)
