@@ -87,17 +87,17 @@ class Shield:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # The loader, and multiprocessing at exit, end a worker with this. SIGTERM no longer would.
-        process.terminate = partial(_terminate, weakref.proxy(process), dismiss, dismissal)
+        child = process._popen
+        child.terminate = partial(_terminate, weakref.proxy(child), dismiss, dismissal)
         self._shielded.add(process)
 
 
-def _terminate(process: BaseProcess, dismiss: Connection, dismissal: Connection) -> None:
+def _terminate(child: Any, dismiss: Connection, dismissal: Connection) -> None:
     """End a worker. Since the reading end is held here too, a dead one causes no SIGPIPE."""
     if not dismissal.poll():
         dismiss.send_bytes(b"")
-    process.join(_PATIENCE_SECONDS)
-    if process.is_alive():
-        process.kill()
+    if child.wait(_PATIENCE_SECONDS) is None:
+        child.kill()
 
 
 def _work(
