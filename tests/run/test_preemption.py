@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 ROOT = Path(__file__).parents[2]
 PROGRAM = ROOT / "tests" / "support" / "preempted_training.py"
 LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-PATIENCE = 300
+PATIENCE = 200
 
 
 def wait_until(condition):
@@ -80,7 +80,7 @@ def test_a_signal_to_torchrun(tmp_path):
 
 def test_a_signal_to_every_process_under_torchrun_with_the_manuals_options(tmp_path):
     page = (ROOT / "docs" / "preemption.md").read_text()
-    options = set(re.findall(r"--(?:shutdown-timeout|signals-to-handle)=[\w,]+", page))
+    options = re.search(r"^torchrun (.*) train.py$", page, re.M)[1].split()
     assert len(options) == 2
     with training(tmp_path, "spawn", "persistent", torchrun(*options)) as job:
         for pid in [*ids(tmp_path, "worker"), job.pid]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import suppress
 
 import fsspec
 import numpy as np
@@ -15,8 +16,10 @@ import s3fs
 
 import relume
 import s3_server
+from fault_trials import verifies
 from relume.plugin import Location
 from relume_safetensors._formats.relume.remote import part_size
+from thread_ranks import Job
 
 MIB = 1 << 20
 _folders = itertools.count()
@@ -246,6 +249,86 @@ def test_a_mistyped_bucket_is_not_created(proxy):
     with pytest.raises(OSError, match="NoSuchBucket"):
         relume.save("s3://bukcet/x", small(1))
     assert [r.path for r in proxy.requests if r.method == "PUT" and r.path.count("/") == 1] == []
+
+
+FILES = {"config.json": b"{}", "tokenizer/vocab [1].txt": b"a b", "empty": b""}
+
+
+@pytest.mark.parametrize(("files", "saving", "removing"), [({}, 13, 8), (FILES, 17, 13)])
+def test_saving_and_removing_take_few_requests(url, store, proxy, files, saving, removing):
+    relume.save(url, small(1), files=files)
+    assert len(proxy.requests) <= saving
+    assert {name: store.cat_file(f"{url}/{name}") for name in files} == files
+    proxy.reset()
+    relume.remove(url)
+    assert len(proxy.requests) <= removing and not names(store, url)
+
+
+@pytest.mark.parametrize("in_bulk", [True, False])
+def test_the_files_of_many_ranks_go_in_one_request_where_the_store_allows(
+    url, store, proxy, in_bulk
+):
+    Job(4).run(lambda rank, group: relume.save(url, {"w": np.full(9, rank)}, group=group))
+    assert len(names(store, url)) == 5
+    proxy.reset()
+    proxy.rule = lambda r: (501, "NotImplemented") if r.method == "POST" and not in_bulk else None
+    relume.remove(url)
+    assert [request.method for request in proxy.requests].count("DELETE") == (1 if in_bulk else 5)
+    assert not names(store, url)
+
+
+@pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
+def test_a_connection_lost_in_a_save_with_files_leaves_no_mix_that_verifies(
+    url, store, proxy, overwrite
+):
+    def save(place, value):
+        files = {"config.json": bytes([value]), f"only/{value}": b""}
+        relume.save(place, small(value), files=files, overwrite=True)
+
+    def named(place):
+        found = [path.removeprefix(place[5:] + "/") for path in store.find(place)]
+        return {n: store.cat_file(f"{place}/{n}") for n in found if n.startswith(("c", "o"))}
+
+    for count in itertools.count():
+        place = f"{url}/{count}"
+        if overwrite:
+            save(place, 1)
+        proxy.rule = outage_after(count)
+        with suppress(OSError):
+            save(place, 2)
+            break
+        proxy.reset()
+        if overwrite or store.exists(f"{place}/manifest.json"):
+            checkpoint = relume.open(place)
+            value = checkpoint.read()["n"]
+            expected = {"config.json": bytes([value]), f"only/{value}": b""}
+            assert dict(checkpoint.files) == expected
+            assert verifies(place) == (named(place) == expected)
+        save(place, 3)
+        assert verifies(place) and named(place) == {"config.json": b"\3", "only/3": b""}
+    assert count > 10
+
+
+def test_of_two_saves_with_files_that_race_one_wins_with_its_own(url, store, proxy):
+    proxy.rule, _ = meeting(lambda r: r.method == "PUT" and r.path.endswith("config.json"), 2)
+
+    def save(value, group):
+        files = {"config.json": bytes([value]), f"only-{value}": b""}
+        relume.save(url, small(value), files=files, group=False)
+
+    errors = Job(2).errors(save)
+    value = relume.load(url)["n"]
+    assert errors[value] is None and isinstance(errors[1 - value], relume.ExistsError)
+    assert verifies(url) and store.cat_file(f"{url}/config.json") == bytes([value])
+    assert f"only-{1 - value}" not in names(store, url)
+
+
+def test_a_manifest_that_is_cut_short_without_an_error_is_not_damage(url, monkeypatch):
+    relume.save(url, small(1))
+    read = Location.read
+    monkeypatch.setattr(Location, "read", lambda *arguments: read(*arguments)[:-9])
+    with pytest.raises(OSError, match="sent"):
+        relume.open(url)
 
 
 def test_a_run_prunes_clears_debris_and_falls_back(url, store):

@@ -96,13 +96,22 @@ def make_bucket(client, name):
 
 
 def client_options(port):
-    """What s3fs needs to reach this port and nothing else, and to give up at once."""
+    """What s3fs needs to reach this port and nothing else, and never to try twice.
+
+    It waits long. A server joins an upload's parts within one request, which on a busy machine
+    can outlast the 15 seconds that s3fs allows by default.
+    """
     return {
         "endpoint_url": f"http://{HOST}:{port}",
         "key": KEY,
         "secret": SECRET,
         "client_kwargs": {"region_name": "us-east-1"},
-        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
+        "config_kwargs": {
+            "retries": {"total_max_attempts": 1},
+            "proxies": {},
+            "connect_timeout": 300,
+            "read_timeout": 300,
+        },
     }
 
 

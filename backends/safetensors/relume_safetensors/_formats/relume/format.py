@@ -59,7 +59,10 @@ class RelumeFormat(RelumeLifeCycle):
             with team.failing_together():
                 if commit:
                     commit.begin()
-                offer = token if commit else "", [describe(name, content) for name, content in files.items()]
+                offer = (
+                    token if commit else "",
+                    [describe(name, content) for name, content in files.items()],
+                )
                 offers = team.exchange("begin", offer, tuple[str, list[Attachment]])
                 token = offers[0][0]
                 if not location.fs and (location / pending_name(token)).size() is None:
