@@ -115,6 +115,12 @@ def test_an_object_is_made_with_its_attributes_where_the_target_has_none(path, m
     assert item == make(3) and item.total == 7
 
 
+def test_it_is_made_without_one_that_cannot_be_made(path):
+    saved = having(Meter(3), model=Model(w=parameter([1.0])), total=7)
+    with pytest.warns(relume.InexactWarning, match="item: .*without the attributes 'model'"):
+        assert vars(restored(path, saved, None)) == {"size": 3, "total": 7}
+
+
 def _cyclic():
     loop = []
     loop.append(loop)

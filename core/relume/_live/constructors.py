@@ -1,4 +1,4 @@
-"""Makes a saved object of pure data where the target has none, without running its code."""
+"""Makes a saved object where the target has none, without running any code of its class."""
 
 import dataclasses
 from argparse import Namespace
@@ -10,6 +10,8 @@ from typing import Any
 from relume._data.record import Fields
 from relume._data.values import SEQUENCES, entries, is_plain
 from relume._live.attributes import can_gain, set_attributes
+from relume._plugins import registry
+from relume._plugins.roles import Branch
 
 
 def constructor(saved: Fields) -> Callable[[Any], object] | None:
@@ -22,8 +24,6 @@ def constructor(saved: Fields) -> Callable[[Any], object] | None:
     if kind is None or hasattr(kind, "__del__") or hasattr(kind, "state_dict"):
         return None
     declared = [name for name in saved if name not in saved.optional]
-    if not all(can_gain(kind, name) for name in saved.optional & saved.keys()):
-        return None
     if issubclass(kind, Enum) and declared == ["value"] and has_member(kind, saved["value"]):
         return lambda fields: kind(fields["value"])
     if issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(declared):
@@ -36,10 +36,32 @@ def constructor(saved: Fields) -> Callable[[Any], object] | None:
     return None
 
 
+def object_from_framework(saved: Fields) -> Branch | None:
+    """Ask the frameworks that claim a saved object's class to make one for it to load into."""
+    kind = saved.imported_class()
+    for framework in registry.claimants(kind) if kind else ():
+        create = getattr(framework, "create_object", None)
+        if create and isinstance(branch := create(saved), Branch):
+            return branch
+    return None
+
+
+def beyond_making(saved: Fields) -> list[str]:
+    """Name the optional parts that an object from `constructor` has to go without."""
+    kind = saved.imported_class()
+    return [
+        name
+        for name, part in saved.items()
+        if name in saved.optional and not (can_make(part) and (not kind or can_gain(kind, name)))
+    ]
+
+
 def can_make(saved: Any) -> bool:
     """Say whether a saved tree can be restored where the target has nothing."""
-    if type(saved) is Fields and constructor(saved) is None:
-        return False
+    if type(saved) is Fields:
+        if constructor(saved) is None:
+            return object_from_framework(saved) is not None
+        return all(can_make(part) for key, part in saved.items() if key not in saved.optional)
     if isinstance(saved, dict) or type(saved) in SEQUENCES:
         return all(can_make(part) for _, part in entries(saved))
     return True

@@ -102,18 +102,11 @@ class Walk:
 
     def ask_frameworks(self, value: object) -> Array | Branch | None:
         """Ask the frameworks that claim an object's type."""
-        for framework in self._claimants(type(value)):
+        if (kind := type(value)) not in self._claims:
+            self._claims[kind] = registry.claimants(kind)
+        for framework in self._claims[kind]:
             if (described := framework.describe(value)) is not None:
                 return described
-        return None
-
-    def create_object(self, saved: Fields) -> Branch | None:
-        """Ask the frameworks that claim a saved object's class to make one for it to load into."""
-        if kind := saved.imported_class():
-            for framework in self._claimants(kind):
-                create = getattr(framework, "create_object", None)
-                if create and isinstance(branch := create(saved), Branch):
-                    return branch
         return None
 
     def _visit_optional(self, value: Any, keys: Keys, path: str, stage: Stage) -> Node:
@@ -193,17 +186,6 @@ class Walk:
     def _wrapper_finders(self) -> list[Callable[[object], Branch | None]]:
         specs = [spec for spec in registry.frameworks() if spec.wrappers]
         return [registry.implementation(spec).describe_wrapper for spec in specs]
-
-    def _claimants(self, kind: type) -> list[Framework]:
-        """Give the frameworks that claim a type or one of its bases, the most derived first."""
-        if kind not in self._claims:
-            modules = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
-            specs = registry.frameworks()
-            claims = dict.fromkeys(
-                spec for name in modules for spec in specs if name in spec.modules
-            )
-            self._claims[kind] = [registry.implementation(spec) for spec in claims]
-        return self._claims[kind]
 
 
 def describe(value: object) -> Array | Branch | None:

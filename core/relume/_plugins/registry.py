@@ -14,6 +14,7 @@ from relume._contracts.version import API_VERSION, require_supported_api
 from relume._data.errors import UnsupportedError, listing
 from relume._plugins import hooks
 from relume._plugins.events import contain_failures
+from relume._plugins.roles import Framework
 from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, Spec
 
 log = logging.getLogger("relume")
@@ -134,6 +135,14 @@ def _imported(specs: Iterable[S]) -> list[S]:
 
 def frameworks() -> list[FrameworkSpec]:
     return _imported(spec for backend in backends().values() for spec in backend.frameworks)
+
+
+def claimants(kind: type) -> list[Framework]:
+    """Give the frameworks that claim a type or one of its bases, the most derived first."""
+    modules = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
+    specs = frameworks()
+    claims = dict.fromkeys(spec for name in modules for spec in specs if name in spec.modules)
+    return [implementation(spec) for spec in claims]
 
 
 def engines() -> list[GroupSpec]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from relume._contracts.placement import new_array
+from relume._data.errors import listing
 from relume._data.leaf import Array, Leaf
 from relume._data.paths import join
 from relume._data.record import Fields
@@ -22,7 +23,7 @@ from relume._data.values import (
     shallow_copy,
 )
 from relume._formats.saved_tree import Entry
-from relume._live.constructors import constructor
+from relume._live.constructors import beyond_making, constructor, object_from_framework
 from relume._live.node import Node
 from relume._live.walk import Walk, as_saved
 from relume._plugins import registry
@@ -68,9 +69,14 @@ class Replacer:
             # It must be ready when its holder loads, whatever its own stage is.
             return self.match_object(replace(present, stage=place.stage), entry)
         # A dict in the target asks for the object's fields.
-        is_object = type(saved) is Fields and not (present and isinstance(present.value, dict))
-        if is_object and (made := self.walk.create_object(saved)):
-            return self.match_object(self.walk.in_place_of(place, made), entry)
+        if type(saved) is Fields and not (present and isinstance(present.value, dict)):
+            if made := object_from_framework(saved):
+                return self.match_object(self.walk.in_place_of(place, made), entry)
+            if saved.optional and (names := beyond_making(saved)):
+                text = f"it is made without the attributes {listing(map(ascii, names))}"
+                self.plan.findings.warnings.append(f"{place.label}: {text}; put one in the target")
+                saved = remake(saved, {k: part for k, part in saved.items() if k not in names})
+                entry = Entry(entry.path, saved, entry.resized)
         if type(saved) is Leaf:
             return self._create(place, saved, present)
         container = self._container_for(saved, present)
