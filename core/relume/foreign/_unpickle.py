@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from relume import InexactWarning, UnsupportedError
-from relume.foreign import _ndarrays
+from relume.foreign import _configs, _ndarrays
 from relume.foreign._opcodes import OLD_TEXT, PERSISTENT, Call, parse
 from relume.foreign._span import Span, parsing
 from relume.plugin import Array, Fields
@@ -20,7 +20,12 @@ Rule = Callable[[Call, "Unpickler"], Any]
 _MAX_DEPTH = 100
 _SPARE_VALUES = 1_000_000
 """How many more values a pickle may stand for than it spells out, by referring to them again."""
-_UNFINISHED = object()
+
+
+class _Unfinished(NamedTuple):
+    """Stands for a value while its parts are read."""
+
+    open_objects: int
 
 
 class _Made(NamedTuple):
@@ -51,6 +56,8 @@ class Unpickler:
         self._rules, self._persistent = {**_RULES, **(rules or {})}, persistent
         self._made: dict[int, _Made] = {}
         self._depth = self._deepest = self._weight = 0
+        self._open_objects = 0
+        """How many objects of unknown classes lead to the present node."""
         with parsing(self.where):
             self._root, self.size, opcodes = parse(span)
         self._max_weight = _SPARE_VALUES + 10 * opcodes + self.size // 16
@@ -84,11 +91,11 @@ class Unpickler:
             self._weigh(1 + len(node) // 64 if kind is str or kind is bytes else 1, 0)
             return node
         if made := self._made.get(id(node)):
-            if made.value is _UNFINISHED:
-                raise UnsupportedError(f"{self.where} holds an object that holds itself (a cycle)")
+            if type(made.value) is _Unfinished:
+                return self._back_reference(made.value)
             self._weigh(made.weight, made.height)
             return made.value
-        self._made[id(node)] = _Made(_UNFINISHED, 0, 0, node)
+        self._made[id(node)] = _Made(_Unfinished(self._open_objects), 0, 0, node)
         weight, deepest, self._deepest = self._weight, self._deepest, 0
         self._depth += 1
         self._weigh(1, 0)
@@ -99,6 +106,12 @@ class Unpickler:
         )
         self._deepest = max(deepest, self._deepest)
         return value
+
+    def _back_reference(self, holder: _Unfinished) -> None:
+        """Read an object's link to what holds it as None. Refuse a cycle of bare containers."""
+        if self._open_objects == holder.open_objects:
+            raise UnsupportedError(f"{self.where} holds a container that holds itself (a cycle)")
+        self._weigh(1, 0)
 
     def _weigh(self, weight: int, height: int) -> None:
         """Count a value as if nothing in it were shared, since that is how a tree is walked."""
@@ -124,7 +137,10 @@ class Unpickler:
         if rule := self._rules.get(node.name):
             return rule(node, self)
         self._met_unknown = True
-        return self.fields(node)
+        self._open_objects += 1
+        value = self.fields(node)
+        self._open_objects -= 1
+        return _configs.plain(value)
 
     def key(self, node: Any) -> Any:
         """Give a value that can be hashed. An object becomes its class and fields, in a tuple."""

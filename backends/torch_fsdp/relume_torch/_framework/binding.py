@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from relume import ContractError, Leaf
 from relume.plugin import Keys, Scope, spell
 from relume_torch._framework.classes import class_name
-from relume_torch._framework.live_optimizer import Trained
+from relume_torch._framework.holders import unwrap_optimizer
+from relume_torch._framework.live_optimizer import LiveOptimizer, Trained
 from relume_torch._private.modules import WRAPPERS
 
 _IMPLEMENTATION = {"params", "foreach", "fused", "capturable", "differentiable", "maximize"}
@@ -62,7 +63,7 @@ class _SavedParameter(NamedTuple):
     name: Any
 
 
-def bind_foreign(optimizer: Optimizer, trained: Sequence[Trained], scope: Scope) -> Binding:
+def bind_foreign(live: LiveOptimizer, trained: Sequence[Trained], scope: Scope) -> Binding:
     """Bind an ordinary `state_dict`: by name if it has names, and otherwise by position."""
     groups, state = scope.saved["param_groups"], scope.saved.get("state") or {}
     listed = _saved_parameters(groups)
@@ -77,9 +78,10 @@ def bind_foreign(optimizer: Optimizer, trained: Sequence[Trained], scope: Scope)
     for own, saved in zip(trained, matches, strict=True):
         saved_keys[own.keys] = (state_keys.get(str(saved.key), saved.key),)
         pairs.append(GroupPair(spell(own.keys), now=own.group, before=saved.group))
-    saved_group = pair_groups(pairs, groups, optimizer.param_groups, scope)
+    saved_group = pair_groups(pairs, groups, live.own_groups, scope)
+    innermost = unwrap_optimizer(live.holder)[-1]
     for now, before in saved_group.items():
-        _check_class(optimizer, optimizer.param_groups[now], groups[before])
+        check_class(innermost, live.holder.param_groups[now], groups[before])
     return Binding(saved_keys, saved_group)
 
 
@@ -172,7 +174,19 @@ def check_shapes(shape: tuple[int, ...], slots: dict[Any, Any]) -> None:
             )
 
 
-def _check_class(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> None:
+def looks_elementwise(shape: tuple[int, ...] | None, slots: object) -> bool:
+    """Say whether slots show no sign of being flattened, or projected by a helper object."""
+    if shape is None or not isinstance(slots, dict):
+        return False
+    return all(
+        len(part.shape) == len(shape) or name not in _ELEMENTWISE
+        if isinstance(part, Leaf)
+        else not hasattr(part, "__dict__")
+        for name, part in slots.items()
+    )
+
+
+def check_class(optimizer: Optimizer, own: dict[str, Any], saved: dict[str, Any]) -> None:
     """The file names no class, but each of torch's optimizers has options that others lack."""
     unknown = (saved.keys() & _known_options()) - own.keys()
     # Adam and AdamW have the same options, and differ in the value of this one.

@@ -13,3 +13,20 @@ def class_name(optimizer: object) -> str:
     """Name an optimizer's class as checkpoints do, which survives a move to another module."""
     kind = type(optimizer)
     return f"torch.optim.{kind.__name__}" if kind.__module__.startswith("torch.") else kind.__name__
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def class_named(name: object) -> type | None:
+    """Undo `full_name`, among what is imported already. A file never causes an import."""
+    module, _, path = str(name).partition(":")
+    found: object = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None

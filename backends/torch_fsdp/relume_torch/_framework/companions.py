@@ -12,9 +12,10 @@ from relume import ContractError, Leaf
 from relume.plugin import Array, Fields
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.layouts import Layout, real_device
+from relume_torch._framework.layouts import Layout, has_order_of, real_device
 from relume_torch._framework.members import FlatMember, Member
 from relume_torch._framework.sparse import is_saved_sparse, new_sparse
+from relume_torch._framework.subclasses import HEADER, is_composite, is_saved_subclass, new_subclass
 from relume_torch._framework.tensors import dense_array
 
 _SCALARS = (bool, int, float, str)
@@ -42,7 +43,7 @@ class Companions:
             return self.new(member, name, leaf, leaf.shape, dtype_of(leaf), present)
 
         reusable = None if isinstance(member, FlatMember) else present
-        return self._offer(saved, reusable, array_for, member.parameter.device)
+        return self._offer(saved, reusable, array_for, member.parameter.device, member.parameter)
 
     def offer_whole(self, saved: object, present: object, device: torch.device) -> object:
         """Give the target for a saved value that every rank holds whole, such as an option."""
@@ -64,7 +65,7 @@ class Companions:
                 f"{leaf.path} differs from rank to rank, and the target is one array across ranks; "
                 "resume with the same kind of parallelism"
             )
-        return PiecedArray(layout, dtype)
+        return PiecedArray(layout.ordered_as(leaf), dtype)
 
     def _offer(
         self,
@@ -72,9 +73,12 @@ class Companions:
         present: object,
         array_for: Callable[[Leaf], Array],
         device: torch.device,
+        like: torch.Tensor | None = None,
     ) -> object:
         if type(saved) is Leaf:
             return self._claim(present, saved) or array_for(saved)
+        if is_saved_subclass(saved):
+            return present if _is_alike(present, saved) else new_subclass(device, like)
         target = _target_like(saved, array_for, real_device(device))
         # None takes a plain saved value, but leaves `keep` nothing to keep. So the present value
         # is the target instead: `lr` is 0.1, not None, and `betas` is (0.9, 0.99), not two Nones.
@@ -86,6 +90,8 @@ class Companions:
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             return None
         if tensor.shape != leaf.shape or tensor.dtype != dtype_of(leaf) or tensor.is_meta:
+            return None
+        if is_composite(tensor) or not has_order_of(tensor, leaf):
             return None
         array = dense_array(tensor)
         if array.storage in self._in_use or (array.distributed and _is_per_rank(leaf)):
@@ -107,6 +113,20 @@ class Companions:
         return self._flat[key]
 
 
+def is_saved_tensor(saved: object) -> bool:
+    """Say whether a saved dict holds the parts of one tensor."""
+    return is_saved_sparse(saved) or is_saved_subclass(saved)
+
+
+def _is_alike(present: Any, saved: Any) -> bool:
+    """Say whether a tensor is of the subclass and the size that were saved."""
+    header = saved[HEADER]
+    if not is_composite(present) or present.is_meta:
+        return False
+    name = str(header.get("class")).rpartition(":")[2]
+    return (type(present).__qualname__, tuple(present.shape)) == (name, header.get("size"))
+
+
 def _is_per_rank(leaf: Leaf) -> bool:
     """Only the name of a leaf that differs by rank has more to it than the path."""
     return leaf.name != leaf.path
@@ -123,6 +143,8 @@ def _target_like(saved: Any, array_for: Callable[[Leaf], Array], device: torch.d
         return array_for(saved)
     if is_saved_sparse(saved):
         return new_sparse(device)
+    if is_saved_subclass(saved):
+        return new_subclass(device)
     if type(saved) is Fields:
         if saved.kind:
             # Any dtype or device will do as the target for a saved one.
@@ -141,4 +163,4 @@ def _target_like(saved: Any, array_for: Callable[[Leaf], Array], device: torch.d
 
 
 def _whole_array(device: torch.device, leaf: Leaf) -> Array:
-    return PiecedArray(Layout(leaf.shape, device), dtype_of(leaf))
+    return PiecedArray(Layout(leaf.shape, device).ordered_as(leaf), dtype_of(leaf))

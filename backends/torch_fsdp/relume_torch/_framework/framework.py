@@ -11,6 +11,7 @@ from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.gradients import describe_gradients
+from relume_torch._framework.holders import is_optimizer, is_scheduler
 from relume_torch._framework.layouts import Layout
 from relume_torch._framework.loaders import describe_loader, describe_loader_wrapper
 from relume_torch._framework.models import describe_module
@@ -57,6 +58,11 @@ class TorchFramework:
         return None
 
     def describe_wrapper(self, value: object) -> Branch | None:
+        """Describe an object of no torch class, which stands for a torch object by holding it."""
+        if is_optimizer(value):
+            return describe_optimizer(value)
+        if is_scheduler(value):
+            return describe_scheduler(value)
         return describe_loader_wrapper(value)
 
     def create(self, leaf: Leaf) -> Array:

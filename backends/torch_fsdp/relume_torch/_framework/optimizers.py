@@ -1,57 +1,172 @@
 """Optimizers, with their state bound to parameter IDs.
 
 The saved tree is `class`, `param_groups` (the options of each group), and `group_of` and `state`,
-both arranged by ID so that the stages of a pipeline unite. `position_of` is there if the order of
-the parameters matters, or is not that of `group_of`.
+both arranged by ID so that the stages of a pipeline unite. The other keys are there when needed:
+
+- `position_of`, if the order of the parameters matters, or is not that of `group_of`;
+- `extra`, the rest of a `state_dict` that has torch's layout;
+- `attributes` and `state_dict`, as in `remainder`. An inner optimizer is one of the attributes;
+- `wrappers`, the same for each wrapper that passes the optimizer through, by its class;
+- `parameters`, those that no model has, such as a wrapper's master weights;
+- `shares_slots`, if the slots are under the wrapper around it. A shared group has no options here.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import Any
 
 from torch.optim import LBFGS, Optimizer
 
 from relume.plugin import Array, Branch, Fields, Scope, Stage, nest
 from relume_torch._formats.torch.optimizers import flatten
-from relume_torch._framework.live_optimizer import LiveOptimizer, Trained, options_of
-from relume_torch._framework.members import Member
+from relume_torch._framework.attributes import attributes_of, held_by
+from relume_torch._framework.holders import (
+    all_optimizers,
+    is_optimizer,
+    is_scheduler,
+    optimizers_in,
+    unwrap_optimizer,
+)
+from relume_torch._framework.live_optimizer import (
+    LONE_SLOT,
+    UNNAMED,
+    LiveOptimizer,
+    Trained,
+    is_filled,
+    options_of,
+)
+from relume_torch._framework.members import Member, members_of
 from relume_torch._framework.optimizer_target import OptimizerTarget
+from relume_torch._framework.owner import Owner
+from relume_torch._framework.packing import Packer
+from relume_torch._framework.positional import describe_positional
+from relume_torch._framework.remainder import list_remainder, list_wrappers
+from relume_torch._framework.schedulers import describe_scheduler
 from relume_torch._framework.values import constant
 
 
-def describe_optimizer(optimizer: Optimizer) -> Branch:
-    live = LiveOptimizer(optimizer)
-    target = OptimizerTarget(live)
+def describe_optimizer(optimizer: Any, around: frozenset[int] = frozenset()) -> Branch:
+    """`around` has the IDs of the objects that hold this one, and of their groups and slots."""
+    load: Any = None
 
-    def content(scope: Scope) -> Fields:
-        live.read()
-        return target.offer(scope) if scope.restoring else _list(live, scope)
+    def content(scope: Scope) -> object:
+        nonlocal load
+        layers = unwrap_optimizer(optimizer)
+        if scope.restoring and (positional := describe_positional(layers, scope)):
+            load = constant(None)
+            return positional
+        as_one = scope.restoring and _was_saved_as_one(layers, scope.saved, around)
+        live = LiveOptimizer(optimizer if as_one else layers[-1], around, as_one=as_one)
+        among = scope.saved.get("group_of") if scope.restoring else None
+        needs_model = not around and _needs_model(optimizer)
+        layers = [optimizer] if as_one else layers
+        if live.holder is not live.optimizer:
+            layers.append(live.holder)
+        owner = Owner(
+            layers=layers,
+            scope=scope,
+            describe_inner=_describe_inner,
+            around=around | _ids_of(layers),
+            trained=live.trained(scope, among, needs_model=needs_model),
+        )
+        if not owner.trained:
+            owner.inner = _trained_inside(live.holder, scope)
+        if not scope.restoring:
+            return _list(live, owner)
+        target = OptimizerTarget(live, owner)
+        load = target.apply
+        return target.offer()
 
-    def rebuild(restored: Fields) -> Optimizer:
-        target.apply()
+    def rebuild(restored: object) -> object:
+        load(restored)
         return optimizer
 
     return Branch(content, rebuild, Stage.OPTIMIZER)
 
 
-def _list(live: LiveOptimizer, scope: Scope) -> Fields:
-    trained = live.trained(scope)
-    _expect_inner_optimizers(live, scope)
+def _needs_model(optimizer: Any) -> bool:
+    """Say whether all its parameters must be in the state. A wrapper may have private ones."""
+    if not isinstance(optimizer, Optimizer):
+        return False
+    held = set(map(id, held_by(optimizer))) if optimizers_in(optimizer) else set()
+    groups = getattr(optimizer, "param_groups", ())
+    return held.isdisjoint(id(parameter) for group in groups for parameter in group["params"])
+
+
+def _trained_inside(container: object, scope: Scope) -> list[Trained]:
+    found = []
+    for index, inner in enumerate(all_optimizers(container)[1:]):
+        for group in getattr(inner, "param_groups", ()):
+            for member in (member for own in group["params"] for member in members_of(own)):
+                if (keys := scope.id_of(member.identity)) is not None:
+                    found.append(Trained(index, keys, member))
+    return found
+
+
+def _describe_inner(value: object, around: frozenset[int]) -> Branch | None:
+    if is_optimizer(value):
+        return describe_optimizer(value, around)
+    return describe_scheduler(value, around) if is_scheduler(value) else None
+
+
+def _was_saved_as_one(layers: Sequence[object], saved: Any, around: frozenset[int]) -> bool:
+    """Say whether the saved tree has a wrapper as its `state_dict` shows it, and not its parts.
+
+    That is so in other tools' files, and in checkpoints from before attributes were stored.
+    """
+    if "class" not in saved:
+        return True
+    if around or saved.keys() & {"attributes", "state_dict", "wrappers"}:
+        return False
+    return len(layers) == 1 or saved["class"] == type(layers[0]).__name__
+
+
+def _ids_of(layers: Sequence[object]) -> set[int]:
+    parts = list(layers)
+    for layer in layers:
+        own = attributes_of(layer)
+        parts += [own[name] for name in ("param_groups", "state", "defaults") if name in own]
+        parts += getattr(layer, "param_groups", ())
+    return set(map(id, parts))
+
+
+def _list(live: LiveOptimizer, owner: Owner) -> Fields:
+    trained, exact = owner.trained, Packer(owner, strict=True)
     state = {}
     for _, keys, member in trained:
         slots = live.slots.get(member.parameter)
-        if slots and member.is_here:
-            state[keys] = Fields((name, _slot(member, part)) for name, part in slots.items())
+        if is_filled(slots) and member.is_here:
+            state[keys] = _slots(exact, member, slots)
     fields = Fields({"class": live.name})
-    fields["param_groups"] = [Fields(options_of(group)) for group in live.groups]
+    fields["param_groups"] = [
+        Fields((name, exact.pack(part, name)) for name, part in options_of(group).items())
+        for group in live.groups
+    ]
     fields["group_of"] = nest((entry.keys, entry.group) for entry in trained)
     fields["state"] = nest(state)
+    if live.extra:
+        fields["extra"] = Branch(constant(exact.pack(live.extra, "extra")), dict, replaced=True)
+    if unnamed := {keys: member.parameter for _, keys, member in trained if keys[0] == UNNAMED}:
+        fields["parameters"] = nest(unnamed)
+    if live.shares_slots:
+        fields["shares_slots"] = True
+    if live.has_stray_slots():
+        owner.scope.warn("it has slots for tensors that are in none of its groups; they are lost")
+    fields.update(list_remainder(owner, live.holder, with_state_dict=live.hides_state_dict))
+    if wrappers := list_wrappers(owner, with_state_dict=True):
+        fields["wrappers"] = wrappers
     if isinstance(live.optimizer, LBFGS) or _is_shuffled(trained, fields["group_of"]):
         fields["position_of"] = nest((entry.keys, n) for n, entry in enumerate(trained))
-    if live.extra:
-        fields["extra"] = Branch(constant(live.extra), dict, replaced=True)
     return fields
+
+
+def _slots(packer: Packer, member: Member, slots: object) -> object:
+    """Some optimizers keep a tensor or an object for each parameter, in place of a dict."""
+    if not isinstance(slots, dict):
+        return Fields({LONE_SLOT: _slot(member, packer.pack(slots, "state"))})
+    return Fields((name, _slot(member, packer.pack(part, name))) for name, part in slots.items())
 
 
 def _slot(member: Member, value: object) -> object:
@@ -59,19 +174,6 @@ def _slot(member: Member, value: object) -> object:
     if isinstance(described, Array):
         described.role = "slot"
     return described
-
-
-def _expect_inner_optimizers(live: LiveOptimizer, scope: Scope) -> None:
-    """A wrapper such as SAM may step another optimizer, and leave out that one's state."""
-    if live.is_custom and live.slots:
-        return
-    for name, inner in vars(live.holder).items():
-        if isinstance(inner, Optimizer) and inner.state and inner.state is not live.slots:
-            scope.expect(
-                inner,
-                f"the state of its inner optimizer {name!a} is not in its state_dict, so it "
-                "is not saved; put that optimizer in the state too",
-            )
 
 
 def _is_shuffled(trained: Sequence[Trained], group_of: object) -> bool:

@@ -5,16 +5,77 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+_STATE_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
 
-def customises_state(optimizer: Optimizer) -> bool:
+BOOKKEEPING = {
+    "torch:Optimizer": {
+        *_STATE_HOOKS,
+        "_optimizer_step_pre_hooks",
+        "_optimizer_step_post_hooks",
+        "_opt_called",
+        "_step_supports_amp_scaling",
+        "_warned_capturable_if_run_uncaptured",
+        "_zero_grad_profile_name",
+        "_need_device_dtype_check_for_fused",
+    },
+    "torch:LBFGS": {"_params", "_numel_cache"},
+    "torch:ZeroRedundancyOptimizer": {
+        "_all_params",
+        "_all_state_dicts",
+        "_bucket_assignments_per_rank_cache",
+        "_buckets",
+        "_default_device",
+        "_device_to_params_per_rank_cache",
+        "_index_to_param_cache",
+        "_is_trainable_mask",
+        "_join_config",
+        "_optim_constructor",
+        "_optim_defaults",
+        "_overlap_info",
+        "_overlap_with_ddp",
+        "_param_to_index_cache",
+        "_param_to_rank_cache",
+        "_partition_parameters_cache",
+        "initialized",
+        "optim",
+        "parameters_as_bucket_view",
+    },
+    "torch:GradScaler": {
+        "_backoff_factor",
+        "_device",
+        "_enabled",
+        "_growth_factor",
+        "_growth_interval",
+        "_growth_tracker",
+        "_init_growth_tracker",
+        "_init_scale",
+        "_per_optimizer_states",
+        "_scale",
+    },
+    # These hold the set-up of the process, in objects that look like any other helper.
+    "accelerate:AcceleratedOptimizer": {"accelerator_state", "gradient_state", "device_placement"},
+    "accelerate:AcceleratedScheduler": {"gradient_state", "split_batches", "step_with_optimizer"},
+    "bitsandbytes:Optimizer8bit": {"initialized", "is_paged", "mng", "name2qmap", "page_mng"},
+    "lightning:_FabricOptimizer": {"_strategy", "_callbacks"},
+    "lightning_fabric:_FabricOptimizer": {"_strategy", "_callbacks"},
+    "lightning:LightningOptimizer": {"_strategy"},
+    "pytorch_lightning:LightningOptimizer": {"_strategy"},
+}
+"""By `package:class`, the attributes that a new object sets up, or that are saved another way."""
+
+
+def customises_state(optimizer: Any) -> bool:
     kind = type(optimizer)
     return bool(
-        kind.state_dict is not Optimizer.state_dict
+        getattr(kind, "state_dict", None) is not Optimizer.state_dict
         or kind.load_state_dict is not Optimizer.load_state_dict
-        or optimizer._optimizer_state_dict_pre_hooks
-        or optimizer._optimizer_state_dict_post_hooks
-        or optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
+        # A wrapper need not have run torch's constructor.
+        or any(vars(optimizer).get(name) for name in _STATE_HOOKS)
     )
 
 

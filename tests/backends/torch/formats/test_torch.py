@@ -230,3 +230,37 @@ def test_a_flipped_bit_in_our_own_file_never_gives_a_wrong_value(tmp_path):
 def test_a_dtype_that_it_cannot_keep_is_refused_by_path(tmp_path, values):
     with pytest.raises(relume.UnsupportedError, match="layer/w"):
         relume.save(tmp_path / "a.pt", {"layer": {"w": values}})
+
+
+class Node:
+    def __init__(self, parent=None):
+        self.parent, self.children = parent, [] if parent else [Node(self)]
+
+
+def test_an_object_whose_parts_point_back_at_it_spoils_nothing(save, monkeypatch):
+    monkeypatch.setattr(Node, "__module__", "__main__")
+    monkeypatch.setattr("__main__.Node", Node, raising=False)
+    path = save({"tree": Node(), "weight": torch.ones(2)})
+    got = relume.restore(path, {"tree": None, "weight": torch.zeros(2)})
+    assert got["tree"] == {"parent": None, "children": [{"parent": None, "children": []}]}
+    assert got["weight"].tolist() == [1, 1]
+
+
+class Doubling(torch.nn.Linear):
+    """Its version 2 stores twice what version 1 did."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[prefix + "weight"] = 2 * state[prefix + "weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize(("kind", "factor"), [(torch.nn.Linear, 2), (Doubling, 1)])
+def test_the_versions_of_modules_pass_between_torch_and_relume(save, tmp_path, kind, factor):
+    saved, by_torch = (torch.nn.Sequential(layer(1, 1)) for layer in (kind, Doubling))
+    by_relume = relume.restore(save(saved.state_dict()), torch.nn.Sequential(Doubling(1, 1)))
+    relume.save(tmp_path / "own.pt", {"model": saved})
+    by_torch.load_state_dict(torch.load(tmp_path / "own.pt")["model"])
+    assert by_relume[0].weight == by_torch[0].weight == factor * saved[0].weight

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -84,7 +85,11 @@ def test_slots_keep_their_dtype_their_strides_and_their_odd_values(path):
         return {"model": model, "optimizer": optim.AdamW(model.parameters())}
 
     saved = build_conv()
-    odd = {"master": torch.rand(2, 2, 2, 2), "mode": "fast", "history": [torch.ones(1), None, 2]}
+    odd = {
+        "master": torch.rand_like(saved["model"].weight, dtype=torch.float32),
+        "mode": "fast",
+        "history": [torch.ones(1), None, 2],
+    }
     saved["optimizer"].state[saved["model"].weight] = odd
     saved["optimizer"].state["shared"] = {"count": torch.tensor(3)}
     relume.save(path, saved)
@@ -213,11 +218,22 @@ def test_an_optimizer_with_a_state_dict_of_its_own_is_still_bound_by_id(path):
     assert (target["optimizer"].count, by_name(target)) == (5, by_name(saved))
 
 
-def test_an_optimizer_with_an_unknown_layout_is_refused(path):
-    state = build(0)
-    state["optimizer"].register_state_dict_post_hook(lambda _, packed: {"inner": packed})
-    with pytest.raises(relume.UnsupportedError, match="torch's layout"):
-        relume.save(path, state)
+def test_a_state_dict_of_another_layout_gives_what_the_attributes_lack(path):
+    def with_hooks(seed, outside):
+        state = build(seed)
+        optimizer = state["optimizer"]
+        optimizer.register_state_dict_post_hook(lambda _, packed: {"inner": packed, **outside})
+
+        def unpack(_, packed):
+            outside["count"] = packed["count"]
+            return packed["inner"]
+
+        optimizer.register_load_state_dict_pre_hook(unpack)
+        return state
+
+    relume.save(path, saved := train(with_hooks(0, {"count": 5})))
+    target = relume.restore(path, with_hooks(1, outside := {"count": 0}))
+    assert outside == {"count": 5} and bits(train(target)) == bits(train(saved))
 
 
 def save_with_torch(path, state, change=lambda packed: None):
@@ -265,14 +281,68 @@ def test_a_torch_file_that_does_not_fit_is_refused(path, make, words):
         relume.restore(path, build(1, make))
 
 
-def test_a_wrapper_that_hides_the_state_of_an_inner_optimizer_gets_a_warning(path, recwarn):
-    class Sharp(optim.Optimizer):
-        def __init__(self, parameters):
-            super().__init__(parameters, {"rho": 0.1})
-            self.base = optim.Adagrad(self.param_groups)
+def test_a_rollback_drops_shared_entries_and_names_the_options_that_it_cannot(path):
+    relume.save(path, state := build(0))
+    train(state)["optimizer"].state["count"] = 2
+    state["optimizer"].param_groups[0]["step"] = 2
+    with pytest.warns(relume.InexactWarning, match=r"keeps \['step'\]"):
+        assert not relume.restore(path, state)["optimizer"].state
 
-    state = {"model": (model := nn.Linear(1, 1)), "optimizer": Sharp(model.parameters())}
-    relume.save(path, state | {"base": state["optimizer"].base})
-    assert not recwarn
-    with pytest.warns(UserWarning, match="optimizer: .*inner optimizer 'base'"):
-        relume.save(path, state, overwrite=True)
+
+def test_slots_of_a_tensor_that_left_the_groups_are_named(path):
+    state = train(build(0))
+    state["optimizer"].param_groups[0]["params"].pop()
+    with pytest.warns(relume.InexactWarning, match="none of its groups"):
+        relume.save(path, state)
+
+
+def test_odd_slots_and_options_come_back_as_what_they_were(path):
+    def odd(seed):
+        state = build(seed)
+        state["optimizer"].param_groups[0].update(dtype=torch.float64, clip=abs)
+        return state
+
+    saved = odd(0)
+    first, second, _ = saved["model"].parameters()
+    generator = torch.Generator().manual_seed(3)
+    slots = {"history": np.arange(3.0), "noise": generator, "partner": second}
+    saved["optimizer"].state.update({first: slots, second: torch.ones(2)})
+    relume.save(path, saved)
+    target = relume.restore(path, odd(1))
+    first, second, _ = target["model"].parameters()
+    got = target["optimizer"].state[first]
+    assert type(got["history"]) is np.ndarray and got["partner"] is second
+    assert torch.equal(got["noise"].get_state(), generator.get_state())
+    assert torch.equal(target["optimizer"].state[second], torch.ones(2))
+    assert target["optimizer"].param_groups[0]["clip"] is abs
+
+
+def test_a_torch_file_leaves_functions_and_dtypes_usable_and_has_shared_entries(path):
+    def odd(seed, dtype):
+        state = build(seed, lambda _: None)
+        state["optimizer"] = optim.AdamW(state["model"].named_parameters())
+        state["optimizer"].param_groups[0].update(dtype=dtype, clip=abs)
+        return state
+
+    saved = train(odd(0, torch.float64))
+    saved["optimizer"].state["count"] = torch.tensor(3)
+    save_with_torch(path, saved)
+    optimizer = relume.restore(path, odd(1, torch.float16))["optimizer"]
+    assert [optimizer.param_groups[0][key] for key in ("dtype", "clip")] == [torch.float64, abs]
+    assert optimizer.state["count"] == 3
+
+
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_slots_get_their_memory_order_back(path, by_torch):
+    def named(seed):
+        state = build(seed)
+        return state | {"optimizer": optim.AdamW(state["model"].named_parameters())}
+
+    saved = train(named(0))
+    slots = saved["optimizer"].state[saved["model"][1].weight]
+    slots.update(exp_avg=torch.rand(3, 3).T, bases=[torch.rand(2, 4).T])
+    (save_with_torch if by_torch else relume.save)(path, saved)
+    for target in (named(1), train(named(1))):
+        got = relume.restore(path, target)["optimizer"].state[target["model"][1].weight]
+        assert (got["exp_avg"].stride(), got["bases"][0].stride()) == ((1, 3), (1, 4))
+        assert bits(got) == bits(slots)

@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import pytest
@@ -129,3 +130,148 @@ def test_the_functions_of_a_custom_scheduler_stay_the_targets(path, curve):
     scheduler = relume.restore(path, stepped())["scheduler"]
     scheduler.step()
     assert (scheduler.get_last_lr(), scheduler.curves) == ([0.25], [curve])
+
+
+NEW_RATE = ["optimizer/param_groups/*/*lr", "scheduler"]
+
+
+def build_at(rate, make):
+    model = nn.Linear(2, 2)
+    optimizer = optim.AdamW(model.parameters(), lr=rate)
+    return {"scheduler": make(optimizer), "optimizer": optimizer, "model": model}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+@pytest.mark.parametrize("name", [name for name in SCHEDULERS if name != "plateau"])
+def test_the_advice_for_a_new_rate_gives_the_schedule_of_that_rate(path, name):
+    rates(saved := build(SCHEDULERS[name]), 3)
+    relume.save(path, saved)
+    target = relume.restore(path, build_at(0.5, SCHEDULERS[name]), keep=NEW_RATE)
+    for _ in range(3):
+        target["scheduler"].step()
+    assert rates(target, 6) == rates(build_at(0.5, SCHEDULERS[name]), 9)[3:]
+
+
+@pytest.mark.parametrize("keep", ["optimizer/param_groups/*/lr", "**/param_groups"])
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_kept_rate_lasts_or_is_warned_of(path, name, keep, recwarn):
+    rates(saved := build(SCHEDULERS[name]), 3)
+    relume.save(path, saved)
+    target = relume.restore(path, build_at(50.0, SCHEDULERS[name]), keep=[keep])
+    told = [str(w.message) for w in recwarn if w.category is relume.InexactWarning]
+    if name in ("multiplicative", "multistep", "exponential", "polynomial", "plateau", "chained"):
+        assert not told and min(rates(target, 3)) > 0.1
+    else:
+        assert len(told) == 1 and "name 'scheduler' and" in told[0]
+
+
+class Window:
+    def __init__(self):
+        self.seen = []
+
+
+class Forgetful(lr.StepLR):
+    """Its `state_dict` leaves out one attribute, and has an object for another."""
+
+    def __init__(self, optimizer):
+        self.restarts, self.window = 0, Window()
+        super().__init__(optimizer, 2)
+
+    def get_lr(self):
+        self.restarts += 1
+        self.window.seen.append(self.restarts)
+        return [1 / sum(self.window.seen)]
+
+    def state_dict(self):
+        return {key: part for key, part in super().state_dict().items() if key != "restarts"}
+
+
+class Passing:
+    def __init__(self, scheduler):
+        self.inner, self.is_on = scheduler, True
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Several:
+    """It saves only its first scheduler, and loads that into all of them."""
+
+    def __init__(self, *schedulers):
+        self.all = list(schedulers)
+
+    def step(self):
+        for scheduler in self.all:
+            scheduler.step()
+
+    def state_dict(self):
+        return self.all[0].state_dict()
+
+    def load_state_dict(self, state):
+        for scheduler in self.all:
+            scheduler.load_state_dict(dict(state))
+
+
+class Noam:
+    def __init__(self, optimizer):
+        self.optimizer, self.count = optimizer, 0
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.count**-0.5
+
+
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Forgetful,
+        Noam,
+        lambda o: Passing(Forgetful(o)),
+        lambda o: Several(lr.StepLR(o, 2), lr.StepLR(o, 3, 0.5)),
+        lambda o: lr.SequentialLR(o, [lr.LinearLR(o), Forgetful(o)], [1]),
+    ],
+)
+def test_all_that_a_scheduler_keeps_comes_back(path, make):
+    rates(saved := build(make), 3)
+    relume.save(path, saved)
+    assert rates(relume.restore(path, build(make)), 6) == rates(saved, 6)
+
+
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+def test_a_wrapped_scheduler_is_judged_by_what_is_inside(path):
+    plain = SCHEDULERS["multistep"]
+    for before, now in itertools.permutations([plain, lambda o: Passing(plain(o))]):
+        rates(saved := build(before), 3)
+        relume.save(path, saved, overwrite=True)
+        assert rates(relume.restore(path, build(now)), 4) == rates(saved, 4)
+        with pytest.raises(relume.ContractError, match=r"MultiStepLR.*ExponentialLR"):
+            relume.restore(path, build(lambda o: Passing(SCHEDULERS["exponential"](o))))
+
+
+def test_a_wrapper_takes_its_own_bare_state_dict(path):
+    def make(optimizer):
+        return Passing(SCHEDULERS["multistep"](optimizer))
+
+    rates(saved := build(make), 3)
+    relume.save(path, saved | {"scheduler": saved["scheduler"].state_dict()})
+    assert rates(relume.restore(path, build(make)), 4) == rates(saved, 4)
+
+
+def test_the_attributes_of_a_scaler_come_back(path):
+    class Counting(torch.amp.GradScaler):
+        def __init__(self, skipped):
+            super().__init__("cpu")
+            self.skipped = skipped
+
+    relume.save(path, {"scaler": Counting([4])})
+    assert relume.restore(path, {"scaler": Counting([])})["scaler"].skipped == [4]
+    relume.save(path, {"scaler": torch.amp.GradScaler("cpu")}, overwrite=True)
+    assert relume.restore(path, {"scaler": Counting([1])})["scaler"].skipped == [1]

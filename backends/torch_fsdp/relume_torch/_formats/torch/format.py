@@ -23,6 +23,7 @@ from relume.plugin import (
 from relume_torch._formats.specs import INDEX_SUFFIX, MANIFEST, main_file
 from relume_torch._formats.torch.archive import Archive, read_archive
 from relume_torch._formats.torch.optimizers import with_torch_optimizers
+from relume_torch._formats.torch.versions import with_versions
 
 
 class TorchFormat:
@@ -78,7 +79,9 @@ class TorchFormat:
                 )
         tensors = tensors_of(record)
         tree = loadable(materialise(record.tree, lambda leaf: tensors[record.owner(leaf)]))
-        tree = with_torch_optimizers(tree)
+        tree = with_torch_optimizers(
+            with_versions(tree, materialise(record.tree, lambda leaf: leaf))
+        )
         name_of = {id(tensor): leaf.name for leaf, tensor in tensors.items()}
         names = [name_of[id(tensor)] for tensor in _instances(tree, torch.Tensor)]
         if len(names) < len(shown):

@@ -1,12 +1,16 @@
 """Shows a saved optimizer as its `state_dict`, for `Optimizer.load_state_dict` to take."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 from relume.plugin import Keys, dig
+from relume_torch._formats.forms import Form, form_of, parts_of
 
 _REQUIRED = {"class", "param_groups", "group_of", "state"}
-_OPTIONAL = {"position_of", "extra"}
+_BESIDE = ("attributes", "parameters", "state_dict", "wrappers")
+_OPTIONAL = {"position_of", "extra", "shares_slots", *_BESIDE}
+_CONTAINERS = ("state", "param_groups")
 
 
 def with_torch_optimizers(tree: Any) -> Any:
@@ -17,8 +21,11 @@ def with_torch_optimizers(tree: Any) -> Any:
     if tree.keys() - _OPTIONAL == _REQUIRED:
         state_dict = _state_dict(tree)
         if state_dict is not None:
-            return state_dict
-    return type(tree)((key, with_torch_optimizers(child)) for key, child in tree.items())
+            return _with_remainder(state_dict, tree)
+    # A copy keeps the `_metadata` of a module's state dict.
+    converted = copy(tree)
+    converted.update((key, with_torch_optimizers(child)) for key, child in tree.items())
+    return converted
 
 
 def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
@@ -42,6 +49,55 @@ def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
         if slots := dig(saved["state"], keys):
             state[position] = slots
     return {**extra, "state": state | extra.get("state", {}), "param_groups": groups}
+
+
+def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any]) -> dict[Any, Any]:
+    """Show a wrapper as its own `state_dict` would, as far as that is known.
+
+    What torch has no place for goes under `relume`, since the file must hold every tensor.
+    """
+    beside = with_torch_optimizers({key: saved[key] for key in _BESIDE if key in saved})
+    parts = beside.get("attributes", {}).values()
+    inner = [part for part in parts if isinstance(part, dict) and part.keys() >= {*_CONTAINERS}]
+    within = state_dict
+    if len(inner) == 1:
+        within = _sharing(inner[0], state_dict, saved)
+        if not state_dict["state"]:
+            state_dict = within
+    layouts = [beside.get("state_dict")]
+    layouts += [wrapper.get("state_dict") for wrapper in beside.get("wrappers", {}).values()]
+    layout = next((part for part in layouts if isinstance(part, dict)), None)
+    shown = state_dict
+    if layout is not None:
+        shown = _filled(layout, within)
+        if _is_placeholder(layout):
+            shown |= {key: state_dict[key] for key in _CONTAINERS}
+        else:
+            beside["own"] = state_dict
+    is_needed = any(hasattr(part, "data_ptr") for part in parts_of(beside))
+    return shown | {"relume": beside} if is_needed else shown
+
+
+def _sharing(inner: dict[Any, Any], outer: dict[Any, Any], saved: Any) -> dict[Any, Any]:
+    """Give an inner optimizer the options and slots that are stored with its wrapper."""
+    groups = inner["param_groups"]
+    if len(groups) == len(outer["param_groups"]):
+        pairs = zip(groups, outer["param_groups"], strict=True)
+        groups = [shared if own.keys() == {"params"} else own for own, shared in pairs]
+    parts = saved["attributes"].values()
+    shares_slots = any(isinstance(part, dict) and "shares_slots" in part for part in parts)
+    return inner | {"param_groups": groups, "state": (outer if shares_slots else inner)["state"]}
+
+
+def _is_placeholder(tree: dict[Any, Any]) -> bool:
+    return all(form_of(tree.get(key)) is Form.NOT_STATE for key in _CONTAINERS)
+
+
+def _filled(layout: Any, optimizer: dict[Any, Any]) -> Any:
+    if not isinstance(layout, dict):
+        return layout
+    filled = {key: _filled(part, optimizer) for key, part in layout.items()}
+    return filled | {key: optimizer[key] for key in _CONTAINERS if _is_placeholder(layout)}
 
 
 def flatten(tree: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

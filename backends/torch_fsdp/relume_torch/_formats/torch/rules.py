@@ -8,6 +8,7 @@ import numpy as np
 from relume import UnsupportedError
 from relume.foreign import Call, SpanArray, Unpickler
 from relume.plugin import Box, Fields
+from relume_torch._formats.torch.versions import read_state_dict
 
 _IN_NUMPY = (
     "int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool float16 float32 float64 complex64 "
@@ -22,6 +23,8 @@ DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _IN_NUMPY.s
     if hasattr(ml_dtypes, name)
 }
 """The dtypes that torch and NumPy both have, by their name in each."""
+
+_WRAPPER_SUBCLASS = "torch._utils:_rebuild_wrapper_subclass"
 
 _STORAGES = {
     "Bool": "bool",
@@ -66,15 +69,40 @@ def _tensor(call: Call, unpickler: Unpickler) -> object:
         values = np.conj(values) if flags.get("conj") else values
         return np.asarray(-values if flags.get("neg") else values)
     array.framework = "torch"
+    if order := _memory_order(shape, strides):
+        array.notes = {"order": order}
     if 0 not in shape:
         array.storage = storage.span, start, array.shape, tuple(steps), dtype
     return array
 
 
+def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int] | None:
+    """List the axes from the largest stride to the smallest, unless that is row-major."""
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    long_axes = [axis for axis in order if shape[axis] > 1]
+    return None if 0 in strides or long_axes == sorted(long_axes) else order
+
+
 def _subclass(call: Call, unpickler: Unpickler) -> object:
     function, _, args, state = call.args
+    if function.name == _WRAPPER_SUBCLASS:
+        return _composite(args, state, unpickler)
     is_tensor = function.name in RULES
     return unpickler.read(Call(function.name, args, None if is_tensor else state))
+
+
+def _composite(args: Any, state: Any, unpickler: Unpickler) -> object:
+    """Give a tensor that is made of others as relume saves one: a header, and its attributes."""
+    kind, dtype, size, stride, *_ = args
+    fields = unpickler.read(Call(kind.name, (), state))
+    header = {
+        "class": kind.name,
+        "size": unpickler.read(size),
+        "stride": unpickler.read(stride),
+        "dtype": unpickler.read(dtype).removeprefix("torch."),
+    }
+    fields["tensor_subclass"] = header
+    return fields
 
 
 def _sparse(call: Call, unpickler: Unpickler) -> object:
@@ -100,6 +128,7 @@ def _device(call: Call, unpickler: Unpickler) -> object:
 
 
 RULES = {
+    "collections:OrderedDict": read_state_dict,
     **{f"torch._utils:_rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
     "torch._utils:_rebuild_parameter": _first_argument,
     "torch._utils:_rebuild_parameter_with_state": _first_argument,
