@@ -129,7 +129,7 @@ class OptimizerTarget:
         present = extra if key == "extra" else extra.get(key)
 
         def content(scope: Scope) -> object:
-            self._refuse_unmade(saved)
+            self._refuse_unmade(saved, present)
             return self._unpacker.offer(saved, copy(present)) if has_forms(saved) else present
 
         def rebuild(restored: Any) -> None:
@@ -149,12 +149,12 @@ class OptimizerTarget:
 
         for key, part in state.items():
             if isinstance(key, str) and key not in listed:
-                self._refuse_unmade(part)
+                self._refuse_unmade(part, present.get(key))
                 yield key, Branch(constant(present.get(key)), partial(take, key), replaced=True)
 
-    def _refuse_unmade(self, saved: object) -> None:
+    def _refuse_unmade(self, saved: object, present: object = None) -> None:
         if self._is_foreign:
-            refuse_unmade(saved, self._owner.scope.trust)
+            refuse_unmade(saved, present, self._owner.scope.trust)
 
     def _bind_by_id(
         self, saved: dict[Any, Any], trained: Sequence[Trained], scope: Scope
@@ -248,7 +248,7 @@ class OptimizerTarget:
         branch = self._unpacker.offer(saved, present, member)
 
         def content(scope: Scope) -> object:
-            self._refuse_unmade(saved)
+            self._refuse_unmade(saved, present)
             return branch.content(scope)
 
         return replace(branch, content=content)

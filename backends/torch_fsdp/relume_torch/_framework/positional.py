@@ -33,7 +33,7 @@ def describe_positional(layers: Sequence[Any], scope: Scope) -> Branch | None:
         raise ContractError(
             f"the target is a {class_name(layers[-1])}, and no such optimizer was saved there"
         )
-    refuse_unmade(saved, scope.trust)
+    refuse_unmade(saved, own, scope.trust)
     if has_groups and has_torch_layout(own) and not optimizers_in(layers[-1]):
         for group, saved_group in zip(own["param_groups"], saved["param_groups"], strict=False):
             check_class(layers[-1], group, saved_group)

@@ -170,7 +170,7 @@ def _check_scheduler(scope: Scope, own: Fields, scheduler: object) -> None:
                 "build the same scheduler"
             )
     else:
-        refuse_unmade(saved, scope.trust)
+        refuse_unmade({key: saved[key] for key in own if key in saved}, own, scope.trust)
         # A bare state_dict names no class, so the names of its public settings have to tell.
         settings = {str(key) for key in saved if not str(key).startswith("_")} - {"verbose"}
         expected = {str(key) for key in own if not str(key).startswith("_")}

@@ -24,7 +24,7 @@ import torch
 from relume import ContractError, Leaf, UntrustedError
 from relume.plugin import Branch, Fields, Keys, Scope, Stage, describe, dig, nest, spell
 from relume_torch._formats.forms import FORM, Form, form_of, parts_of
-from relume_torch._framework.attributes import attributes_of, is_plumbing
+from relume_torch._framework.attributes import attributes_of, is_code, is_plumbing
 from relume_torch._framework.classes import class_named, full_name
 from relume_torch._framework.companions import Companions, is_saved_tensor
 from relume_torch._framework.holders import is_optimizer, is_scheduler
@@ -63,18 +63,27 @@ def discard(saved: Any) -> object:
     return None
 
 
-def refuse_unmade(saved: object, trust: bool) -> None:
-    """Refuse the fields of an object that another tool pickled, which would pass for a dict."""
-    for part in parts_of(saved):
-        name = getattr(part, "kind", "") if type(part) is Fields else ""
-        if not name or is_saved_tensor(part) or _is_record(class_named(name)):
-            continue
-        if trust:
-            raise ContractError(f"it holds a {name!a}, which unpickling could not make; import it")
-        raise UntrustedError(
-            f"it holds a {name!a}, which only unpickling can make; pass trust=True if you trust "
-            "the file"
-        )
+def refuse_unmade(saved: object, present: object, trust: bool) -> None:
+    """Refuse the fields of an object that another tool pickled, which would pass for a dict.
+
+    They are welcome where the target has an object that can load them, or code of its own.
+    """
+    name = saved.kind if type(saved) is Fields else ""
+    if not name:
+        held = dict(_entries(present)) if isinstance(present, dict | list | tuple) else {}
+        for key, part in _entries(saved) if _has_parts(saved) else ():
+            refuse_unmade(part, held.get(key), trust)
+        return
+    if is_saved_tensor(saved) or _is_record(class_named(name)) or is_code(present):
+        return
+    if isinstance(describe(present), Branch) or name in ("torch:dtype", "torch:device"):
+        return
+    if trust:
+        raise ContractError(f"it holds a {name!a}, which unpickling could not make; import it")
+    raise UntrustedError(
+        f"it holds a {name!a}, which only unpickling can make; pass trust=True if you trust the "
+        "file"
+    )
 
 
 class Unpacker:
@@ -125,7 +134,8 @@ class Unpacker:
             return deferred(inner) if saved is not None else _leave(saved, present)
         if _is_inner(saved):
             return _lacking(saved, present, "an optimizer or a scheduler")
-        if not _has_parts(saved) and not isinstance(saved, Leaf) and _is_fixture(present):
+        is_plain = not _has_parts(saved) and not isinstance(saved, Leaf)
+        if is_code(present) or (is_plain and _is_fixture(present)):
             return _leave(saved, present)
         is_whole = is_saved_tensor(saved) or (type(saved) is Fields and saved.kind)
         if is_whole or not (isinstance(saved, dict) or _has_parts(saved)):
