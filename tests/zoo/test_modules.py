@@ -44,6 +44,31 @@ def test_an_omitted_4_bit_base_is_told_from_its_double(path, nested):
         relume.restore(path, {"m": four_bit(0, factor=2, nested=nested)})
 
 
+def test_a_4_bit_layer_gets_its_scales_through_wrappers_and_hooks(path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    relume.save(path, saved := four_bit(0))
+    target, x = nn.Sequential(checkpoint_wrapper(four_bit(1)[0])), torch.ones(2, 64)
+    target.register_load_state_dict_post_hook(lambda module, keys: None)
+    assert bits(relume.restore(path, target)(x)) == bits(saved(x))
+
+
+def test_a_4_bit_weight_apart_from_its_layer_is_named(path):
+    with pytest.warns(relume.InexactWarning, match=r"w: this Params4bit.*quant_state"):
+        relume.save(path, {"w": four_bit(0)[0].weight})
+
+
+def test_a_transformer_has_the_names_of_its_state_dict_and_no_warning(path):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8}
+    config = LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    (saved := LlamaModel(config))(torch.ones(1, 3, dtype=torch.long))
+    relume.save(path, saved)
+    assert [*relume.load(path)] == [*saved.state_dict()]
+    assert bits(relume.restore(path, LlamaModel(config))) == bits(saved)
+
+
 def int8(seed):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

@@ -171,12 +171,12 @@ class HookedModule:
         for key in set(self._dropped) - read.keys():
             del state[key]
         kept = self._copy_kept(state.keys() - read.keys())
-        untaken = load_state(self._module, state).unexpected
+        unexpected = load_state(self._module, state).unexpected
         if kept:
             converted = _state_dict(self._module)
             for key, values in kept.items():
                 converted[key].detach().copy_(values)
-        self._account_for({key: read[key] for key in untaken if key in read}, scope)
+        self._account_for(self._untaken(read, unexpected), scope)
 
     def _copy_kept(self, unread: set[str]) -> dict[str, torch.Tensor]:
         """A value that is kept is of today's version already, so its conversion must be undone."""
@@ -187,11 +187,24 @@ class HookedModule:
             and isinstance(self._given[key], torch.Tensor)
         }
 
+    def _untaken(self, read: dict[str, Any], unexpected: list[str]) -> dict[str, Any]:
+        """Give the restored entries that the module has passed over, or may have."""
+        names = {self._prefix + plain_name(self._module, key) for key in unexpected}
+        # A hook has renamed one, so it may be any that is no parameter or buffer.
+        is_renamed = not names <= {*self._names.values()}
+        return {
+            key: value
+            for key, value in read.items()
+            if self._names[key] in names
+            or (is_renamed and key in self._given and self._registered(self._names[key]) is None)
+        }
+
     def _account_for(self, untaken: dict[str, Any], scope: Scope) -> None:
         """Put back the restored entries that the module did not take, or say that they are lost."""
         if not untaken:
             return
-        put_back(self._module, untaken, self._given)
+        given = {self._names[key]: value for key, value in self._given.items()}
+        put_back(self._by_prefix, {self._names[key]: part for key, part in untaken.items()}, given)
         now = _state_dict(self._module)
         lost = [key for key, value in untaken.items() if not is_same(value, now.get(key))]
         if not lost:

@@ -1,8 +1,9 @@
 """Hands each tensor to the module for its kind: dense, sparse or composite."""
 
 import torch
+from torch import nn
 
-from relume.plugin import Array, Branch
+from relume.plugin import Array, Branch, Scope
 from relume_torch._framework.sparse import (
     SPARSE_LAYOUTS,
     describe_sparse,
@@ -16,6 +17,7 @@ from relume_torch._framework.subclasses import (
     new_subclass,
 )
 from relume_torch._framework.tensors import dense_array, trains_as
+from relume_torch._private.tensors import hides_its_values
 
 
 def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
@@ -23,7 +25,29 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
         return describe_subclass(tensor)
     if tensor.layout in SPARSE_LAYOUTS:
         return describe_sparse(tensor)
-    return trains_as(dense_array(tensor), tensor)
+    array = trains_as(dense_array(tensor), tensor)
+    if not (names := _attributes_with_tensors(tensor)):
+        return array
+
+    def content(scope: Scope) -> Array:
+        scope.warn(
+            f"this {type(tensor).__name__} is taken without the tensors in its {names}; give the "
+            "model that owns it"
+        )
+        return array
+
+    return Branch(content, lambda restored: restored)
+
+
+def _attributes_with_tensors(tensor: torch.Tensor) -> list[str]:
+    """Name what a subclass keeps beside its values, as a quantised weight keeps its scales."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) or hides_its_values(tensor):
+        return []
+    return [
+        name
+        for name, held in vars(tensor).items()
+        if any(map(torch.is_tensor, (held, *getattr(held, "__dict__", {}).values())))
+    ]
 
 
 def new_tensor(saved: object, device: torch.device) -> Branch | None:

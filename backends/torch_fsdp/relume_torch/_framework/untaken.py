@@ -17,10 +17,12 @@ from relume_torch._private.tensors import tree_leaves
 QUANT_STATE = "quant_state"
 
 
-def put_back(module: nn.Module, restored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """`given` has what the module's `state_dict` gave, which may be the very tensors it uses."""
+def put_back(
+    modules: Mapping[str, nn.Module], restored: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    """`modules` are by prefix. `given` is their `state_dict`, whose tensors may be those in use."""
     remaining = dict(restored)
-    for prefix, parameter in _quantised_parameters(module):
+    for prefix, parameter in _quantised_parameters(modules):
         keys = [key for key in given if key.startswith(prefix)]
         if any(key in remaining for key in keys):
             present = getattr(parameter, QUANT_STATE)
@@ -33,11 +35,12 @@ def put_back(module: nn.Module, restored: Mapping[str, Any], given: Mapping[str,
             own.detach().copy_(value)
 
 
-def _quantised_parameters(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+def _quantised_parameters(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
     """Give the parameters whose scales are an object that makes itself from its entries."""
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        if hasattr(getattr(parameter, QUANT_STATE, None), "from_dict"):
-            yield f"{name}.", parameter
+    for prefix, module in modules.items():
+        for name, parameter in module.named_parameters(recurse=False):
+            if hasattr(getattr(parameter, QUANT_STATE, None), "from_dict"):
+                yield f"{prefix}{name}.", parameter
 
 
 def _is_like(tensor: torch.Tensor, other: object) -> bool:

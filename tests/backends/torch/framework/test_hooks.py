@@ -140,6 +140,19 @@ def test_an_entry_that_cannot_come_back_is_named_and_may_be_kept(path):
         relume.restore(path, {"m": Boasting(2.0, lambda m: m.scale)})
 
 
+def test_an_entry_that_a_hook_renames_and_nothing_loads_is_named(path):
+    def build(scale):
+        model = Boasting(scale, lambda m: torch.tensor(m.scale))
+        model.register_load_state_dict_pre_hook(
+            lambda module, state, *rest: state.update(other=state.pop("extra"))
+        )
+        return model
+
+    relume.save(path, build(1.0))
+    with pytest.raises(relume.ContractError, match=r"extra.*does not load"):
+        relume.restore(path, build(2.0))
+
+
 def test_an_unset_buffer_is_filled_if_its_module_makes_it(path):
     relume.save(path, saved := replacing_table(4))
     (target := replacing_table(0))[0].table = None
