@@ -22,6 +22,7 @@ from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.layouts import real_device
 from relume_torch._framework.members import Member, index_flat_members, ordinary_parameters
 from relume_torch._framework.sparse import is_saved_sparse, new_sparse
+from relume_torch._framework.subclasses import is_saved_subclass, new_subclass
 from relume_torch._framework.unreduced import (
     FlatPlaces,
     Places,
@@ -177,6 +178,8 @@ class _GradientTarget:
             if saved["size"] != member.shape:
                 raise ContractError(f"its shape is {saved['size']}, and not {member.shape}")
             return new_sparse(real_device(parameter.device))
+        if is_saved_subclass(saved):
+            return new_subclass(parameter.device, like=parameter)
         if not isinstance(saved, Leaf):
             return None
         shape = saved.shape if member.shape is None else member.shape

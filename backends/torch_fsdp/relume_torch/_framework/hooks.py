@@ -106,7 +106,9 @@ class HookedModule:
             del state[key]
         for key, leaf in new.items():
             state[key] = torch.ones(leaf.shape, dtype=dtype_of(leaf), device=self._device(key))
-        return would_load(self._module, state, new=new, dropped=dropped)
+        resized = [key for key in new if not (self._prefix + key).startswith(self._converting)]
+        converted = {*new, *dropped}.difference(resized)
+        return would_load(self._module, state, converted=converted, resized=resized)
 
     def _device(self, key: str) -> torch.device:
         """Place an entry where the module has it, or else where it has its first tensor."""

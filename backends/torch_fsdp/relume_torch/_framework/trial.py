@@ -48,16 +48,28 @@ def load_state(module: nn.Module, state: dict[str, Any]) -> Untaken:
 
 
 def would_load(
-    module: nn.Module, state: dict[str, Any], *, new: Collection[str], dropped: Collection[str]
+    module: nn.Module,
+    state: dict[str, Any],
+    *,
+    converted: Collection[str],
+    resized: Collection[str],
 ) -> bool:
-    """Say whether a module would take a state's `new` entries, and do without the `dropped`."""
+    """Say whether a module would load a state that is unlike its own.
+
+    `converted` are the keys of an older version, and those that it must work out from them.
+    `resized` are those whose shape it must take on, and not merely pass over.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            untaken = load_state(*_copies(module, state))
+            copied, copied_state = _copies(module, state)
+            untaken = load_state(copied, copied_state)
+            loaded = copied.state_dict()
     except Exception:
         # The caller then offers the module's own keys and shapes, and the difference is reported.
         return False
-    return {*untaken.unexpected}.isdisjoint(new) and {*untaken.missing}.isdisjoint(dropped)
+    if not {*untaken.missing, *untaken.unexpected}.isdisjoint(converted):
+        return False
+    return all(key in loaded and loaded[key].shape == state[key].shape for key in resized)
 
 
 def _copies(module: nn.Module, state: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:

@@ -34,13 +34,16 @@ def flatten(tensor: Any) -> tuple[dict[str, Any], Any]:
     return {name: getattr(tensor, name) for name in names}, context
 
 
-def unflatten(kind: Any, parts: dict[str, Any], context: Any, size: Any, stride: Any) -> Any:
-    return kind.__tensor_unflatten__(dict(parts), context, size, stride)
+def unflatten(
+    kind: Any, parts: dict[str, Any], context: Any, size: Any, stride: Any
+) -> torch.Tensor:
+    made: torch.Tensor = kind.__tensor_unflatten__(dict(parts), context, size, stride)
+    return made
 
 
 def bare_subclass(
     kind: Any, size: Any, stride: Any, dtype: torch.dtype, device: torch.device
-) -> Any:
+) -> torch.Tensor:
     """Make a subclass with no attributes, as `torch.load` does before it sets them."""
     return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=device)
 

@@ -77,6 +77,13 @@ class GrowingTable(Table):
         super().load_state_dict(state, strict)
 
 
+class ForgivingTable(Table):
+    def load_state_dict(self, state, strict=True):
+        own = self.state_dict()
+        fitting = {key: value for key, value in state.items() if value.shape == own[key].shape}
+        super().load_state_dict(fitting, strict=False)
+
+
 def replacing_table(rows):
     def replace(module, state, prefix, *rest):
         module.table = torch.empty_like(state[f"{prefix}table"])
@@ -100,7 +107,7 @@ def test_a_buffer_takes_the_saved_shape_if_its_module_resizes_it(path, build, ro
     assert bits(relume.restore(path, {"model": target})["model"]) == bits(saved)
 
 
-@pytest.mark.parametrize("build", [Table, idly_hooked_table])
+@pytest.mark.parametrize("build", [Table, idly_hooked_table, ForgivingTable])
 def test_a_buffer_that_nothing_resizes_is_refused_before_any_change(path, build):
     relume.save(path, {"model": build(4)})
     before = bits(target := build(0))

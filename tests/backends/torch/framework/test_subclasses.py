@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import relume
+from relume_torch import Gradients
 from torch_support import bits
 
 
@@ -176,6 +177,13 @@ def test_an_overridden_state_dict_may_give_the_weight_or_a_copy(path, give):
 
     relume.save(path, build(3))
     assert (relume.restore(path, build(4)).weight.codes == 3).all()
+
+
+def test_a_pending_gradient_may_be_one(path):
+    (saved := nn.Linear(3, 2)).weight.grad = scaled(1)
+    relume.save(path, {"pending": Gradients(saved)})
+    relume.restore(path, {"pending": Gradients(target := nn.Linear(3, 2))})
+    assert bits(target.weight.grad.plain()) == bits(scaled(1).plain())
 
 
 def test_an_omitted_one_cannot_be_made(path):
