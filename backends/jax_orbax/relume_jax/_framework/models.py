@@ -1,16 +1,25 @@
 """Flax NNX: variables, and the modules, optimizers, `Rngs` and `State`s that hold them."""
 
+import random
+from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from relume.plugin import Branch, Fields, Scope, dig, nest
 from relume_jax import _private
 from relume_jax._framework.arrays import HeldArray, RefArray, require_values
+from relume_jax._framework.attributes import attributes_of, is_function, notes_on
 from relume_jax._framework.trees import describe_box, flatten
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MODES = frozenset({"deterministic", "use_running_average", "decode", "train", "training"})
+"""The attributes that tell training from evaluation, and so are no state."""
+_PLAIN_DEPTH = 3
+"""How many plain objects deep a module's static attributes are searched for state."""
 
 
 def describe_nnx(value: Any) -> Branch | None:
@@ -58,6 +67,8 @@ def _variable(variable: Any) -> Branch:
         else:
             return raw
         array.role, array.trainable = role, trainable
+        if role == "parameter":
+            array.set_trainable = lambda trains: variable.set_metadata(trainable=trains)
         return array
 
     def rebuild(restored: object) -> object:
@@ -84,7 +95,8 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
     parts: dict[Any, Any] = {}
 
     def content(scope: Scope) -> Fields:
-        for name, value in _attributes(module).items():
+        data = _attributes(module)
+        for name, value in data.items():
             if isinstance(value, nnx.Pytree):
                 # A reference back to an enclosing module holds nothing new.
                 if id(value) not in ancestors:
@@ -95,7 +107,16 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
             # With `None` as a part, a layer built without a bias would accept a saved one.
             elif value is not None and not _is_code(value):
                 parts[name] = _without_code(value)
-        fields = Fields(parts)
+        static = _static_attributes(module, data)
+        hidden = _hidden_parts(static, ancestors, _PLAIN_DEPTH)
+        if isinstance(scope.saved, dict) and (lacking := hidden.keys() - scope.saved.keys()):
+            names = ", ".join(sorted(lacking))
+            scope.warn(f"the checkpoint lacks the attributes {names}, which keep their values")
+        fields = Fields(parts | hidden)
+        fields.optional = frozenset(hidden)
+        if not _is_from_library(module):
+            numbers = {k: v for k, v in static.items() if isinstance(v, int | float)}
+            fields.notes = notes_on({k: v for k, v in numbers.items() if k not in _MODES})
         fields.kind = f"{type(module).__module__}:{type(module).__qualname__}"
         return fields
 
@@ -106,6 +127,54 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
         return module
 
     return Branch(content, rebuild, role="buffer")
+
+
+def _static_attributes(module: Any, data: dict[Any, Any]) -> dict[str, Any]:
+    """Give the attributes that are no parts. An object that can be called is among them."""
+    names = {str(name) for name, value in data.items() if not _is_code(value)}
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in names and not _private.is_nnx_bookkeeping(name)
+    }
+
+
+def _hidden_parts(
+    attributes: dict[str, Any], ancestors: tuple[int, ...], depth: int, holder: object = None
+) -> dict[str, object]:
+    """Find the state that NNX does not see: generators, and what plain objects hold.
+
+    All of it is filled in place. An array needs its `holder`, which is a plain object.
+    """
+    found: dict[str, object] = {}
+    for name, value in attributes.items():
+        if id(value) in ancestors or is_function(value) or isinstance(value, ModuleType):
+            continue
+        if isinstance(value, nnx.Pytree):
+            found[name] = _module(value, ancestors)
+        elif isinstance(value, nnx.Variable) or type(value) in _GENERATORS:
+            found[name] = value
+        elif isinstance(value, jax.Array) and name in getattr(holder, "__dict__", ()):
+            found[name] = _attribute_array(holder, name, value)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.dtype.kind in "biufc":
+                found[name] = value
+        elif depth and not _is_from_library(value):
+            inside = (*ancestors, id(value))
+            if parts := _hidden_parts(attributes_of(value), inside, depth - 1, value):
+                found[name] = _filled_in_place(parts)
+    return found
+
+
+def _filled_in_place(parts: dict[str, object]) -> Branch:
+    fields = Fields(parts)
+    fields.optional = frozenset(parts)
+    return Branch(lambda scope: fields, lambda restored: None)
+
+
+def _is_from_library(value: object) -> bool:
+    library = type(value).__module__.partition(".")[0]
+    return library in ("flax", "jax", "jaxlib", "optax", "builtins", "numpy", "logging")
 
 
 def _attribute_array(module: Any, name: object, value: Any) -> HeldArray:

@@ -1,13 +1,21 @@
 """Pytree nodes as branches: registered classes, and linen's containers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import jax
 
 from relume import ContractError
 from relume.plugin import Branch, Fields, Leaf, Scope
+from relume_jax._framework.attributes import (
+    attributes_of,
+    is_array,
+    is_function,
+    is_setting,
+    notes_on,
+)
 
 
 def flatten(node: object) -> tuple[dict[Any, Any], Any]:
@@ -28,30 +36,130 @@ def _name(entry: Any) -> object:
 
 
 def describe_node(node: Any) -> Branch | None:
-    """Describe a registered node. Its static data is not saved, and stays the target's."""
-    children, structure = flatten(node)
+    """Describe a registered node. Its static data and its functions stay the target's."""
+    children, _ = flatten(node)
     if isinstance(node, dict | list | tuple):
         held = node.values() if isinstance(node, dict) else node
         if sorted(map(id, held)) == sorted(map(id, children.values())):
             return None  # It is no more than a container, which the core fills by key.
+    described = _Node(node)
+    return Branch(described.content, described.rebuild)
 
-    def rebuild(restored: Fields) -> object:
-        if not _is_assignable(node, children):
-            return structure.unflatten([restored[name] for name in children])
-        for name in children:
-            setattr(node, name, restored[name])
+
+class _Node:
+    """One pytree node in a save or a restore.
+
+    A function among its children is stored as None, as `equinox.filter` would leave it. An
+    attribute that its flattening loses is *loose*, and is stored beside the children.
+    """
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+        self._children, self._structure = flatten(node)
+        self._loose: dict[str, Any] = {}
+        self._saved_loose: set[str] = set()
+        """The names of the loose attributes that the checkpoint has."""
+
+    def content(self, scope: Scope) -> Fields:
+        saved = scope.saved if isinstance(scope.saved, dict) else {}
+        if isinstance(scope.saved, list | tuple):
+            saved = dict(enumerate(scope.saved))
+        functions = {name: c for name, c in self._children.items() if is_function(c)}
+        for name in functions:
+            if saved.get(name) is not None:
+                raise ContractError(
+                    f"its {name!r} is a function, and the checkpoint has values there; build it "
+                    "as it was saved"
+                )
+        if scope.restoring and not self._is_assignable:
+            self._try_unflatten()
+        parts = {name: _without_functions(c) for name, c in self._children.items()}
+        static, self._loose = self._other_attributes()
+        # One that training has added is not in a fresh target yet.
+        self._saved_loose = set(getattr(saved, "optional", ())) - self._children.keys()
+        if scope.restoring and (lacking := self._loose.keys() - saved.keys()) and saved:
+            scope.warn(f"the checkpoint lacks the attributes {', '.join(sorted(lacking))}")
+        loose = dict.fromkeys(self._saved_loose) | self._loose
+        fields = node_fields(self._node, parts | loose, scope)
+        fields.optional, fields.notes = frozenset(loose), notes_on(static | functions)
+        return fields
+
+    def rebuild(self, restored: Fields) -> object:
+        children = {
+            name: child if is_function(child) else restored[name]
+            for name, child in self._children.items()
+        }
+        if self._is_assignable:
+            node = self._node
+            for name, child in children.items():
+                setattr(node, name, child)
+        else:
+            node = self._structure.unflatten(list(children.values()))
+        for name in self._saved_loose | self._loose.keys():
+            # Where the checkpoint has none, what unflattening has worked out is the better value.
+            if name in self._saved_loose or not hasattr(node, name):
+                object.__setattr__(node, name, restored[name])
         return node
 
-    return Branch(lambda scope: node_fields(node, children, scope), rebuild)
+    @cached_property
+    def _is_assignable(self) -> bool:
+        """Whether the node is a mutable dataclass of its children, which is restored in place."""
+        node, children = self._node, self._children
+        if not dataclasses.is_dataclass(node) or node.__dataclass_params__.frozen:  # type: ignore[union-attr]
+            return False
+        if not children.keys() <= {field.name for field in dataclasses.fields(node)}:
+            return False
+        try:
+            # A class may forbid assignment in a way of its own. This changes nothing.
+            for name in children:
+                setattr(node, name, getattr(node, name))
+        except Exception:
+            return False
+        return all(getattr(node, name) is child for name, child in children.items())
+
+    def _try_unflatten(self) -> None:
+        """Show now, while the target is untouched, that the node can be made again."""
+        try:
+            self._structure.unflatten(list(self._children.values()))
+        except Exception as error:
+            raise ContractError(
+                f"a {type(self._node).__name__} cannot be made from its own children ({error!r}); "
+                "mend its unflatten"
+            ) from error
+
+    def _other_attributes(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Give the attributes that are no children: the static ones, and the loose ones."""
+        _, auxiliary = self._structure.node_data()
+        in_structure = {id(part) for part in _parts_of(auxiliary)}
+        in_children = {id(part) for part in _parts_of(list(self._children.values()))}
+        static, loose = {}, {}
+        for name, value in attributes_of(self._node).items():
+            is_derived = isinstance(getattr(type(self._node), name, None), cached_property)
+            if name in self._children or name.startswith("__") or is_derived:
+                continue
+            if id(value) in in_structure:
+                static[name] = value
+            elif id(value) not in in_children and (is_array(value) or is_setting(value)):
+                loose[name] = value
+        return static, loose
 
 
-def _is_assignable(node: Any, children: dict[Any, Any]) -> bool:
-    """Say whether the node is a mutable dataclass, which can be restored in place."""
-    return (
-        dataclasses.is_dataclass(node)
-        and not node.__dataclass_params__.frozen  # type: ignore[union-attr]
-        and children.keys() <= {field.name for field in dataclasses.fields(node)}
-    )
+def _parts_of(value: Any) -> Iterator[object]:
+    """Give a value, and all that is in its built-in containers."""
+    yield value
+    if isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _parts_of(part)
+
+
+def _without_functions(child: Any) -> object:
+    """Give what stands for a child that may be a function, or a list of layers with some in it."""
+    if is_function(child):
+        return None
+    if type(child) in (dict, list, tuple) and any(map(is_function, _parts_of(child))):
+        container = _Node(child)
+        return Branch(container.content, container.rebuild)
+    return child
 
 
 def node_fields(node: object, children: dict[Any, Any], scope: Scope) -> Fields:

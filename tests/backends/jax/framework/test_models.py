@@ -191,3 +191,45 @@ def test_a_flat_state_is_matched_by_path(path):
 def test_a_hijax_variable(path):
     saved, target = (Holder(w=nnx.Param(full(value), hijax=True)) for value in (1, 0))
     assert_same(round_trip(path, saved, target).w[...], full(1))
+
+
+class Tracker:
+    def __init__(self, value):
+        self.mean, self.total = jnp.full(2, value), nnx.Variable(jnp.array(value))
+
+
+class Tracked(nnx.Module):
+    def __init__(self, value, calls=0):
+        self.linear = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        self.tracker, self.calls, self.deterministic = Tracker(value), calls, value > 1
+        self.noise = np.random.default_rng(int(value))
+
+
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+def test_state_in_static_attributes_comes_back(path):
+    relume.save(path, {"model": (saved := Tracked(3.0))})
+    restored = relume.restore(path, {"model": Tracked(0.0)})["model"]
+    assert restored.tracker.mean.tolist() == [3, 3] and restored.tracker.total[...] == 3
+    assert restored.noise.random() == saved.noise.random()
+
+
+def test_a_checkpoint_without_the_static_attributes_restores(path):
+    relume.save(path, {"model": nnx.state(Tracked(3.0))})
+    with pytest.warns(relume.InexactWarning, match="lacks the attributes noise, tracker"):
+        restored = relume.restore(path, {"model": Tracked(1.0)})["model"]
+    assert restored.tracker.mean.tolist() == [1, 1]
+
+
+def test_a_static_number_that_differs_is_named(path):
+    relume.save(path, {"model": Tracked(3.0, calls=7)})
+    with pytest.warns(relume.InexactWarning, match="calls was 7, and is 0"):
+        relume.restore(path, {"model": Tracked(0.0)})
+
+
+def test_the_saved_marks_can_be_taken(path):
+    saved, target = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    saved.kernel.set_metadata(trainable=False)
+    target.bias.set_metadata(trainable=False)
+    relume.save(path, {"model": saved})
+    relume.restore(path, {"model": target}, check_trainable="saved")
+    assert not target.kernel.trainable and target.bias.trainable

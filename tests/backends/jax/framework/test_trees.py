@@ -147,3 +147,69 @@ assert not xla_bridge.backends_are_initialized()
 assert relume.restore(sys.argv[1], {"pair": state["pair"]._replace(a=jax.numpy.int32(0))})["pair"].a
 """
     subprocess.run([sys.executable, "-c", program, path], check=True)
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass
+class Sealed:
+    """A dataclass that forbids assignment by itself, with functions among its leaves."""
+
+    layers: list
+    activation: object
+    scale: float = 1.0
+
+    def __setattr__(self, name, value):
+        if name in vars(self):
+            raise AttributeError("sealed")
+        vars(self)[name] = value
+
+    def tree_flatten(self):
+        return (self.layers, self.activation), self.scale
+
+    @classmethod
+    def tree_unflatten(cls, scale, children):
+        return cls(*children, scale)
+
+
+def sealed(value, activation=jax.nn.relu, scale=1.0):
+    return Sealed([jnp.full(2, value), jnp.tanh], activation, scale)
+
+
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+def test_an_immutable_node_is_made_anew_with_the_targets_functions(path):
+    relume.save(path, {"model": sealed(3.0)})
+    target = sealed(0.0)
+    restored = relume.restore(path, {"model": target})["model"]
+    assert restored.layers[0].tolist() == [3, 3] and target.layers[0].tolist() == [0, 0]
+    assert restored.layers[1] is jnp.tanh and restored.activation is jax.nn.relu
+
+
+def test_static_data_and_functions_that_differ_are_named(path):
+    relume.save(path, {"model": sealed(3.0)})
+    with pytest.warns(relume.InexactWarning, match="scale was 1.0, and is 2.0.*relu.*gelu"):
+        restored = relume.restore(path, {"model": sealed(0.0, jax.nn.gelu, 2.0)})["model"]
+    assert restored.scale == 2.0
+
+
+def test_values_are_not_dropped_for_a_function(path):
+    relume.save(path, {"model": sealed(3.0, jnp.ones(2))})
+    with pytest.raises(relume.ContractError, match="is a function"):
+        relume.restore(path, {"model": sealed(0.0)})
+
+
+def test_attributes_that_flattening_loses_come_back(path):
+    (saved := sealed(3.0)).seen = 1234
+    saved.mean = jnp.ones(2)
+    relume.save(path, {"model": saved})
+    restored = relume.restore(path, {"model": sealed(0.0)})["model"]
+    assert restored.seen == 1234 and restored.mean.tolist() == [1, 1]
+
+
+def test_a_node_that_cannot_be_unflattened_fails_the_check(path):
+    class OneWay:
+        def __init__(self):
+            self.value = jnp.ones(2)
+
+    jax.tree_util.register_pytree_node(OneWay, lambda node: ([node.value], None), OneWay)
+    relume.save(path, {"model": OneWay()})
+    assert "mend its unflatten" in str(relume.check(path, {"model": OneWay()}))

@@ -1,0 +1,54 @@
+"""What an object holds besides its pytree children: code, settings, and loose state."""
+
+import dataclasses
+from collections.abc import Mapping
+from enum import Enum
+from functools import partial
+from inspect import isroutine
+from typing import Any
+
+import jax
+import numpy as np
+
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum)
+
+
+def attributes_of(node: object) -> dict[str, Any]:
+    """Give an object's attributes, whether they are in its dict or are slotted fields."""
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    slotted = {f.name: getattr(node, f.name) for f in fields if hasattr(node, f.name)}
+    return slotted | dict(getattr(node, "__dict__", {}))
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+
+
+def is_function(value: Any) -> bool:
+    """Say whether this is code alone. An object that can be called may well have state."""
+    if jax.tree_util.is_tree_node(type(value)):
+        return False
+    if isinstance(value, partial):
+        bound = jax.tree.leaves((value.args, value.keywords))
+        return is_function(value.func) and not any(map(is_array, bound))
+    if isroutine(value) or isinstance(value, type | np.ufunc):
+        return True
+    return callable(value) and type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
+def is_setting(value: object) -> bool:
+    """Say whether this is a plain value whose text is the same in every process."""
+    if type(value) is tuple:
+        return all(map(is_setting, value))
+    return isinstance(value, _SCALARS)
+
+
+def notes_on(attributes: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """Note the attributes that are not restored, so that a restore can say which differ."""
+    settings = {}
+    for name, value in attributes.items():
+        if is_setting(value):
+            settings[str(name)] = repr(value)
+        elif is_function(value) and hasattr(value, "__name__"):
+            settings[str(name)] = str(value.__name__)
+    return {"settings": settings} if settings else None
