@@ -20,7 +20,7 @@ def other_backend(folder):
     sys.modules["tensorflow"] = None
     import keras
 
-    from keras_support import at_batch, bits, fit, sequential
+    from keras_support import at_batch, batch, bits, fit, sequential
 
     model = relume.restore(folder / "from_tf", {"model": sequential()}, cast=True)["model"]
     relume.save(folder / "back", {"model": model})
@@ -36,6 +36,18 @@ def other_backend(folder):
     relume.save(folder / "whole", state)
     fresh = {"model": sequential(), "optimizer": keras.optimizers.Adam()}
     assert bits(*relume.restore(folder / "whole", fresh).values()) == bits(*state.values())
+
+    # On JAX the variables are empty between batches, unless a callback reads `self.model`.
+    class SavingInBatch(keras.callbacks.Callback):
+        def on_train_batch_end(self, number, logs=None):
+            if number == 0:
+                relume.save(folder / "batch", {"optimizer": model.optimizer, "model": model})
+                self.saved = bits(model, model.optimizer)
+
+    (model := sequential()).compile(keras.optimizers.Adam(), "mse")
+    model.fit(*batch(0), 4, verbose=0, callbacks=[saving := SavingInBatch()])
+    fresh = {"model": sequential(), "optimizer": keras.optimizers.Adam()}
+    assert bits(*relume.restore(folder / "batch", fresh).values()) == saving.saved
 
 
 def make_run(strategy):

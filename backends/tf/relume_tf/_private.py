@@ -41,6 +41,21 @@ def own_variables(layer: Any) -> tuple[list[Any], list[Any]]:
     return held["_trainable_variables"], held["_non_trainable_variables"]
 
 
+def set_own_trainable(layer: Any, trains: bool) -> None:
+    """Set a layer's flag, where the property would set those of all that it holds too."""
+    layer._trainable = trains
+    if getattr(layer, "train_function", None) is not None:
+        # It was traced with the variables that trained then.
+        layer.train_function = None
+
+
+def recompile_flags(model: Any) -> None:
+    """Have tf_keras's `fit` use the layers' present flags, and not those of `compile`."""
+    if hasattr(model, "_compiled_trainable_state"):
+        # An assignment would have the model track each layer in it.
+        vars(model)["_compiled_trainable_state"] = model._get_trainable_state()
+
+
 def own_parts(layer: Any) -> list[Any]:
     """Give the layers and seed generators that a layer tracks, with or without an attribute."""
     if hasattr(layer, "_seed_generators"):

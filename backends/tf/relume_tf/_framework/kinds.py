@@ -42,6 +42,9 @@ _CLASSES = (
 )
 
 
+_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "torch", "jax", "jaxlib", "numpy")
+
+
 class _Lineage(NamedTuple):
     """What the bases of a class say of it. It is worked out once for each class."""
 
@@ -64,6 +67,13 @@ def is_a(value: Any, name: str) -> bool:
 def is_from(value: Any, library: str) -> bool:
     """Say whether this object's class, or one of its bases, is from that package."""
     return library in _lineage(value.__class__).libraries
+
+
+def is_from_library(value: object) -> bool:
+    """Say whether this object's own class is a framework's or Python's, and not the user's."""
+    library = str(type(value).__module__).partition(".")[0]
+    is_standard = library in sys.stdlib_module_names and library != "__main__"
+    return is_standard or library in _FRAMEWORKS
 
 
 @cache

@@ -3,26 +3,33 @@
 from typing import Any
 
 from relume import ContractError
-from relume.plugin import Branch, Fields, Keys, Scope, dig, materialise, nest
+from relume.plugin import Branch, Fields, Keys, Scope, dig, materialise, nest, spell
 from relume_tf import _private
 from relume_tf._framework.foreign import foreign_content
+from relume_tf._framework.freezing import FROZEN_LAYERS, Freezer, frozen_layers
 from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
+from relume_tf._framework.settings import settings_of
 from relume_tf._framework.structure import Part, parts_of
 from relume_tf._framework.variables import Role, VariableArray, variable_content
 
 
 def describe_model(model: Any) -> Branch:
     parts: list[Part] = []
+    _bring_up_to_date(model)
 
     def content(scope: Scope) -> Fields:
         nonlocal parts
         parts = parts_of(model)
+        for part in parts:
+            _bring_up_to_date(part.value)
         _check_built(model, parts, scope)
         values = _values(parts, scope)
         # relume saves a model as `Fields`, so a plain dict is from another tool's file.
         if type(scope.saved) is dict:
-            return foreign_content(model, parts, values, scope)
-        return nest(values)
+            return _mark_hidden(foreign_content(model, parts, values, scope), parts, scope)
+        fields = _mark_hidden(nest(values), parts, scope)
+        fields.notes = {FROZEN_LAYERS: frozen_layers(parts), "settings": settings_of(parts)}
+        return fields
 
     def rebuild(_: object) -> object:
         for part in parts:
@@ -32,6 +39,29 @@ def describe_model(model: Any) -> Branch:
         return model
 
     return Branch(content, rebuild)
+
+
+def _bring_up_to_date(model: Any) -> None:
+    """Put back the variables' values, which `fit` on JAX holds elsewhere between batches."""
+    if is_a(model, "Model"):
+        for name in ("state_sync", "jax_state_sync"):
+            if sync := getattr(model, name, None):
+                sync()
+                return
+
+
+def _mark_hidden(fields: Fields, parts: list[Part], scope: Scope) -> Fields:
+    """Make optional what only plain objects hold. Older checkpoints and other tools lack it."""
+    lacking = []
+    for part in parts:
+        if part.hidden_under and dig(fields, part.keys) is not None:
+            *parent, name = part.hidden_under
+            dig(fields, tuple(parent)).optional |= {name}
+            if part.kind is Kind.VARIABLE and dig(scope.saved, part.keys) is None:
+                lacking.append(spell(part.keys))
+    if lacking and isinstance(scope.saved, dict):
+        scope.warn(f"the checkpoint lacks {', '.join(lacking[:5])}, so they keep their values")
+    return fields
 
 
 def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
@@ -45,7 +75,8 @@ def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
     models = {id(part.model): part.model for part in held}
     training = {id(v) for model in models.values() for v in model.trainable_variables}
     values: dict[Keys, Any] = {}
-    for keys, value, kind, model in parts:
+    freezer = Freezer(parts, scope.saved)
+    for keys, value, kind, model, _ in parts:
         if kind is Kind.VARIABLE:
             trainable = bool(value.trainable) and (
                 model is None or id(value) in training or _is_untracked(value, model, parameters)
@@ -54,6 +85,8 @@ def _values(parts: list[Part], scope: Scope) -> dict[Keys, Any]:
             values[keys] = variable_content(value, role, trainable, scope, dig(scope.saved, keys))
             if isinstance(values[keys], VariableArray):
                 values[keys].model = model
+                if id(value) in parameters:
+                    values[keys].set_trainable = freezer.setter(keys, value)
         elif kind is Kind.LAYER:
             values |= {
                 (*keys, name): state for name, state in _state_outside_variables(value).items()

@@ -42,6 +42,11 @@ class ParameterFinder:
             # Keras pairs slots with `trainable_variables` by position, so that order is binding.
             by_variable = {id(array.value): array for array in candidates}
             arrays = [by_variable[id(variable)] for variable in model.trainable_variables]
+            held = [by_variable.get(id(variable)) for variable in model.variables]
+            will_train = [array for array in held if array and array.trainable]
+            # These differ where `check_trainable="saved"` is about to freeze or unfreeze some.
+            if set(map(id, will_train)) != set(map(id, arrays)):
+                arrays = will_train
             return {self._id_of(array): array for array in arrays}
         if missing := [keys for keys in self._saved_ids if keys not in known]:
             raise ContractError(

@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from relume import UnsupportedError
 from relume.plugin import Keys
 from relume_tf import _private
-from relume_tf._framework.kinds import Kind, is_a, kind_of
+from relume_tf._framework.kinds import Kind, is_a, is_from_library, kind_of
 from relume_tf._names import without_underscores
 
 _AUTOMATIC_NAME = re.compile(r"variable(?:_(\d+))?", re.IGNORECASE)
 _COLLECTIONS = (list, tuple, set, frozenset, deque, UserList, Mapping)
+_PLAIN_DEPTH = 3
+"""How many plain objects deep a model is searched for variables."""
 
 
 class Part(NamedTuple):
@@ -29,12 +31,15 @@ class Part(NamedTuple):
     kind: Kind
     model: Any
     """The outermost Keras layer on the way here."""
+    hidden_under: Keys = ()
+    """If the way here leads through a plain object, the path at which it leaves all others."""
 
 
 def parts_of(root: object) -> list[Part]:
     """List the layers, variables and other stateful things, under each name that they have."""
     walk = _Walk()
     walk.visit(root, (), None)
+    walk.visit_plain_objects()
     return walk.parts
 
 
@@ -61,11 +66,43 @@ class _Walk:
         self._seen: dict[int, _FirstVisit] = {}
         self._open: set[int] = set()
         """The lists and dicts that the walk is inside."""
+        self._plain: list[tuple[Any, Keys]] = []
+        """The objects of no known kind that have been met, and are yet to be searched."""
+        self._hidden_under: Keys = ()
+
+    def visit_plain_objects(self) -> None:
+        """Add what only plain objects hold. It comes last, so that it changes no other's name."""
+        if not self._plain:
+            return
+        taken = {part.keys[:depth] for part in self.parts for depth in range(len(part.keys) + 1)}
+        searched: set[int] = set()
+        for _ in range(_PLAIN_DEPTH):
+            level, self._plain = self._plain, []
+            for value, keys in level:
+                if id(value) not in searched:
+                    searched.add(id(value))
+                    self._visit_plain(value, keys, taken)
+
+    def _visit_plain(self, value: object, keys: Keys, taken: set[Keys]) -> None:
+        depth = next((n for n in range(len(keys)) if keys[: n + 1] not in taken), None)
+        if depth is None:
+            return
+        # Only a key that is text can be optional.
+        self._hidden_under = (*keys[:depth], str(keys[depth]))
+        keys = (*self._hidden_under, *keys[depth + 1 :])
+        members = {name: v for name, v in vars(value).items() if _may_hold_state(v)}
+        for name, member in zip(without_underscores([*members]), members.values(), strict=True):
+            self.visit(member, (*keys, name), None)
 
     def visit(self, value: Any, keys: Keys, model: Any) -> None:
         kind = kind_of(value)
-        if kind is None:
+        if kind is None and _is_plain_object(value):
+            self._plain.append((value, keys))
+        elif kind is None:
             self._visit_container(value, keys, model)
+        elif self._hidden_under and (id(value) in self._seen or kind is Kind.OPTIMIZER):
+            # A helper often refers to parts of its model, or to the optimizer that trains it.
+            return
         elif id(value) in self._seen:
             # A reference back to an enclosing object finds no parts yet, which ends the cycle.
             depth, parts = self._seen[id(value)]
@@ -78,7 +115,7 @@ class _Walk:
         start = len(self._firsts)
         if model is None and kind is Kind.LAYER:
             model = value
-        part = Part(keys, value, kind, model)
+        part = Part(keys, value, kind, model, self._hidden_under)
         self.parts.append(part)
         self._firsts.append(part)
         # A lookup layer's vocabulary stands for its tables and counters.
@@ -91,7 +128,7 @@ class _Walk:
             return
         self._open.add(id(value))
         if isinstance(value, set | frozenset):
-            if any(kind_of(item) for item in value):
+            if not self._hidden_under and any(kind_of(item) for item in value):
                 raise UnsupportedError(f"its set {keys[-1]!r} has no stable order; use a list")
         else:
             for key, child in _children(value):
@@ -123,7 +160,14 @@ class _Walk:
 def _may_hold_state(value: object) -> bool:
     if isinstance(value, _COLLECTIONS):
         return bool(value)
-    return kind_of(value) is not None or _is_record(value)
+    return kind_of(value) is not None or _is_record(value) or _is_plain_object(value)
+
+
+def _is_plain_object(value: object) -> bool:
+    """Say whether this is an instance of the user's own class, of no kind that is known here."""
+    if isinstance(value, (type, *_COLLECTIONS)) or _is_record(value) or is_from_library(value):
+        return False
+    return type(getattr(value, "__dict__", None)) is dict
 
 
 def _is_record(value: object) -> bool:

@@ -1,7 +1,7 @@
 """A variable of TensorFlow or Keras in a tree, with a leaf for each replica if they differ."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal, cast
 
@@ -35,6 +35,8 @@ class VariableArray(Array):
         self.distributed, self.staging = inner.distributed, inner.staging
         self.storage = id(variable) if inner.storage is None else inner.storage
         self._inner = inner
+        if role != "slot" and self.framework == "keras":
+            self.set_trainable = partial(setattr, variable, "trainable")
 
     def get(self, box: Box) -> NDArray[Any]:
         return self._inner.get(box)
