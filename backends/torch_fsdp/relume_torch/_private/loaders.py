@@ -177,5 +177,6 @@ def list_under_way(sampler: object, iterator: Any) -> list[int] | None:
         for held in gc.get_referents(iterator):
             if type(held) is type(iter([])):
                 # This is the only way to ask a list's iterator for the list.
-                return list(held.__reduce__()[1][0])
+                reduced: Any = held.__reduce__()
+                return list(reduced[1][0])
     return None
