@@ -252,6 +252,15 @@ def test_a_trusted_pickle_gives_such_a_container_as_it_is(tmp_path):
     assert relume.load(file, trust=True)[0].cursor == 3
 
 
+def test_an_attribute_may_mirror_an_item_or_only_share_its_name(path):
+    mirror = Table(count=1)
+    mirror.__dict__ = mirror
+    relume.save(path, {"mirror": mirror, "item": having(Table(count=1), count=7)})
+    assert relume.load(path)["mirror"] == {"count": 1}
+    item = relume.restore(path, {"item": having(Table(count=0), count=2)})["item"]
+    assert (item["count"], item.count) == (1, 7)
+
+
 def _refuse(*arguments):
     raise TypeError("it is frozen")
 

@@ -38,6 +38,12 @@ def test_it_is_restored_where_both_sides_have_it(path, options):
     assert item["new"].tolist() == [1, 1]
 
 
+def test_keep_may_name_a_part_of_one_that_the_checkpoint_lacks(path):
+    relume.save(path, {"item": holder({"old": 1})})
+    target = {"item": holder({"old": 0, "new": {"w": np.ones(2)}})}
+    assert relume.check(path, target, keep=["item/new/w"]).ok
+
+
 def test_a_saved_one_must_be_whole(path):
     relume.save(path, {"item": holder({"new": {"a": np.ones(2)}})})
     target = {"item": holder({"new": {"a": np.ones(2), "b": np.ones(2)}})}

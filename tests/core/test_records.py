@@ -8,6 +8,7 @@ import pytest
 
 import relume
 from exact_trees import assert_exact
+from thread_ranks import Job
 from toy_framework import Stateful
 
 STEP = np.dtype([("seen", "f4", (2,)), ("action", "i1"), ("name", "U2"), ("at", "M8[s]")])
@@ -71,6 +72,25 @@ def test_bulk_data_stays_out_of_the_manifest(path, name):
     state = relume.restore(path, {"list": [], "object": Stateful({"held": np.zeros(1)})})
     for got in (state["list"][1], state["object"].state["held"], relume.load(path)["list"][1]):
         assert_exact(got, value)
+
+
+def test_a_run_saves_them_in_the_background(path):
+    state = {"records": records(3), "bytes": BULK["bytes"]}
+    with relume.Run(path) as run:
+        run.save(1, state)
+    assert_exact(relume.Run(path).resume({"records": np.zeros(3, STEP), "bytes": b""})[1], state)
+
+
+def test_each_rank_gets_its_own(path):
+    def state(rank):
+        return {"records": np.full(2, rank, STEP), "bytes": bytes(rank << 20)}
+
+    def target():
+        return {"records": records(2), "bytes": None}
+
+    Job(2).run(lambda rank, group: relume.save(path, state(rank), group=group))
+    states = Job(2).run(lambda rank, group: relume.restore(path, target(), group=group))
+    assert_exact(list(states), [state(0), state(1)])
 
 
 def test_another_format_holds_them_as_values(path, tmp_path):

@@ -4,7 +4,7 @@ from typing import Any
 
 from relume._data.record import Fields
 from relume._data.values import COLLECTIONS, CONTAINERS, built_in, entries, refill
-from relume._live.attributes import attributes_of, set_attributes
+from relume._live.attributes import attributes_of, every_attribute, set_attributes
 from relume._live.extras import warn_of_lacking, with_extras
 from relume._plugins.roles import Branch, Scope
 
@@ -22,7 +22,17 @@ _SCALARS: dict[type, Any] = {
 
 def container_attributes(container: Any) -> dict[str, Any]:
     """Give the attributes of a container, apart from those that only mirror its items."""
-    return attributes_of(container, container if isinstance(container, dict) else ())
+    return attributes_of(container, _mirrored(container))
+
+
+def _mirrored(container: Any) -> set[str]:
+    if not isinstance(container, dict):
+        return set()
+    return {
+        name
+        for name, held in every_attribute(container)
+        if name in container and container[name] is held
+    }
 
 
 def has_public_attributes(container: Any) -> bool:
@@ -52,8 +62,7 @@ def describe_container(container: Any) -> Branch:
         if with_items_alone:
             warn_of_lacking(container_attributes(container), scope)
             return items
-        mirrored = container if isinstance(container, dict) else ()
-        return with_extras(Fields({ITEMS: items}), container, scope, mirrored)
+        return with_extras(Fields({ITEMS: items}), container, scope, _mirrored(container))
 
     def rebuild(restored: Any) -> object:
         parts = {ITEMS: restored} if with_items_alone else dict(restored)

@@ -171,7 +171,8 @@ class Matcher:
 
     def _stay(self, node: Node) -> Keep:
         """Leave an optional part alone. It claims nothing, so another name may still fill it."""
-        self._context.keeping.choose(node, None)  # A pattern that names it is no typo.
+        for part in node.walk():
+            self._context.keeping.choose(part, None)  # A pattern that names it is no typo.
         self._plan.findings.kept.append(node.path)
         if self._context.options.donate:
             self._open_all(node)
