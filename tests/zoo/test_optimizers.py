@@ -126,3 +126,16 @@ def test_a_hydra_config_in_a_torch_file_is_read_as_plain_values(path):
     torch.save({"weights": model.state_dict(), "config": OmegaConf.create(values)}, path)
     got = relume.restore(path, {"weights": nn.Linear(2, 1), "config": None})
     assert bits(got["weights"]) == bits(model) and got["config"] == values
+
+
+def test_torch_loads_a_model_with_a_metric_from_a_pt_file(tmp_path):
+    from torchmetrics import SumMetric
+
+    def build():
+        return nn.ModuleDict({"layer": nn.Linear(1, 1), "total": SumMetric()})
+
+    (saved := build())["total"].update(2.0)
+    relume.save(path := tmp_path / "model.pt", saved)
+    (by_torch := build()).load_state_dict(torch.load(path))
+    assert bits(by_torch["layer"]) == bits(saved["layer"])
+    assert relume.restore(path, build())["total"].compute() == 2

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+import relume
 from relume_torch._private import fsdp2
 from relume_torch._private.modules import (
     EXTRA_STATE,
@@ -19,7 +20,7 @@ from relume_torch._private.modules import (
     customises_loading,
     customises_saving,
 )
-from relume_torch._private.optimizers import inner_schedulers
+from relume_torch._private.optimizers import BOOKKEEPING, inner_schedulers
 from torch_support import launch
 
 
@@ -40,6 +41,31 @@ def test_single_process_attributes():
         import_module("torch.distributed._shard.sharded_tensor").ShardedTensor, "local_shards"
     )
     assert hasattr(torch.distributed._functional_collectives.AsyncCollectiveTensor, "trigger_wait")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("torch.optim", "LBFGS"),
+        ("torch.amp", "GradScaler"),
+        ("torch.distributed.optim", "ZeroRedundancyOptimizer"),
+    ],
+)
+def test_the_bookkeeping_of_each_class_is_where_it_was(module, name):
+    source = inspect.getsource(getattr(import_module(module), name))
+    listed = BOOKKEEPING[f"torch:{name}"] - {"_join_config"}
+    assert [attribute for attribute in listed if f"self.{attribute}" not in source] == []
+
+
+def test_torchs_own_objects_have_no_attribute_that_is_taken_for_state(path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scheduler, scaler = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.ones(1))).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    relume.save(path, [model, optimizer, scheduler, scaler])
+    assert "attributes" not in str(relume.restore(path, [{}, {}, {}, {}]))
 
 
 def sharded_attributes():

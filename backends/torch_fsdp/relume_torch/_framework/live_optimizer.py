@@ -9,6 +9,7 @@ import torch
 
 from relume import ContractError, UnsupportedError
 from relume.plugin import Keys, Scope, dig, spell
+from relume_torch._formats.forms import parts_of
 from relume_torch._framework.attributes import attributes_of
 from relume_torch._framework.classes import class_name, is_instance
 from relume_torch._framework.holders import all_optimizers, optimizers_in
@@ -39,10 +40,11 @@ class LiveOptimizer:
     """One optimizer, seen as slots by parameter, groups, and whatever else it keeps.
 
     Only `write` changes the optimizer. `around` has the IDs of the groups and slots that a wrapper
-    outside it stands for. With `as_one`, a wrapper is what its own `state_dict` makes of it.
+    outside it stands for. `saved` is None in a save. With `as_one`, a wrapper is what its
+    own `state_dict` makes of it.
     """
 
-    def __init__(self, optimizer: Any, around: frozenset[int], *, as_one: bool = False) -> None:
+    def __init__(self, optimizer: Any, around: frozenset[int], saved: Any, *, as_one: bool) -> None:
         self.optimizer = optimizer
         self.holder = _state_holder(optimizer)
         """The optimizer that has the state: this one, or this rank's share of it under ZeRO."""
@@ -60,7 +62,11 @@ class LiveOptimizer:
         is_custom = customises_state(self.holder)
         # What it shares with a wrapper would be cut loose by its own loading.
         is_alone = not inner and around.isdisjoint(map(id, self.own_groups))
-        self._uses_state_dict = is_custom and is_alone and self._read_state_dict()
+        has_layout = is_custom and is_alone and self._read_state_dict()
+        self.bypasses_state_dict = has_layout and (
+            self._lacks_slots() if saved is None else "raw_slots" in saved
+        )
+        self._uses_state_dict = has_layout and not self.bypasses_state_dict
         self.hides_state_dict = is_custom and not self._uses_state_dict
         """True if it has a `state_dict` of its own that `slots` and `extra` do not stand for."""
         if not self._uses_state_dict:
@@ -76,6 +82,17 @@ class LiveOptimizer:
         shared = {key: part for key, part in self.slots.items() if not torch.is_tensor(key)}
         self.extra = {"state": shared} if shared else {}
 
+    def _lacks_slots(self) -> bool:
+        """Say whether the `state_dict` that was read has left out a slot, or made another of it."""
+        for parameter, own in getattr(self.holder, "state", {}).items():
+            if parameter in self._keys and isinstance(own, dict):
+                given = self.slots.get(parameter)
+                names = given if isinstance(given, dict) else ()
+                parts = set(map(id, parts_of(given)))
+                if any(name not in names and id(own[name]) not in parts for name in own):
+                    return True
+        return False
+
     def has_stray_slots(self) -> bool:
         own = {id(parameter) for group in self.own_groups for parameter in group["params"]}
         return any(
@@ -86,13 +103,13 @@ class LiveOptimizer:
     def _read_state_dict(self) -> bool:
         """Read nothing, and give False, if it does not have torch's layout."""
         whole, own_groups = self.holder.state_dict(), self.holder.param_groups
-        if not has_torch_layout(whole):
+        if not isinstance(whole, dict) or not has_torch_layout({"state": {}} | whole):
             return False
         sizes = [len(group.get("params", ())) for group in whole["param_groups"]]
         if sizes != [len(group["params"]) for group in own_groups]:
             return False
         self.extra = dict(whole)
-        state, self.groups = dict(self.extra.pop("state")), self.extra.pop("param_groups")
+        state, self.groups = dict(self.extra.pop("state", {})), self.extra.pop("param_groups")
         self._keys = {
             parameter: key
             for own, packed in zip(own_groups, self.groups, strict=True)

@@ -83,6 +83,11 @@ class OptimizerTarget:
             self._owner.trained,
         )
         fields = Fields()
+        if self._is_foreign and live.hides_state_dict:
+            raise ContractError(
+                f"it has torch's layout, and the state_dict of a {live.name} does not; build the "
+                "optimizer that was saved"
+            )
         if self._is_foreign:
             binding = bind_foreign(live, trained, scope)
         else:
@@ -106,15 +111,17 @@ class OptimizerTarget:
             load_wrappers(self._owner, restored.get("wrappers", Fields()))
             load_state_dict(self._live.holder, restored)
         self._live.write(self._slots, self._options, self._extra, upgrade=self._is_foreign)
-        if not self._is_foreign:
-            settle(restored.get("attributes"))
         if any(self._live.groups):
             note_rates(self._live.optimizer, kept=any(self._unread_rates))
+        if not self._is_foreign:
+            settle(restored.get("attributes"))
 
     def _offer_own_parts(self) -> Fields:
         """Offer the parts that only relume's tree has."""
         owner, saved = self._owner, self._saved
-        fields = Fields.fromkeys(saved.keys() & {"class", "position_of", "shares_slots"})
+        fields = Fields.fromkeys(
+            saved.keys() & {"class", "position_of", "raw_slots", "shares_slots"}
+        )
         fields["group_of"] = nest((entry.keys, entry.group) for entry in owner.trained)
         if "parameters" in saved:
             unnamed = [entry for entry in owner.trained if entry.keys[0] == UNNAMED]

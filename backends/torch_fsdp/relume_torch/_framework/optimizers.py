@@ -8,6 +8,7 @@ both arranged by ID so that the stages of a pipeline unite. The other keys are t
 - `attributes` and `state_dict`, as in `remainder`. An inner optimizer is one of the attributes;
 - `wrappers`, the same for each wrapper that passes the optimizer through, by its class;
 - `parameters`, those that no model has, such as a wrapper's master weights;
+- `raw_slots`, if the slots are not those of its `state_dict`, because that leaves some out;
 - `shares_slots`, if the slots are under the wrapper around it. A shared group has no options here.
 """
 
@@ -58,7 +59,9 @@ def describe_optimizer(optimizer: Any, around: frozenset[int] = frozenset()) -> 
             load = constant(None)
             return positional
         as_one = scope.restoring and _was_saved_as_one(layers, scope.saved, around)
-        live = LiveOptimizer(optimizer if as_one else layers[-1], around, as_one=as_one)
+        live = LiveOptimizer(
+            optimizer if as_one else layers[-1], around, scope.saved, as_one=as_one
+        )
         among = scope.saved.get("group_of") if scope.restoring else None
         needs_model = not around and _needs_model(optimizer)
         layers = [optimizer] if as_one else layers
@@ -91,7 +94,7 @@ def _needs_model(optimizer: Any) -> bool:
     if not isinstance(optimizer, Optimizer):
         return False
     held = set(map(id, held_by(optimizer))) if optimizers_in(optimizer) else set()
-    groups = getattr(optimizer, "param_groups", ())
+    groups = getattr(unwrap_optimizer(optimizer)[-1], "param_groups", ())
     return held.isdisjoint(id(parameter) for group in groups for parameter in group["params"])
 
 
@@ -150,6 +153,8 @@ def _list(live: LiveOptimizer, owner: Owner) -> Fields:
         fields["extra"] = Branch(constant(exact.pack(live.extra, "extra")), dict, replaced=True)
     if unnamed := {keys: member.parameter for _, keys, member in trained if keys[0] == UNNAMED}:
         fields["parameters"] = nest(unnamed)
+    if live.bypasses_state_dict:
+        fields["raw_slots"] = True
     if live.shares_slots:
         fields["shares_slots"] = True
     if live.has_stray_slots():

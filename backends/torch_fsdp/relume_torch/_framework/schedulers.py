@@ -56,6 +56,8 @@ class _LiveScheduler:
         if scope.restoring and not isinstance(own, dict) and not isinstance(scope.saved, dict):
             return own
         state = Fields(own) if isinstance(own, dict) else Fields({_WHOLE: own})
+        # torch's own loading of a .pt file makes an attribute of it.
+        state.pop(_REST, None)
         for key in list(state):
             if self._is_withheld(key, state[key]):
                 self._withheld[key] = state.pop(key)
@@ -96,7 +98,7 @@ class _LiveScheduler:
             for name in own.keys() & state.keys()
             if state[name] is own[name] or not _hides_schedulers(scheduler, own[name])
         }
-        if attributes := packer.attributes(scheduler, without=covered):
+        if attributes := packer.attributes(scheduler, without={*covered, _REST}):
             rest["attributes"] = attributes
         packer.report()
         if wrappers := list_wrappers(owner, with_state_dict=False):

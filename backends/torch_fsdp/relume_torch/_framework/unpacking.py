@@ -193,7 +193,7 @@ class Unpacker:
                 others[key] = part
 
         def content() -> Fields:
-            fields = Fields.fromkeys(saved)
+            fields = Fields(dict.fromkeys(saved))
             fields["values"] = self._offer_bound(saved["values"], held)
             fields["others"] = self._parts(saved["others"], others, None)
             return fields

@@ -376,3 +376,38 @@ def resume_zero(path):
 
 def test_zero_inside_a_wrapper_needs_no_consolidation(path):
     assert launch(2, resume_zero, str(path)) == [True, True]
+
+
+def test_slots_that_a_state_dict_leaves_out_come_back(path):
+    class Thrifty(optim.Adam):
+        def state_dict(self):
+            whole = super().state_dict()
+            steps = {key: {"step": slots["step"]} for key, slots in whole["state"].items()}
+            return whole | {"state": steps}
+
+    relume.save(path, saved := train(build(0, Thrifty)))
+    assert later(relume.restore(path, build(1, Thrifty))) == later(saved)
+
+
+def test_a_torch_file_does_not_go_into_an_optimizer_of_another_layout(path):
+    class Nesting(Averaging):
+        def state_dict(self):
+            return {"inner": self.inner.state_dict()}
+
+    save_with_torch(path, train(build(0, adam)))
+    with pytest.raises(relume.ContractError, match="torch's layout"):
+        relume.restore(path, build(1, Nesting))
+
+
+def test_a_checkpoint_with_no_attributes_leaves_them_as_they_are(path):
+    state = train(build(0, adam))
+    relume.save(path, state)
+    (target := build(1, adam))["optimizer"].count = 7
+    assert later(relume.restore(path, target)) == later(state) and target["optimizer"].count == 7
+
+
+def test_the_rates_in_a_container_can_be_kept(path):
+    relume.save(path, train(build(0, Container)))
+    (target := build(1, Container))["optimizer"].all[0].param_groups[0]["lr"] = 0.7
+    inner = relume.restore(path, target, keep=["optimizer/**/*lr"])["optimizer"].all[0]
+    assert inner.param_groups[0]["lr"] == 0.7 and len(inner.state) == 2

@@ -23,7 +23,7 @@ from relume.plugin import (
 from relume_torch._formats.specs import INDEX_SUFFIX, MANIFEST, main_file
 from relume_torch._formats.torch.archive import Archive, read_archive
 from relume_torch._formats.torch.optimizers import with_torch_optimizers
-from relume_torch._formats.torch.versions import with_versions
+from relume_torch._formats.torch.versions import set_aside, with_versions
 
 
 class TorchFormat:
@@ -109,6 +109,6 @@ def _own_record(manifest: bytes, tree: Any, location: Location) -> Record:
 
 def _instances(tree: Any, kind: type) -> list[Any]:
     if isinstance(tree, dict | list | tuple):
-        children = tree.values() if isinstance(tree, dict) else tree
+        children = [*tree.values(), set_aside(tree)] if isinstance(tree, dict) else tree
         return [found for child in children for found in _instances(child, kind)]
     return [tree] if isinstance(tree, kind) else []

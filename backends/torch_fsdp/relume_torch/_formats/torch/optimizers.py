@@ -9,7 +9,7 @@ from relume_torch._formats.forms import Form, form_of, parts_of
 
 _REQUIRED = {"class", "param_groups", "group_of", "state"}
 _BESIDE = ("attributes", "parameters", "state_dict", "wrappers")
-_OPTIONAL = {"position_of", "extra", "shares_slots", *_BESIDE}
+_OPTIONAL = {"position_of", "extra", "raw_slots", "shares_slots", *_BESIDE}
 _CONTAINERS = ("state", "param_groups")
 
 
@@ -31,7 +31,8 @@ def with_torch_optimizers(tree: Any) -> Any:
 def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
     """Give None for a user's own dict that merely has the same keys."""
     groups, extra = saved["param_groups"], saved.get("extra", {})
-    if type(groups) is not list or not all(isinstance(part, dict) for part in (extra, *groups)):
+    dicts = extra, saved.get("attributes", {}), saved.get("wrappers", {})
+    if type(groups) is not list or not all(isinstance(part, dict) for part in (*dicts, *groups)):
         return None
     members = list(flatten(saved["group_of"]))
     if not all(type(index) is int and 0 <= index < len(groups) for _, index in members):

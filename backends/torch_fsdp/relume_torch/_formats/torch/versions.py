@@ -1,4 +1,4 @@
-"""The versions of modules: `_metadata` on torch's state dict, and a note on each leaf.
+"""The `_metadata` of a module's state dict. Its versions become a note on each leaf.
 
 The note lists the versions of the modules that lead to the leaf. Leading ones may be left out.
 """
@@ -10,6 +10,15 @@ from relume.foreign import Call, SpanArray, Unpickler
 from relume.plugin import Leaf
 
 _MAX_MODULE_DEPTH = 100
+_ADDED_KEY = "_metric_state"
+"""relume adds such keys to a model, and torch's strict loading would refuse them."""
+_SET_ASIDE = "set aside by relume"
+
+
+def set_aside(tree: object) -> object:
+    """Give what a state dict that relume wrote has in its `_metadata`, out of torch's sight."""
+    metadata = getattr(tree, "_metadata", None)
+    return metadata.get(_SET_ASIDE) if isinstance(metadata, dict) else None
 
 
 def read_state_dict(call: Call, unpickler: Unpickler) -> object:
@@ -20,6 +29,8 @@ def read_state_dict(call: Call, unpickler: Unpickler) -> object:
     for key, array in state.items() if isinstance(metadata, dict) else ():
         if isinstance(key, str) and isinstance(array, SpanArray):
             array.notes = (array.notes or {}) | {"versions": _versions(metadata, key)}
+    if isinstance(metadata, dict) and _SET_ASIDE in metadata:
+        vars(state)["_metadata"] = metadata
     return state
 
 
@@ -38,13 +49,16 @@ def with_versions(tree: Any, leaves: Any) -> Any:
         return tree
     for key, part in zip(tree, leaves.values(), strict=True):
         tree[key] = with_versions(tree[key], part)
-    metadata = {}
+    metadata: dict[str, Any] = {}
     for key, leaf in leaves.items():
         chain = leaf.notes.get("versions", ()) if type(leaf) is Leaf and leaf.notes else ()
         names = str(key).split(".")
         for depth, version in zip(reversed(range(len(names))), reversed(chain), strict=False):
             if version != 1:
                 metadata[".".join(names[:depth])] = {"version": version}
+    added = [key for key in tree if str(key).rpartition(".")[2] == _ADDED_KEY]
+    if added:
+        metadata[_SET_ASIDE] = {key: tree.pop(key) for key in added}
     if metadata:
         tree = OrderedDict(tree)
         tree._metadata = metadata
