@@ -109,13 +109,13 @@ def test_a_script_that_counts_from_zero_again_is_noticed(rehearse):
     assert "go on from the step" in report["causes"][0]
 
 
-def test_a_script_that_overwrites_one_checkpoint_passes(rehearse):
+def test_a_script_that_saves_twice_and_resumes_from_one_path_passes(rehearse):
     report = rehearse(
         before='state["step"] = 0\nlast = "runs/r/last"',
         resume="0, relume.restore(last, state) if os.path.exists(last) else state",
         steps='range(state["step"] + 1, 10)',
         during='state["step"] = step',
-        save="relume.save(last, state, overwrite=True)",
+        save="relume.save(f'runs/r/epoch={step}', state); relume.save(last, state, overwrite=True)",
     )
     assert report["ok"], report
 

@@ -92,6 +92,32 @@ def test_hooks_compilation_and_stale_gradients_raise_no_alarm():
     assert verdict.ok, str(verdict)
 
 
+def test_a_donated_array_that_is_still_held_raises_no_alarm():
+    held = []
+
+    def step(state):
+        held[:] = [state["w"]]
+        state["w"] = state["w"] + 1
+        held[0].delete()
+
+    verdict = rehearse(lambda: {"w": jnp.zeros(2)}, step)
+    assert verdict.ok, str(verdict)
+
+
+def test_a_plain_loader_that_starts_again_is_named():
+    beside = {}
+
+    def make_state():
+        beside["batches"] = iter(torch.utils.data.DataLoader(DATA))
+        return {"w": torch.zeros(1, 3), "rng": relume.RNG()}
+
+    def step(state):
+        state["w"] += next(beside["batches"])
+
+    verdict = rehearse(make_state, step)
+    assert not verdict.ok and verdict.causes[0].startswith("step().beside.batches"), str(verdict)
+
+
 def test_linen_raises_no_alarm():
     model = linen.Dense(1)
 
@@ -134,7 +160,6 @@ def test_nnx_passes_only_with_its_optimizer(forgets):
 
 def test_keras_raises_no_alarm():
     def make_state():
-        keras.utils.set_random_seed(0)
         layers = [keras.Input((3,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
         model = keras.Sequential(layers)
         model.compile("adam", "mse", metrics=["mae"])

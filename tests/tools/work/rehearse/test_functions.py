@@ -200,6 +200,17 @@ def test_the_global_generators_are_left_as_they_were():
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
+def test_an_import_that_draws_in_the_first_run_raises_no_alarm():
+    import_library = functools.cache(random.random)
+
+    def make_state():
+        import_library()
+        return {"w": np.zeros(2), "rng": relume.RNG()}
+
+    verdict = rehearse(make_state, draw)
+    assert verdict.ok, str(verdict)
+
+
 def test_a_constant_that_a_new_process_would_draw_anew_is_named():
     def make_state():
         return {"w": np.zeros(2), "fixed": Forgetful(shift=np.random.rand(2)), "rng": relume.RNG()}

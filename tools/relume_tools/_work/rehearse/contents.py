@@ -40,10 +40,10 @@ class Label(NamedTuple):
     """One step of a path.
 
     `internal` is a private attribute of one of a framework's own classes, `variable` belongs to a
-    function, and `local` to an iterator.
+    function, `local` to an iterator, and `bookkeeping` to a library's iterator or data set.
     """
 
-    kind: Literal["item", "attribute", "internal", "variable", "local"]
+    kind: Literal["item", "attribute", "internal", "variable", "local", "bookkeeping"]
     name: str
 
 
@@ -196,7 +196,8 @@ def _of_generator(generator: Any) -> list[Part]:
     # The iterators of its loops have no names.
     loops = [part for part in gc.get_referents(generator) if hasattr(type(part), "__next__")]
     variables |= {f"[loop {index}]": loop for index, loop in enumerate(loops)}
-    return [(Label("local", name), value) for name, value in variables.items()]
+    kind: Any = "local" if is_users(generator.gi_code) else "bookkeeping"
+    return [(Label(kind, name), value) for name, value in variables.items()]
 
 
 def _of_iterator(iterator: Any) -> Contents:
@@ -241,12 +242,16 @@ def _of_object(value: Any) -> Contents:
     parts = _attributes(value)
     if described is None and package in _frameworks() and not hasattr(kind, "__next__"):
         # Behind the private attributes of a framework's machinery lie its graphs and devices.
-        parts = [part for part in parts if not _is_internal(part[0])]
+        parts = [(label, part) for label, part in parts if label.kind != "internal"]
+    is_model = isinstance(described, Branch) and described.stage is Stage.MODEL
+    if _is_librarys_iterable(kind) and not (is_model and callable(value)):
+        parts = [(Label("bookkeeping", label.name), part) for label, part in parts]
     return Contents(parts=parts)
 
 
-def _is_internal(label: Label | Reference) -> bool:
-    return isinstance(label, Label) and label.kind == "internal"
+def _is_librarys_iterable(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return file.startswith(_LIBRARIES) and (hasattr(kind, "__iter__") or hasattr(kind, "__next__"))
 
 
 def _gradient(array: Any) -> list[Part]:
@@ -254,9 +259,9 @@ def _gradient(array: Any) -> list[Part]:
     return [(Label("attribute", "grad"), array.grad)] if has_gradient else []
 
 
-def _attributes(value: object) -> list[Part]:
+def _attributes(value: object) -> list[tuple[Label, object]]:
     is_frameworks = _package(type(value)) in _frameworks()
-    parts: list[Part] = []
+    parts: list[tuple[Label, object]] = []
     for name, part in sorted(_stored(value).items()):
         if name.endswith("hooks") and isinstance(part, dict):
             # The keys count the hooks of the whole process.

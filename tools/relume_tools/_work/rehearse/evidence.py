@@ -161,8 +161,14 @@ class Control:
     def _is_scratch(self, path: Path, survey: Node, step: int) -> bool:
         ours, theirs = self.first.live[step].value_at(path), survey.value_at(path)
         is_plain = all(value is None or value.kind == "plain" for value in (ours, theirs))
-        is_internal = is_plain and any(label.kind == "internal" for label in path[-2:])
-        return is_internal or _is_time(path, ours) or _has_word(spell(path), _CACHE)
+        is_internal = any(label.kind == "internal" for label in path[-2:])
+        # It starts again with a resumed pass. A wrong position shows in the data that follows.
+        is_bookkeeping = any(label.kind == "bookkeeping" for label in path)
+        return (
+            (is_plain and (is_internal or is_bookkeeping))
+            or _is_time(path, ours)
+            or _has_word(spell(path), _CACHE)
+        )
 
 
 def _is_time(path: Path, value: Value | None) -> bool:
@@ -197,7 +203,7 @@ def attribute_of(path: Path) -> Path:
     """Cut a path after its last attribute, and before the inside of an iterator or a framework."""
     end = 2
     for index, label in enumerate(path):
-        if label.kind == "local" or (label.kind == "internal" and not is_register(label)):
+        if label.kind in ("local", "bookkeeping", "internal") and not is_register(label):
             return path[:index]
         if label.kind != "item":
             end = index + (2 if is_register(label) else 1)

@@ -44,11 +44,25 @@ def rehearse(
     if operator.index(steps) < 1:
         raise ValueError(f"steps is 1 or more, not {steps}")
     with tempfile.TemporaryDirectory(prefix="relume-rehearsal-") as scratch:
-        rehearsal = _Rehearsal(make_state, step, steps, pathlib.Path(scratch))
+        callers = _Generators(pathlib.Path(scratch, "callers"))
         try:
-            return rehearsal.verdict()
+            return _Rehearsal(make_state, step, steps, pathlib.Path(scratch)).verdict()
         finally:
-            rehearsal.reset_generators()
+            callers.put_back()
+
+
+class _Generators:
+    """The global generators as they were at one moment, kept in a checkpoint."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._path = path
+        self.take()
+
+    def take(self) -> None:
+        relume.save(self._path, {"rng": relume.RNG()}, group=False, overwrite=True)
+
+    def put_back(self) -> None:
+        relume.restore(self._path, {"rng": relume.RNG()}, group=False)
 
 
 class _Rehearsal:
@@ -69,11 +83,7 @@ class _Rehearsal:
         self._warnings: dict[str, None] = {}
         self._team = Team(None, _RANK_TIMEOUT, "rehearse")
         self._checkpoints = pathlib.Path(self._team.exchange("folder", str(scratch), str)[0])
-        self._generators = scratch / "generators"
-        relume.save(self._generators, {"rng": relume.RNG()}, group=False)
-
-    def reset_generators(self) -> None:
-        relume.restore(self._generators, {"rng": relume.RNG()}, group=False)
+        self._start = _Generators(scratch / "start")
 
     def verdict(self) -> Verdict:
         try:
@@ -85,6 +95,11 @@ class _Rehearsal:
 
     def _judge(self) -> Verdict:
         control = Control(self._from_start(), self._from_start())
+        may_be_warm_up = control.disagreement() is not None and not control.carried_over()
+        if any(self._team.exchange("again", may_be_warm_up, bool)):
+            # The first run may have imported a library, which draws or brings its own generator.
+            self._start.take()
+            control = Control(self._from_start(), self._from_start())
         if (failure := self._on_any_rank(_unrepeatable(control))) is not None:
             return failure
         saving = self._from_start(saves=True)
@@ -114,7 +129,7 @@ class _Rehearsal:
 
     def _from_start(self, *, saves: bool = False) -> Take:
         # With the same start, runs agree even if `make_state` seeds nothing.
-        self.reset_generators()
+        self._start.put_back()
         return self._train(build_fresh(self._make_state()), 0, saves=saves)
 
     def _resume(self, saved_at: int) -> Take | Verdict:
@@ -180,7 +195,7 @@ def _unrepeatable(control: Control) -> Verdict | None:
     if held := control.carried_over():
         cause = f"one run leaves {listed(held)} changed for the next; build it in make_state"
     elif step == 0:
-        cause = "make_state gives another state each time; seed each generator that it makes"
+        cause = "make_state gives another state each time; build all anew, and seed each generator"
     else:
         cause = "a generator with no seed, the clock, or an operation that is not deterministic"
     summary = (

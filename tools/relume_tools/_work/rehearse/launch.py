@@ -48,8 +48,8 @@ class Launcher:
 
     def __init__(self, run: Path, command: Sequence[str], timeout: float) -> None:
         self.run = run.resolve()
-        self.steps_only = False
-        """Whether saves count only if they are named as the steps of a `Run`."""
+        self.series: str | None = None
+        """Once it is set, only the saves of this series count."""
         self._command, self._timeout = command, timeout
         self._absent = [folder for folder in (self.run, *self.run.parents) if not folder.exists()]
         self._signal: int | None = None
@@ -94,7 +94,7 @@ class Launcher:
                 director=os.getpid(),
                 saves=saves,
                 trains_on=trains_on,
-                steps_only=self.steps_only,
+                series=self.series,
                 known=list(known),
             )
             plugins = filter(None, [os.environ.get("RELUME_PLUGINS"), _PROBE])

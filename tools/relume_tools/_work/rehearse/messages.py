@@ -17,6 +17,11 @@ ORDERS = "RELUME_REHEARSAL"
 STEP_NAME = re.compile(r"(?:^|/)step-(\d+)$")
 
 
+def series_of(name: str) -> str:
+    """Give what the names of a script's regular saves have in common, such as `step-#`."""
+    return re.sub(r"\d+", "#", name)
+
+
 class Orders(msgspec.Struct, frozen=True):
     """How far one launch of the script may go."""
 
@@ -28,8 +33,8 @@ class Orders(msgspec.Struct, frozen=True):
     """How many saves to let through."""
     trains_on: bool
     """Whether to halt only as the next save begins, so that the kill loses some work."""
-    steps_only: bool
-    """Whether only saves named as the steps of a `Run` count."""
+    series: str | None
+    """The only series whose saves count, once that is known."""
     known: list[str]
     """The names of saves that do not count, since an earlier launch made them."""
 

@@ -33,7 +33,7 @@ class _Probe:
         self._orders = orders
         self._saves = 0
         self._variables: dict[str, dict[str, Variable]] = {}
-        self._steps_only = orders.steps_only
+        self._series = orders.series
 
     def note_variables(self, path: str, state: object) -> None:
         if (name := self._inside(path)) is None:
@@ -49,11 +49,16 @@ class _Probe:
         if name is None and STEP_NAME.search(path):
             # That may be a real run, which must be neither added to nor pruned.
             self._halt(f"it saves {path}, which is not inside {self._orders.run}")
-        if name is None or rank != 0 or not self._counts(name):
+        if name is None or rank != 0:
             return
+        counts = self._counts(name)
         if self._saves >= self._orders.saves:
             self._halt()
-        if name not in self._variables and threading.current_thread() is threading.main_thread():
+        if (
+            counts
+            and name not in self._variables
+            and threading.current_thread() is threading.main_thread()
+        ):
             self.note_variables(path, None)
 
     def save_committed(self, path: str) -> None:
@@ -76,10 +81,10 @@ class _Probe:
             self._send(Restoring(name))
 
     def _counts(self, name: str) -> bool:
-        is_step = bool(STEP_NAME.search(name))
-        if is_step and not self._steps_only:
-            self._steps_only, self._saves = True, 0
-        return is_step or not self._steps_only
+        if self._series is None and STEP_NAME.search(name):
+            # Beside the steps of a `Run`, a script's other saves are exports.
+            self._series, self._saves = messages.series_of(name), 0
+        return self._series in (None, messages.series_of(name))
 
     def _inside(self, path: str) -> str | None:
         place = Path(path).resolve()

@@ -1,5 +1,7 @@
 """Rehearses an unchanged script: once unbroken, and once with kills and restarts."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +10,7 @@ from relume_tools._state.wording import listed, plural
 from relume_tools._work.rehearse import causes
 from relume_tools._work.rehearse.evidence import contrast, in_turn, is_incidental
 from relume_tools._work.rehearse.launch import Launch, Launcher
-from relume_tools._work.rehearse.messages import STEP_NAME, Saved
+from relume_tools._work.rehearse.messages import STEP_NAME, Saved, series_of
 from relume_tools._work.rehearse.verdict import Verdict
 
 _KILLS = 2
@@ -63,7 +65,8 @@ class _Rehearsal:
         broken = self._launch(1, trains_on=True).saves
         self._idle = _idle_leaves(self._unbroken, broken[0]) if broken else set()
         self._require_repeated(broken, 1)
-        restarts, compared = [], []
+        restarts: list[str] = []
+        compared: list[_Pair] = []
         last = len(self._unbroken) - 1
         while not compared or compared[-1].number < last:
             restarts.append(broken[-1].name)
@@ -84,9 +87,9 @@ class _Rehearsal:
     def _run_unbroken(self) -> None:
         self._tell(f"Running unbroken, for {plural(self._saves, 'save')}")
         launch = self._launch(self._saves)
-        # Beside the steps of a `Run`, a script's other saves are exports.
-        if steps := [save for save in launch.saves if STEP_NAME.search(save.name)]:
-            launch.saves, self._launcher.steps_only = steps, True
+        if launch.saves:
+            series = self._launcher.series = _main_series(launch.saves)
+            launch.saves = [save for save in launch.saves if series_of(save.name) == series]
         self._require_two_saves(launch)
         self._unbroken = launch.saves
 
@@ -250,9 +253,19 @@ def _idle_leaves(unbroken: list[Saved], other: Saved) -> set[str]:
     }
 
 
+def _main_series(saves: list[Saved]) -> str:
+    """Choose the saves to go by, if a script has others beside them, such as `best`.
+
+    Of two that come in turn it is the later, so that no kill falls between them.
+    """
+    steps = [save for save in saves if STEP_NAME.search(save.name)]
+    counts = Counter(series_of(save.name) for save in steps or saves)
+    return max(reversed(counts), key=counts.__getitem__)
+
+
 def _step(save: Saved) -> int | None:
-    match = STEP_NAME.search(save.name)
-    return int(match[1]) if match else None
+    numbers = re.findall(r"\d+", save.name)
+    return int(numbers[-1]) if numbers else None
 
 
 def _failure(summary: str, launch: Launch) -> _Stopped:

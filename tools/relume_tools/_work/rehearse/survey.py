@@ -108,7 +108,11 @@ class _Surveyor:
         if id(value) in self._seen:
             parent.children[label] = self._seen[id(value)][1]
             return
-        contents = contents_of(value)
+        try:
+            contents = contents_of(value)
+        except Exception as error:
+            # Such as an array that was donated. It is equal only to another in the same plight.
+            contents = Contents(Value(type(error).__name__, "unreadable"))
         node = parent.children[label] = Node((*parent.path, label), value=contents.value)
         if not contents.is_plain:
             node.classes = tuple(base.__name__ for base in type(value).__mro__)

@@ -1,5 +1,6 @@
 """Reduces plain values, arrays and generators to digests that are equal only bit for bit."""
 
+import array
 import datetime
 import decimal
 import enum
@@ -24,6 +25,7 @@ _PLAIN = (
     str,
     bytes,
     bytearray,
+    array.array,
     range,
     slice,
     enum.Enum,
@@ -71,15 +73,15 @@ def _is_now(value: object) -> bool:
     return any((now - _DAY) * unit < value < (now + _DAY) * unit for unit in units)  # type: ignore[operator]
 
 
-def array_value(array: Array) -> Value:
+def array_value(live: Array) -> Value:
     """Digest the parts of an array that this process holds."""
-    text = f"{array.dtype}{list(array.shape)}"
+    text = f"{live.dtype}{list(live.shape)}"
     digest = xxhash.xxh3_128(text.encode())
-    for box in () if array.abstract else array.boxes:
+    for box in () if live.abstract else live.boxes:
         if box.size:
-            values = np.ascontiguousarray(array.get(box))
+            values = np.ascontiguousarray(live.get(box))
             digest.update(values.reshape(-1).view(np.uint8).data)
-            if not array.shape:
+            if not live.shape:
                 text = str(values.item())
     return Value(digest.hexdigest(), text, "array")
 
