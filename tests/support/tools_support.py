@@ -13,11 +13,22 @@ import pytest
 
 import relume
 
+MIB = 1 << 20
+
 
 def state(step=7):
     embed = np.full((100, 20), step, np.float32)
     model = {"embed": embed, "blocks.0.w": np.ones(3), "blocks.1.w": np.ones(5), "head": embed}
     return {"model": model, "optimizer": {"mu": np.zeros(8)}, "step": step}
+
+
+def bulky(mebibytes):
+    return {"w": np.arange(mebibytes * MIB // 8)}
+
+
+def contents(folder):
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def data_file(path):
@@ -72,7 +83,7 @@ def screen_lines(output):
     """Give a terminal's lines without their colours, and without the progress bars."""
     lines = []
     for line in output.split("\r\n"):
-        if "\x1b[1A" in line:  # The cursor goes up, to erase a bar.
-            lines.pop()
+        # The cursor goes up to erase a bar.
+        del lines[len(lines) - line.count("\x1b[1A") :]
         lines.append(re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", line.rpartition("\r")[2]))
     return lines

@@ -23,6 +23,9 @@ _COMMANDS = (
     "export",
     "average",
     "clean",
+    "copy",
+    "rewind",
+    "prune",
     "rehearse",
     "backends",
     "conformance",
@@ -34,7 +37,7 @@ A command returns its exit code, or None for 0.
 
 app = typer.Typer(
     cls=Group,
-    help="Look into checkpoints of any format, and compare, convert and export them.",
+    help="Look into checkpoints of any format, convert them, and look after runs.",
     epilog="Exit codes: 0 for success, 1 for a finding or a bad file, 2 for wrong usage.",
     add_completion=False,
     pretty_exceptions_enable=False,

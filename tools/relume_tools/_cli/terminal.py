@@ -142,9 +142,10 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda nbytes: None
         return
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import DownloadColumn, Progress
 
     parts = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*parts, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(action, total=total)
+        task = bar.add_task(escape(printable(action)), total=total)
         yield lambda nbytes: bar.advance(task, nbytes)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from relume import Checkpoint
 from relume_tools._cli import terminal
-from relume_tools._state.files import Written, write
+from relume_tools._state.files import Written, warn_of_files_left, write
+from relume_tools._state.folders import formats
 from relume_tools._state.wording import plural, short_path, size
 
 
@@ -15,6 +17,7 @@ def write_and_announce(
     format: str | None,
     overwrite: bool,
     metadata: Mapping[str, Any] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> None:
     written = write(
         path,
@@ -22,9 +25,19 @@ def write_and_announce(
         format=format,
         overwrite=overwrite,
         metadata=metadata,
+        files=files,
         progress=terminal.progress,
     )
     announce(written)
+
+
+def files_to_carry(checkpoint: Checkpoint, path: str, format: str | None) -> Mapping[str, bytes]:
+    """Give a checkpoint's attached files if the output can hold them, and else say they stay."""
+    suffixes = tuple(suffix for spec in formats().values() for suffix in spec.suffixes)
+    if format == checkpoint.format or (format is None and not path.lower().endswith(suffixes)):
+        return checkpoint.files
+    warn_of_files_left(checkpoint)
+    return {}
 
 
 def announce(written: Written) -> None:

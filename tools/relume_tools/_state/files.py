@@ -1,15 +1,16 @@
 """Opens the checkpoints that commands read, and writes what they make without harming either."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import relume
-from relume import Checkpoint
 from relume.plugin import Location
 from relume_tools._state.sizes import Progress, metered, stored_bytes
 from relume_tools._state.trees import leaves
+from relume_tools._state.wording import listed, short_path
 
 PathLike = str | os.PathLike[str]
 
@@ -23,17 +24,6 @@ class Written:
     nbytes: int
     shards: int | None = None
     """How many files hold the arrays, if the output is a folder of shards."""
-
-
-def open_newest(path: PathLike, *, trust: bool) -> Checkpoint:
-    """Open a checkpoint, or the newest one of a run."""
-    try:
-        return relume.open(path, trust=trust)
-    except relume.NotFoundError:
-        run = relume.Run(path)
-        if not (steps := run.steps()):
-            raise
-    return relume.open(run.path(steps[-1]), trust=trust)
 
 
 def _resolved(path: PathLike) -> str:
@@ -54,6 +44,15 @@ def keep_apart(destination: PathLike, *others: PathLike) -> None:
             )
 
 
+def warn_of_files_left(checkpoint: relume.Checkpoint) -> None:
+    if checkpoint.files:
+        warnings.warn(
+            f"the output lacks the files that are attached to {short_path(checkpoint.path)}: "
+            f"{listed(list(checkpoint.files))}; copy them from that folder if you need them",
+            stacklevel=2,
+        )
+
+
 def write(
     path: str,
     tree: Any,
@@ -62,11 +61,20 @@ def write(
     overwrite: bool,
     progress: Progress,
     metadata: Mapping[str, Any] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> Written:
     """Save a tree of leaves from this process alone."""
     total = stored_bytes(tree)
     with progress("Writing", total) as advance:
         state = metered(tree, advance)
-        relume.save(path, state, format=format, metadata=metadata, overwrite=overwrite, group=False)
+        relume.save(
+            path,
+            state,
+            format=format,
+            metadata=metadata,
+            files=files,
+            overwrite=overwrite,
+            group=False,
+        )
     # A folder has no size of its own.
     return Written(path, arrays=len(leaves(tree)), nbytes=Location(path).size() or total)

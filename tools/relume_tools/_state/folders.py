@@ -1,5 +1,6 @@
 """Which files of a folder make up a checkpoint, and which only lie beside it."""
 
+import os
 import re
 
 import msgspec
@@ -8,8 +9,7 @@ import relume
 from relume import Checkpoint
 from relume.plugin import FormatSpec, LifeCycle, Location
 
-_DEBRIS = re.compile(r"relume-[0-9a-f]{16}[-.].*|\.relume-.*\.tmp")
-"""The names of what a save writes before its commit."""
+_OF_A_SAVE = re.compile(r"relume-[0-9a-f]{16}[-.].*")
 _HUB_SUFFIXES = {"safetensors": ".safetensors", "torch": ".bin"}
 """The formats that read a Hugging Face folder, where a trainer keeps other files too."""
 _HUB_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
@@ -28,17 +28,31 @@ def life_cycle(format: str) -> LifeCycle | None:
     return implementation if isinstance(implementation, LifeCycle) else None
 
 
-def is_debris(name: str) -> bool:
-    """Say whether a file that no checkpoint owns was left by a save, or is one in flight."""
-    return bool(_DEBRIS.fullmatch(name))
+def holds_checkpoint(folder: Location) -> bool:
+    return any(spec.recognise(folder) > 0 for spec in formats().values())
 
 
-def own_files(checkpoint: Checkpoint) -> list[str] | None:
+def is_named_by_a_save(name: str) -> bool:
+    """Say whether a name has a save's random token, so that it can be no one else's file."""
+    return bool(_OF_A_SAVE.fullmatch(name))
+
+
+def is_transient(name: str) -> bool:
+    """Say whether a file that no checkpoint owns is from a write that is under way, or was cut."""
+    return is_named_by_a_save(name) or name.startswith(".relume-")
+
+
+def place_of(checkpoint: Checkpoint, opened: str) -> Location:
+    """Give where a checkpoint is. Its own `path` lacks any host that the opened URL names."""
+    given = Location(opened)
+    return given if str(given) == checkpoint.path else given / os.path.basename(checkpoint.path)
+
+
+def own_files(format: str, folder: Location) -> list[str] | None:
     """Name the files that a folder's checkpoint is read from, or give None if it cannot be told."""
-    folder = Location(checkpoint.path)
-    if cycle := life_cycle(checkpoint.format):
+    if cycle := life_cycle(format):
         return cycle.own_files(folder)
-    if (suffix := _HUB_SUFFIXES.get(checkpoint.format)) is None:
+    if (suffix := _HUB_SUFFIXES.get(format)) is None:
         return None
     for name in folder.names:
         if name.endswith(f"{suffix}.index.json"):

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import relume
 from relume.plugin import Location
+from relume_tools._state.folders import formats
 
 
 class Step(Protocol):
@@ -15,6 +16,8 @@ class Step(Protocol):
     def step(self) -> int: ...
     @property
     def path(self) -> str: ...
+    @property
+    def format(self) -> str: ...
     @property
     def status(self) -> str: ...
     @property
@@ -29,7 +32,9 @@ class Step(Protocol):
 
 def steps_in(path: str) -> Sequence[Step]:
     """Give every step of a run, whatever its status, and none for anything else."""
-    return relume.Run(path).history()
+    history = relume.Run(path).history()
+    # The `files=` of one checkpoint may be in folders that are named as steps are.
+    return [] if history and formats()["relume"].recognise(Location(path)) else history
 
 
 def history_of(folder: str) -> Sequence[Step]:

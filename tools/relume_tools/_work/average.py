@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ Versions = dict[int, Leaf]
 """One leaf in each step, by the step's number."""
 
 _CHOOSE_OTHERS = "choose other steps with --steps, or a part with --only"
+_turns = Semaphore(2)
+"""A writer asks for parts from many threads, and each takes several times its size to compute."""
 
 
 @dataclass
@@ -172,7 +175,8 @@ def _compute(versions: Versions, dtype: np.dtype[Any], box: Box) -> NDArray[Any]
     values = np.empty(box.shape, dtype)
     path = versions[max(versions)].path
     for part in box.split(ELEMENTS_AT_ONCE):
-        values[part.slices(box)] = cast(_mean(versions, part), dtype, path).reshape(part.shape)
+        with _turns:
+            values[part.slices(box)] = cast(_mean(versions, part), dtype, path).reshape(part.shape)
     return values
 
 
@@ -185,6 +189,7 @@ def _mean(versions: Versions, box: Box) -> NDArray[Any]:
             values = widened(read(leaf, box))
             is_constant &= (values == start) | (np.isnan(values) & np.isnan(start))
             total += values
+            del values  # Or it would outlive the reading of the next.
         total /= len(versions)
     # Only in a buffer may a NaN that every step has stand for "not yet set".
     if first.role != "buffer":

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from relume import Checkpoint, ContractError, ExistsError, Leaf
 from relume.plugin import Location, materialise
@@ -59,11 +58,11 @@ def write_pickle(checkpoint: Checkpoint, kept: dict[str, Any], output: str) -> i
         raise ExistsError(f"{output} is a folder; give -o the path of a file")
 
     @cache
-    def values(leaf: Leaf) -> NDArray[Any]:
+    def values(leaf: Leaf) -> Any:
         if leaf.omitted:
             raise ContractError(f"{leaf.path} was omitted from {where}, so it has no values")
         # A read-only array would come back from the pickle read-only.
-        return np.require(read(leaf), requirements="W")
+        return leaf.unpack(np.require(read(leaf), requirements="W"))
 
     # Tied leaves have one owner, so they become one array.
     plain = materialise(kept, lambda leaf: values(checkpoint.record.owner(leaf)))

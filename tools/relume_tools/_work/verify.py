@@ -1,12 +1,13 @@
 """Reads all of a checkpoint, or of a run, and names what is damaged and what was not read."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import relume
 from relume import Checkpoint, CorruptError, Leaf
 from relume.plugin import Location
-from relume_tools._state.folders import is_debris, own_files
+from relume_tools._state.folders import is_transient, own_files, place_of
 from relume_tools._state.runs import Step, was_pruned
 from relume_tools._state.sizes import Progress, batches
 
@@ -24,6 +25,8 @@ class Findings:
     """None if it could not be opened."""
     arrays: int = 0
     nbytes: int = 0
+    files: list[str] = field(default_factory=list)
+    """The names of what was saved as `files=`."""
     damage: list[str] = field(default_factory=list)
     """Each message once. It is empty if all could be read."""
     damaged_leaves: list[str] = field(default_factory=list)
@@ -39,44 +42,70 @@ class Findings:
         return [line for findings in (self, *self.beside) for line in findings.damage]
 
 
-def _damage(checkpoint: Checkpoint, leaves: list[Leaf]) -> list[str]:
+def _damage(checkpoint: Checkpoint, leaves: list[Leaf], *, files: bool = False) -> list[str]:
     try:
-        checkpoint.verify(leaves)
+        checkpoint.verify(leaves, files=files)
     except CorruptError as error:
         return str(error).splitlines()
     return []
 
 
-def examine(checkpoint: Checkpoint, *, progress: Progress, action: str = "Verifying") -> Findings:
+def _damaged_batches(
+    checkpoint: Checkpoint, progress: Progress, action: str
+) -> Iterator[tuple[list[Leaf], list[str]]]:
     stored = checkpoint.record.stored
-    total = sum(leaf.nbytes for leaf in stored)
-    findings = Findings(checkpoint.path, checkpoint.format, arrays=len(stored), nbytes=total)
-    damage: list[str] = []
-    with progress(action, total) as advance:
+    with progress(action, sum(leaf.nbytes for leaf in stored)) as advance:
         for named in batches({leaf.name: leaf for leaf in stored}, _BATCH_BYTES):
             batch = list(named.values())
             if found := _damage(checkpoint, batch):
-                damage += found
-                # A missing file is one message that names no leaf, so each is tried alone.
-                findings.damaged_leaves += [one.name for one in batch if _damage(checkpoint, [one])]
+                yield batch, found
             advance(sum(leaf.nbytes for leaf in batch))
+
+
+def damage_in(checkpoint: Checkpoint, *, progress: Progress) -> list[str]:
+    """Read the arrays through, and describe their damage."""
+    damaged = _damaged_batches(
+        checkpoint, progress, f"Verifying {os.path.basename(checkpoint.path)}"
+    )
+    return [line for _, found in damaged for line in found]
+
+
+def examine(checkpoint: Checkpoint, *, progress: Progress, action: str = "Verifying") -> Findings:
+    stored = checkpoint.record.stored
+    findings = Findings(
+        checkpoint.path,
+        checkpoint.format,
+        arrays=len(stored),
+        nbytes=sum(leaf.nbytes for leaf in stored),
+        files=list(checkpoint.files),
+    )
+    damage = _damage(checkpoint, [], files=True)
+    for batch, found in _damaged_batches(checkpoint, progress, action):
+        damage += found
+        # A missing file is one message that names no leaf, so each is tried alone.
+        findings.damaged_leaves += [leaf.name for leaf in batch if _damage(checkpoint, [leaf])]
     findings.damage = list(dict.fromkeys(damage))
     findings.checksums = None if damage else checkpoint.verify([])
     return findings
 
 
 def examine_folder(
-    checkpoint: Checkpoint, *, trust: bool, progress: Progress, action: str = "Verifying"
+    checkpoint: Checkpoint,
+    opened: str,
+    *,
+    trust: bool,
+    progress: Progress,
+    action: str = "Verifying",
 ) -> Findings:
     """Examine a checkpoint, and whatever other saved state is in its folder."""
     findings = examine(checkpoint, progress=progress, action=action)
-    folder = Location(checkpoint.path)
+    folder = place_of(checkpoint, opened)
     if not folder.names:
         return findings
-    own = own_files(checkpoint)
+    own = own_files(checkpoint.format, folder)
     own_entries = {name.partition("/")[0] for name in own or ()}
     for name in folder.names:
-        if name in own_entries or is_debris(name):
+        if name in own_entries or is_transient(name):
             continue
         if name.endswith(_SAVED_STATE):
             if other := _examine_file(folder / name, trust=trust, progress=progress):
@@ -112,7 +141,9 @@ def examine_run(
         findings: Findings | None
         try:
             with relume.open(step.path, trust=trust) as checkpoint:
-                findings = examine_folder(checkpoint, trust=trust, progress=progress, action=action)
+                findings = examine_folder(
+                    checkpoint, step.path, trust=trust, progress=progress, action=action
+                )
         except (relume.Error, FileNotFoundError) as error:
             unread = Findings(step.path, damage=str(error).splitlines())
             findings = None if was_pruned(step, error) else unread

@@ -80,6 +80,19 @@ def test_a_run_has_its_drift_and_its_first_nan(run):
     assert "nearest: 'model'" in run("stats", "r", "--only", "modle").refusal()
 
 
+def test_a_jump_is_named_and_a_longer_gap_is_none(run, ok):
+    weights = {1: 100, 2: 101, 3: 102, 4: 103, 50: 149, 51: 150, 52: 300, 53: 900}
+    with relume.Run("r", background=False) as writer:
+        for step, value in weights.items():
+            writer.save(step, {"w": np.full(2, value, float)})
+            if step == 51:
+                assert "jump" not in ok("stats", "r").out
+        assert "jump at step 52" in ok("stats", "r").out
+        writer.save(54, {"w": np.full(2, np.nan)})
+    advice = [line.split()[-1] for line in run("stats", "r").out.splitlines() if "rewind" in line]
+    assert advice == ["53", "51"]
+
+
 def test_an_infinity_that_was_always_there_is_not_where_a_run_went_wrong(run):
     with relume.Run("r") as writer:
         for step, value in enumerate([1, 2, np.inf]):

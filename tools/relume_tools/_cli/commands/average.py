@@ -18,7 +18,7 @@ from relume_tools._cli.options import (
     RunFolder,
     Trust,
 )
-from relume_tools._cli.writing import announce
+from relume_tools._cli.writing import announce, files_to_carry
 from relume_tools._state.files import write
 from relume_tools._state.wording import listed, plural, steps_text
 
@@ -48,10 +48,8 @@ def average(
     work.keep_out_of_run(destination, run)
     numbers = [step.step for step in chosen]
     with ExitStack() as stack:
-        trees = {
-            step.step: stack.enter_context(relume.open(step.path, trust=trust)).record.tree
-            for step in chosen
-        }
+        opened = [stack.enter_context(relume.open(step.path, trust=trust)) for step in chosen]
+        trees = {number: one.record.tree for number, one in zip(numbers, opened, strict=True)}
         mean = work.average(trees, dtype=dtype, prefixes=prefixes)
         written = write(
             destination,
@@ -59,6 +57,7 @@ def average(
             format=format,
             overwrite=overwrite,
             metadata={"averaged_steps": numbers},
+            files=files_to_carry(opened[-1], destination, format),
             progress=terminal.progress,
         )
     if as_json:

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+import relume
 from relume_tools._cli import terminal
 from relume_tools._cli.options import CHECKPOINT_HELP, Trust, path_argument, path_option
-from relume_tools._state.files import open_newest
+from relume_tools._state.files import warn_of_files_left
 from relume_tools._state.sizes import stored_bytes
 from relume_tools._state.trees import children, first_rank, leaves
 from relume_tools._state.wording import describe, short_path, size
@@ -26,7 +27,7 @@ def clean(
     """Write a plain pickle of 'ema_trainable' and 'non_trainable'."""
     from relume_tools._work.clean import cleaned, top_level, weights_key, write_pickle
 
-    with open_newest(checkpoint, trust=trust) as opened:
+    with relume.open(checkpoint, trust=trust) as opened:
         where = short_path(opened.path)
         state = top_level(opened)
         _print_keys(f"Keys in {where}:", state)
@@ -37,6 +38,7 @@ def clean(
         if keep_rng and "rng" not in state:
             terminal.complain("warning", f"{where} has no 'rng' to keep")
         _print_keys("Cleaned keys:", kept)
+        warn_of_files_left(opened)
         if no_write:
             terminal.say("Nothing was written (--no-write).")
             return

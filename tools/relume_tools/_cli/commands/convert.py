@@ -1,8 +1,9 @@
 """`relume convert`: writes a checkpoint again."""
 
+import relume
 from relume_tools._cli.options import Destination, Dtype, Format, Only, Overwrite, Source, Trust
-from relume_tools._cli.writing import write_and_announce
-from relume_tools._state.files import keep_apart, open_newest
+from relume_tools._cli.writing import files_to_carry, write_and_announce
+from relume_tools._state.files import keep_apart
 
 
 def convert(
@@ -17,9 +18,14 @@ def convert(
     """Write a checkpoint again, in another format or dtype."""
     from relume_tools._work.convert import converted
 
-    with open_newest(source, trust=trust) as checkpoint:
+    with relume.open(source, trust=trust) as checkpoint:
         keep_apart(destination, checkpoint.path)
         tree = converted(checkpoint.record.tree, dtype=dtype, prefixes=prefixes)
         write_and_announce(
-            destination, tree, format=format, overwrite=overwrite, metadata=checkpoint.metadata
+            destination,
+            tree,
+            format=format,
+            overwrite=overwrite,
+            metadata=checkpoint.metadata,
+            files=files_to_carry(checkpoint, destination, format),
         )

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import relume
 from relume_tools._cli import terminal
 from relume_tools._cli.options import CHECKPOINT_HELP, Json, Trust, checked_number, path_argument
-from relume_tools._state.files import open_newest
-from relume_tools._state.wording import count, plural, short_path
+from relume_tools._state.wording import count, listed, plural, short_path
 
 if TYPE_CHECKING:
     from relume_tools._work.diff.compare import Comparison, Difference
@@ -36,7 +36,7 @@ def diff(
     """Compare structure and values. Exit 1 if they differ."""
     from relume_tools._work.diff.compare import compare
 
-    with open_newest(a, trust=trust) as first, open_newest(b, trust=trust) as second:
+    with relume.open(a, trust=trust) as first, relume.open(b, trust=trust) as second:
         comparison = compare(
             first.record,
             second.record,
@@ -45,6 +45,10 @@ def diff(
             ignore_dtype=ignore_dtype,
             progress=terminal.progress,
         )
+        names = sorted({*first.files, *second.files})
+        if differing := [name for name in names if first.files.get(name) != second.files.get(name)]:
+            text = f"attached files differ, and do not count: {listed(differing)}"
+            terminal.complain("warning", text)
     if as_json:
         _print_json(comparison, first.path, second.path)
     else:

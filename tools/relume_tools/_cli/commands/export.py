@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import relume
 from relume_tools._cli import terminal
 from relume_tools._cli.options import (
     Destination,
@@ -16,7 +17,7 @@ from relume_tools._cli.options import (
     parsed_size,
 )
 from relume_tools._cli.writing import announce, write_and_announce
-from relume_tools._state.files import keep_apart, open_newest
+from relume_tools._state.files import keep_apart, warn_of_files_left
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -52,10 +53,11 @@ def export(
         raise typer.BadParameter("give either --ema or --no-ema")
     if max_shard_size is not None and (is_file or format not in (None, "safetensors")):
         raise typer.BadParameter("--max-shard-size writes a folder in the safetensors format")
-    with open_newest(source, trust=trust) as checkpoint:
+    with relume.open(source, trust=trust) as checkpoint:
         keep_apart(destination, checkpoint.path)
         weights = choose(checkpoint.record.tree, item=item, ema=ema, no_ema=no_ema)
         terminal.say(" ".join([f"Taking the weights from {weights.source}.", *weights.notes]))
+        warn_of_files_left(checkpoint)
         tree = weights.in_dtype(dtype)
         if max_shard_size is not None or (format == "safetensors" and not is_file):
             limit = max_shard_size or _DEFAULT_SHARD_BYTES

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import relume
 from relume import Checkpoint
+from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import (
     CHECKPOINT_HELP,
@@ -14,12 +16,23 @@ from relume_tools._cli.options import (
     Trust,
     path_argument,
 )
-from relume_tools._state.files import open_newest
+from relume_tools._state.runs import current, steps_in, with_status
 from relume_tools._state.trees import children
-from relume_tools._state.wording import count, describe, plural, short_path, size
+from relume_tools._state.wording import (
+    count,
+    describe,
+    listed,
+    plural,
+    short_path,
+    size,
+    steps_text,
+)
 
 if TYPE_CHECKING:
     from relume_tools._work.inspect import Row, Totals
+
+Steps = dict[str, list[int]]
+"""The numbers of a run's `steps`, and of those that are `abandoned`."""
 
 _ROWS_ON_A_TERMINAL = 30
 _RUN_NOTES = "relume.run"
@@ -35,14 +48,23 @@ def inspect(
     trust: Trust = False,
 ) -> None:
     """Show what a checkpoint holds, without reading its arrays."""
-    with open_newest(path, trust=trust) as checkpoint:
+    with relume.open(path, trust=trust) as checkpoint:
+        run = _steps_of(path) if checkpoint.path != str(Location(path)) else None
         if as_json:
-            _print_json(checkpoint, depth)
+            _print_json(checkpoint, run, depth)
         else:
-            _print_text(checkpoint, depth)
+            _print_text(checkpoint, run, depth)
 
 
-def _print_json(checkpoint: Checkpoint, depth: int | None) -> None:
+def _steps_of(path: str) -> Steps:
+    history = steps_in(path)
+    return {
+        "steps": [step.step for step in current(history)],
+        "abandoned": with_status(history, "abandoned"),
+    }
+
+
+def _print_json(checkpoint: Checkpoint, run: Steps | None, depth: int | None) -> None:
     from relume_tools._work.inspect import as_entry, outline, top_rows, totals_of
 
     rows = top_rows(outline(checkpoint.record.tree, depth))
@@ -51,13 +73,15 @@ def _print_json(checkpoint: Checkpoint, depth: int | None) -> None:
             "path": checkpoint.path,
             "format": checkpoint.format,
             "metadata": checkpoint.metadata,
+            "files": list(checkpoint.files),
+            **({"run": run} if run else {}),
             **asdict(totals_of(checkpoint.record)),
             "items": [as_entry(row) for row in rows],
         }
     )
 
 
-def _print_text(checkpoint: Checkpoint, depth: int | None) -> None:
+def _print_text(checkpoint: Checkpoint, run: Steps | None, depth: int | None) -> None:
     from relume_tools._work.inspect import fitted_outline, outline, tied_leaves, top_rows, totals_of
 
     tree = checkpoint.record.tree
@@ -66,7 +90,7 @@ def _print_text(checkpoint: Checkpoint, depth: int | None) -> None:
     else:
         root, is_all_asked_for = outline(tree, depth), True
     rows = top_rows(root)
-    _print_heading(checkpoint, totals_of(checkpoint.record))
+    _print_heading(checkpoint, run, totals_of(checkpoint.record))
     heading = ["item", "holds", "count", "size", ""]
     terminal.print_table([heading, *_lines(rows)], "<<>><", header=True, last_needs=15)
     notes = [f"{leaf.path} is tied to {leaf.tied_to}." for leaf in tied_leaves(rows)]
@@ -78,7 +102,7 @@ def _print_text(checkpoint: Checkpoint, depth: int | None) -> None:
         terminal.say(note, dim=True)
 
 
-def _print_heading(checkpoint: Checkpoint, totals: "Totals") -> None:
+def _print_heading(checkpoint: Checkpoint, run: Steps | None, totals: "Totals") -> None:
     terminal.say(f"{short_path(checkpoint.path)} ({checkpoint.format})", bold=True)
     summary = f"{plural(totals.arrays, 'array')}, {size(totals.bytes)}"
     if totals.parameters > 1:
@@ -90,6 +114,13 @@ def _print_heading(checkpoint: Checkpoint, totals: "Totals") -> None:
     shown = [f"{key}={describe(value)}" for key, value in metadata.items() if key != _RUN_NOTES]
     if shown:
         terminal.say("metadata: " + ", ".join(shown))
+    if checkpoint.files:
+        terminal.say(f"files: {listed(list(checkpoint.files))}")
+    if run:
+        line = f"run: the newest of {plural(len(run['steps']), 'step')}"
+        if run["abandoned"]:
+            line += f"; abandoned: {steps_text(run['abandoned'])}"
+        terminal.say(line)
     terminal.say()
 
 

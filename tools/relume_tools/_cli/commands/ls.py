@@ -28,13 +28,15 @@ def ls(run: RunFolder, as_json: Json = False) -> None:
 
 
 def _as_json(step: Step) -> dict[str, Any]:
-    names = ("step", "path", "status", "problem", "metrics", "best")
+    names = ("step", "path", "format", "status", "problem", "metrics", "best")
     return {name: getattr(step, name) for name in names} | {"bytes": step.nbytes}
 
 
 def _as_row(step: Step) -> list[str]:
-    stored = size(step.nbytes) if step.status == "complete" else "-"
+    stored = size(step.nbytes) if step.status in ("complete", "abandoned") else "-"
     status = "later format" if step.status == "unknown" else step.status
+    if step.status != "incomplete" and step.format != "relume":
+        status += f" ({step.format})"
     if step.best:
         status += ", best"
     return [str(step.step), stored, status, metrics_text(step.metrics)]

@@ -3,16 +3,17 @@
 import math
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import relume
 from relume import NotFoundError
 from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import Json, Only, Trust, path_argument
 from relume_tools._cli.plot import Series, print_plot
-from relume_tools._state.files import open_newest
 from relume_tools._state.prefixes import only
 from relume_tools._state.runs import Step, current, steps_in, with_status
 from relume_tools._state.wording import (
@@ -62,7 +63,7 @@ def stats(
     steps = steps[-last:] if last else steps
     course = measure_run(steps, selection, by_leaf=by_leaf, trust=trust, progress=terminal.progress)
     if prefixes:
-        with open_newest(course.steps[-1].path if course.steps else path, trust=trust) as newest:
+        with relume.open(course.steps[-1].path if course.steps else path, trust=trust) as newest:
             only(newest.record.tree, prefixes)  # It refuses a prefix that names nothing.
     if as_json:
         terminal.print_json(_run_as_json(path, course, history))
@@ -78,7 +79,7 @@ def _of_checkpoint(
 ) -> int:
     from relume_tools._work.stats.checkpoint import bytes_to_measure, measure
 
-    with open_newest(path, trust=trust) as checkpoint:
+    with relume.open(path, trust=trust) as checkpoint:
         record = checkpoint.record
         if selection.prefixes:
             only(record.tree, selection.prefixes)  # It refuses a prefix that names nothing.
@@ -122,12 +123,13 @@ def _measures_as_json(measures: "Measures") -> dict[str, Any]:
 
 
 def _run_as_json(path: str, course: "Course", history: Sequence[Step]) -> dict[str, Any]:
-    nan, inf = course.first_nan, course.first_inf
+    nan, inf, jump = course.first_nan, course.first_inf, course.last_jump
     return {
         "path": str(Location(path)),
         "first_nan": nan and {"step": nan.step, "leaf": nan.measures.with_nan[0]},
         "first_inf": inf and {"step": inf.step, "leaf": inf.measures.with_inf[0]},
         "last_finite": course.last_finite,
+        "last_jump": jump and asdict(jump),
         "abandoned": with_status(history, "abandoned"),
         "unreadable": [{"step": n, "problem": text} for n, text in course.unreadable.items()],
         "steps": [
@@ -231,6 +233,15 @@ def _print_verdict(path: str, course: "Course", history: Sequence[Step]) -> None
     if (step := course.last_finite) is not None:
         terminal.say(f"Step {step} is the last before it. To go on from there:")
         terminal.print_command(f"relume rewind {shlex.quote(path)} {step}")
+    if jump := course.last_jump:
+        text = (
+            f"The weights jump at step {jump.step}, by {jump.factor:.3g} times their usual drift."
+        )
+        if step is None or jump.before >= step:
+            terminal.say(text, fg="yellow")
+        else:
+            terminal.say(f"{text} To go on from before that:", fg="yellow")
+            terminal.print_command(f"relume rewind {shlex.quote(path)} {jump.before}")
     if course.steps and not (nan or inf):
         terminal.say(_all_clear([step.measures for step in course.steps]))
     if course.steps:

@@ -1,15 +1,16 @@
 """`relume verify`: names each damaged file and leaf."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import relume
 from relume import CorruptError, NotFoundError
 from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import CHECKPOINT_HELP, Json, Trust, path_argument
-from relume_tools._state.files import open_newest
 from relume_tools._state.runs import Step, steps_in
 from relume_tools._state.wording import listed, plural, short_path, size, steps_text
 
@@ -30,14 +31,14 @@ def verify(
     if every_step and history:
         return _verify_run(path, history, as_json=as_json, trust=trust)
     try:
-        checkpoint = open_newest(path, trust=trust)
+        checkpoint = relume.open(path, trust=trust)
     except CorruptError as error:
         if not as_json:
             raise
         findings = Findings(path, damage=[str(error)])
     else:
         with checkpoint:
-            findings = examine_folder(checkpoint, trust=trust, progress=terminal.progress)
+            findings = examine_folder(checkpoint, path, trust=trust, progress=terminal.progress)
     unread = [
         step.step
         for step in history
@@ -86,6 +87,7 @@ def _as_json(findings: "Findings") -> dict[str, Any]:
         "format": findings.format,
         "checksums": findings.checksums,
         "damaged_leaves": findings.damaged_leaves,
+        "files": findings.files,
         "beside": [_as_json(other) for other in findings.beside],
         "unchecked": findings.unchecked,
     }
@@ -106,6 +108,8 @@ def _print_step(step: Step, findings: "Findings | None") -> None:
 def _print_findings(findings: "Findings", remark: str = "") -> None:
     where, arrays = short_path(findings.path) + remark, plural(findings.arrays, "array")
     contents = f"{arrays}, {size(findings.nbytes)}"
+    if findings.files:
+        contents += f", {plural(len(findings.files), 'attached file')}"
     if findings.all_damage:
         terminal.say(f"{where} is damaged.", fg="red", bold=True)
         for line in findings.all_damage:
@@ -129,7 +133,9 @@ def _print_others(findings: "Findings") -> None:
         None: "Damaged",
     }
     for checksums, verdict in verdicts.items():
-        names = [Location(one.path).name for one in findings.beside if one.checksums is checksums]
+        names = [
+            os.path.basename(one.path) for one in findings.beside if one.checksums is checksums
+        ]
         if names:
             terminal.say(f"{verdict}: {listed(names)}.")
     if findings.unchecked:

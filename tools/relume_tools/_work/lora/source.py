@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+import relume
 from relume import Checkpoint, Leaf
 from relume.plugin import Keys, Location, capture
 from relume_tools._state.arrays import read
-from relume_tools._state.files import open_newest
+from relume_tools._state.files import warn_of_files_left
+from relume_tools._state.folders import place_of
 from relume_tools._state.items import items, without_training
 from relume_tools._state.prefixes import subtree
+from relume_tools._state.runs import current, steps_in
 from relume_tools._state.trees import children, without_ranks
 from relume_tools._work.lora.peft_config import CONFIG_FILE
 
@@ -41,8 +44,13 @@ def open_source(source: Any, stack: ExitStack, *, trust: bool, item: str | None 
         return Source(source if children(source) else capture(source).record.tree)
     given = Location(source)
     folder = given.parent if given.name in _ADAPTER_FILES else given
-    file = next((given / name for name in _ADAPTER_FILES if name in given.names), given)
-    checkpoint = stack.enter_context(open_newest(str(file), trust=trust))
+    adapters = [given / name for name in _ADAPTER_FILES if name in given.names]
+    # Adapters that were exported into a run's folder may be older than its newest step.
+    file = adapters[0] if adapters and not current(steps_in(os.fspath(source))) else given
+    checkpoint = stack.enter_context(relume.open(str(file), trust=trust))
+    warn_of_files_left(checkpoint)
+    if CONFIG_FILE in checkpoint.files:
+        folder = place_of(checkpoint, os.fspath(source))
     config = str(folder / CONFIG_FILE) if CONFIG_FILE in folder.names else None
     tree = checkpoint.record.tree
     # An optimizer's moments have the adapters' names, and are no adapters.

@@ -2,12 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
 
 import relume
 from relume import Checkpoint
 from relume_tools._state.runs import Step, was_pruned
 from relume_tools._state.sizes import Progress
 from relume_tools._work.stats.checkpoint import Measures, Selection, bytes_to_measure, measure
+
+_JUMP_FACTOR = 10
+_USUAL_OVER = 5
+"""The usual drift is the median of at most so many steps, and of at least two."""
+
+
+@dataclass(frozen=True)
+class Jump:
+    """A step at which the weights moved far more than they had been moving."""
+
+    step: int
+    before: int
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -42,10 +57,28 @@ class Course:
             return None
         # An infinity that was always there belongs to the model.
         usual = set(self.steps[0].measures.with_inf)
-        for before, step in zip(self.steps, self.steps[1:], strict=False):
+        for before, step in pairwise(self.steps):
             if step.measures.with_nan or not usual.issuperset(step.measures.with_inf):
                 return before.step
         return None
+
+    @property
+    def last_jump(self) -> Jump | None:
+        """The start of the latest stretch of jumps. A run often has one well before its NaN."""
+        recent: list[tuple[float, int]] = []
+        jump, is_jumping = None, False
+        for before, step in pairwise(self.steps):
+            if not (drift := step.measures.weights.drift):
+                continue
+            gap = step.step - before.step
+            # A longer gap explains more drift. A shorter one need not bring less.
+            usual = [earlier * max(1, gap / span) for earlier, span in recent[-_USUAL_OVER:]]
+            factor = drift / median(usual) if len(usual) > 1 else 1
+            if factor > _JUMP_FACTOR and not is_jumping:
+                jump = Jump(step.step, before.step, factor)
+            is_jumping = factor > _JUMP_FACTOR
+            recent.append((drift, gap))
+        return jump
 
 
 def measure_run(
