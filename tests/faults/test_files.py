@@ -1,9 +1,13 @@
 """The trials of a save, with `files`: no state is lost, and no mix verifies."""
 
+import errno
 import os
 import shutil
+from contextlib import suppress
 from itertools import count
+from math import inf
 
+import fsspec
 import pytest
 
 import relume
@@ -84,3 +88,45 @@ def test_the_advice_for_an_overwrite_that_was_cut_short_mends_it(path):
             assert verifies(path) and named_files(path) == files_of(NEW)
             mended += 1
     assert mended > 3
+
+
+@EITHER
+def test_a_store_that_fails_from_any_request_on(tmp_path, monkeypatch, overwrite):
+    store, budget = fsspec.filesystem("memory"), [inf]
+
+    def counted(method):
+        def call(*arguments, **options):
+            budget[0] -= 1
+            if budget[0] < 0:
+                raise OSError(errno.EIO, "the store is out of reach")
+            return method(*arguments, **options)
+
+        return call
+
+    for name in ("ls", "info", "cat_file", "pipe_file", "put_file", "rm_file", "_open"):
+        monkeypatch.setattr(type(store), name, counted(getattr(type(store), name)))
+
+    def named(place):
+        found = {file.removeprefix(f"{place}/"): file for file in store.find(str(place))}
+        return {name: store.cat_file(found[name]) for name in found if name[0] in "co"}
+
+    for requests in count():
+        place = tmp_path / str(requests)
+        url, last = f"memory:/{place}", make_state(2, 64)
+        if overwrite:
+            TOOL.save(url, OLD)
+        budget[0] = requests
+        with suppress(OSError):
+            TOOL.save(url, NEW)
+        has_failed, budget[0] = budget[0] < 0, inf
+        if overwrite or store.exists(f"{place}/manifest.json"):
+            files = files_of(relume.load(url))
+            assert files in (files_of(OLD), files_of(NEW)) and dict(relume.open(url).files) == files
+            assert verifies(url) == (named(place) == files)
+            assert verifies(url) or (overwrite and files == files_of(NEW))
+        TOOL.save(url, last)
+        assert verifies(url) and named(place) == files_of(last)
+        store.rm(str(place), recursive=True)
+        if not has_failed:
+            break
+    assert requests > 15

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import tracemalloc
-from contextlib import suppress
 
 import fsspec
 import numpy as np
@@ -275,38 +274,6 @@ def test_the_files_of_many_ranks_go_in_one_request_where_the_store_allows(
     relume.remove(url)
     assert [request.method for request in proxy.requests].count("DELETE") == (1 if in_bulk else 5)
     assert not names(store, url)
-
-
-@pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
-def test_a_connection_lost_in_a_save_with_files_leaves_no_mix_that_verifies(
-    url, store, proxy, overwrite
-):
-    def save(place, value):
-        files = {"config.json": bytes([value]), f"only/{value}": b""}
-        relume.save(place, small(value), files=files, overwrite=True)
-
-    def named(place):
-        found = [path.removeprefix(place[5:] + "/") for path in store.find(place)]
-        return {n: store.cat_file(f"{place}/{n}") for n in found if n.startswith(("c", "o"))}
-
-    for count in itertools.count():
-        place = f"{url}/{count}"
-        if overwrite:
-            save(place, 1)
-        proxy.rule = outage_after(count)
-        with suppress(OSError):
-            save(place, 2)
-            break
-        proxy.reset()
-        if overwrite or store.exists(f"{place}/manifest.json"):
-            checkpoint = relume.open(place)
-            value = checkpoint.read()["n"]
-            expected = {"config.json": bytes([value]), f"only/{value}": b""}
-            assert dict(checkpoint.files) == expected
-            assert verifies(place) == (named(place) == expected)
-        save(place, 3)
-        assert verifies(place) and named(place) == {"config.json": b"\3", "only/3": b""}
-    assert count > 10
 
 
 def test_of_two_saves_with_files_that_race_one_wins_with_its_own(url, store, proxy):

@@ -25,7 +25,8 @@ class S3Place(RemotePlace):
     def listing(self) -> list[str]:
         if not self.path:
             return super().listing()
-        prefix, names = self._prefix, set()
+        prefix = self._prefix
+        names: set[str] = set()
         page: dict[str, str] = {}
         while True:
             reply = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **page)
@@ -45,7 +46,7 @@ class S3Place(RemotePlace):
 
     def remove_in_bulk(self, names: list[str]) -> list[str]:
         """Remove files under this prefix, and give those that must be removed one by one."""
-        left = []
+        left: list[str] = []
         for start in range(0, len(names), _KEYS_PER_DELETE):
             batch = names[start : start + _KEYS_PER_DELETE]
             keys = [{"Key": self._prefix + name} for name in batch]

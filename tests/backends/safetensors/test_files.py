@@ -10,6 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 import relume
 from fault_trials import named_files
+from fault_trials.operations import intercepted
 from relume.plugin import Location
 from thread_ranks import Job
 
@@ -241,4 +242,17 @@ def test_ranks_refuse_bad_names_together(path, names):
         relume.save(path, STATE, files={names[rank]: b""}, group=group)
 
     assert [type(error) for error in Job(2).errors(save)] == [relume.UnsupportedError] * 2
+    assert not Location(path).exists()
+
+
+def test_a_source_that_changes_during_the_save_is_refused(path, tmp_path):
+    (source := tmp_path / "source").write_bytes(b"1")
+
+    def around(operation, perform):
+        if operation.path.endswith(".safetensors"):
+            source.write_bytes(b"2")
+        return perform()
+
+    with intercepted(path, around), pytest.raises(relume.ContractError, match="changed"):
+        relume.save(path, STATE, files={"a": source})
     assert not Location(path).exists()

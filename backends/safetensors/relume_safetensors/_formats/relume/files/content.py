@@ -59,7 +59,7 @@ def _copy(content: Content, file: Attachment, path: str) -> None:
         os.fsync(copy.fileno())
     if digest.hexdigest() != file.checksum:
         raise ContractError(
-            f"{content} changed while it was being saved as {file.name!r}; pass its bytes instead"
+            f"{content!s} changed while it was being saved as {file.name!r}; pass its bytes instead"
         )
 
 
