@@ -51,9 +51,10 @@ def _identify_memory(tensor: torch.Tensor) -> Hashable:
     """Give what is equal for tensors that are the same view of the same memory."""
     if _is_addressless(tensor) or not tensor.numel():
         return id(tensor)
-    if not tensor.untyped_storage().nbytes() or not tensor.data_ptr():
+    address = tensor.data_ptr()
+    if not address or not tensor.untyped_storage().nbytes():
         raise UnsupportedError("its memory has been freed; give the model that owns it")
-    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return address, tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 class _TorchArray(Array):

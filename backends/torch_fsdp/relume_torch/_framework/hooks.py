@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from copy import copy
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
 
-from relume import ContractError, Leaf, UnsupportedError
+from relume import ContractError, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Scope
 from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.conversion import Conversion
 from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.layouts import Layout, real_device
+from relume_torch._framework.layouts import Layout
 from relume_torch._framework.subclasses import is_composite, shares_parts
 from relume_torch._framework.tensors import CopiedArray, dense_array
-from relume_torch._framework.trial import load_state, would_load
+from relume_torch._framework.trial import load_state
 from relume_torch._framework.untaken import QUANT_STATE, is_same, put_back
 from relume_torch._framework.values import constant
 from relume_torch._framework.versions import Versions
 from relume_torch._framework.wrappers import named_modules, plain_name
-from relume_torch._private.modules import EXTRA_STATE, customises_loading, metadata_of, module_parts
+from relume_torch._private.modules import EXTRA_STATE
 
 
 class HookedModule:
@@ -40,80 +41,16 @@ class HookedModule:
         """The name in the checkpoint for each key of the `state_dict`."""
         self._offered: dict[str, object] = {}
         """For each key, what comes back from a restore that did not replace it."""
-        self._converting: tuple[str, ...] = ()
-        """The prefixes of the modules that were saved at another version."""
-        self._as_saved: dict[str, Leaf] = {}
-        """The keys that the module takes in their saved shape, which is not its own."""
-        self._dropped: list[str] = []
-        """Its own keys that it works out from those of an older version."""
+        self._conversion = Conversion(module, prefix, self._state, self._names)
 
     @property
     def optional(self) -> frozenset[str]:
-        return frozenset(self._names[key] for key in self._dropped)
+        return frozenset(self._names[key] for key in self._conversion.dropped)
 
     def adapt(self, saved: Mapping[Any, object], versions: Versions, live: Fields) -> None:
         """Before a restore, find what the module's loading code will convert or resize."""
-        self._tell_versions(versions)
-        new, dropped = {}, []
-        for key, name in self._names.items():
-            own, leaf = self._state[key], saved.get(name)
-            is_converted = name.startswith(self._converting)
-            if is_converted and name not in saved:
-                dropped.append(key)
-            elif isinstance(own, torch.Tensor) and _has_other_shape(leaf, own):
-                if f".{QUANT_STATE}." in key:
-                    # These are packed settings, whose length varies with their digits.
-                    self._as_saved[key] = leaf
-                elif is_converted or getattr(live.get(name), "role", None) != "parameter":
-                    new[key] = leaf
-        for name in self._lacking(saved):
-            if isinstance(leaf := saved.get(name), Leaf):
-                new[name.removeprefix(self._prefix)] = leaf
-        if (new or dropped) and self._would_load(new, dropped):
-            self._as_saved |= new
-            self._dropped = dropped
-            self._names = {key: self._prefix + key for key in new} | self._names
-
-    def _lacking(self, saved: Mapping[Any, object]) -> list[str]:
-        """Name what the module may load though it does not save it: former keys, unset buffers."""
-        names = [
-            prefix + name
-            for prefix, part in self._by_prefix.items()
-            for name, buffer in module_parts(part).buffers.items()
-            if buffer is None
-        ]
-        if self._converting:
-            names += [name for name in saved if str(name).startswith(self._converting)]
-        own = set(self._names.values())
-        return [name for name in names if name not in own]
-
-    def _tell_versions(self, versions: Versions) -> None:
-        changed = set()
-        for path, entry in metadata_of(self._state).items():
-            prefix = self._prefix + (plain_name(self._module, f"{path}.") if path else "")
-            if "version" in entry and versions.get(prefix, entry["version"]) != entry["version"]:
-                entry["version"] = versions[prefix]
-                changed.add(prefix)
-        self._converting = tuple(
-            prefix
-            for prefix in changed
-            if prefix in self._by_prefix and customises_loading(self._by_prefix[prefix])
-        )
-
-    def _would_load(self, new: dict[str, Leaf], dropped: list[str]) -> bool:
-        state = copy(self._state)
-        for key in dropped:
-            del state[key]
-        for key, leaf in new.items():
-            state[key] = torch.ones(leaf.shape, dtype=dtype_of(leaf), device=self._device(key))
-        resized = [key for key in new if not (self._prefix + key).startswith(self._converting)]
-        converted = {*new, *dropped}.difference(resized)
-        return would_load(self._module, state, converted=converted, resized=resized)
-
-    def _device(self, key: str) -> torch.device:
-        """Place an entry where the module has it, or else where it has its first tensor."""
-        candidates = self._given.get(key), *self._given.values(), torch.empty(0)
-        return real_device(next(own for own in candidates if isinstance(own, torch.Tensor)).device)
+        self._conversion.find(saved, versions, live)
+        self._names = {key: self._prefix + key for key in self._conversion.as_saved} | self._names
 
     def describe(self, live: Fields) -> Fields:
         """Give the entries by name. `live` is what the module would list if it had no hooks."""
@@ -129,9 +66,9 @@ class HookedModule:
     def _entry(self, key: str, live: Fields, by_memory: dict[Hashable, Array]) -> object:
         name, value = self._names[key], self._state.get(key)
         namesake = live[name] if isinstance(live.get(name), Array) else None
-        if leaf := self._as_saved.get(key):
+        if leaf := self._conversion.as_saved.get(key):
             dtype = value.dtype if value is not None and value.numel() else dtype_of(leaf)
-            array: Array = PiecedArray(Layout(leaf.shape, self._device(key)), dtype)
+            array: Array = PiecedArray(Layout(leaf.shape, self._conversion.device(key)), dtype)
             array.value = value
             # Nothing says whether a key of an older version should train.
             return array if value is None else _standing_for(array, name, live)
@@ -142,7 +79,7 @@ class HookedModule:
             return live[name]
         own = by_memory.get(id(value)) or _alias(value, namesake, by_memory)
         # What is to be converted is read apart, to tell it from what is kept.
-        if own is None or name.startswith(self._converting):
+        if own is None or name.startswith(self._conversion.prefixes):
             try:
                 return _standing_for(CopiedArray(dense_array(value)), name, live)
             except UnsupportedError:
@@ -170,7 +107,7 @@ class HookedModule:
         }
         state = copy(self._state)
         state.update(read)
-        for key in set(self._dropped) - read.keys():
+        for key in set(self._conversion.dropped) - read.keys():
             del state[key]
         kept = self._copy_kept(state.keys() - read.keys())
         unexpected = load_state(self._module, state).unexpected
@@ -178,14 +115,15 @@ class HookedModule:
             converted = _state_dict(self._module)
             for key, values in kept.items():
                 converted[key].detach().copy_(values)
-        self._account_for(self._untaken(read, unexpected), scope)
+        untaken = self._untaken(read, unexpected)
+        self._account_for(untaken, self._unproven(read, untaken), scope)
 
     def _copy_kept(self, unread: set[str]) -> dict[str, torch.Tensor]:
         """A value that is kept is of today's version already, so its conversion must be undone."""
         return {
             key: self._given[key].detach().clone()
             for key in unread
-            if self._names[key].startswith(self._converting)
+            if self._names[key].startswith(self._conversion.prefixes)
             and isinstance(self._given[key], torch.Tensor)
         }
 
@@ -201,23 +139,36 @@ class HookedModule:
             or (is_renamed and key in self._given and self._registered(self._names[key]) is None)
         }
 
-    def _account_for(self, untaken: dict[str, Any], scope: Scope) -> None:
+    def _unproven(self, read: dict[str, Any], untaken: dict[str, Any]) -> dict[str, Any]:
+        """Give the other tensors that only the module's own code can have loaded."""
+        return {
+            key: value
+            for key, value in read.items()
+            if key not in untaken
+            and type(value) is torch.Tensor
+            and not self._names[key].startswith(self._conversion.prefixes)
+            and not isinstance(self._registered(self._names[key]), nn.Parameter)
+        }
+
+    def _account_for(self, untaken: dict[str, Any], unproven: dict[str, Any], scope: Scope) -> None:
         """Put back the restored entries that the module did not take, or say that they are lost."""
-        if not untaken:
+        if not untaken and not unproven:
             return
         given = {self._names[key]: value for key, value in self._given.items()}
         put_back(self._by_prefix, {self._names[key]: part for key, part in untaken.items()}, given)
         now = _state_dict(self._module)
-        lost = [key for key, value in untaken.items() if not is_same(value, now.get(key))]
+        lost = [
+            key for key, value in (untaken | unproven).items() if not is_same(value, now.get(key))
+        ]
         if not lost:
             return
         message = (
             f"the {type(self._module).__name__} saves {[self._names[key] for key in lost]!a}, "
             "and does not load them; give it a load hook that does, or name them in keep="
         )
-        if any(isinstance(untaken[key], torch.Tensor) for key in lost):
+        if any(isinstance(untaken.get(key), torch.Tensor) for key in lost):
             raise ContractError(f"{scope.path or 'the root'}: {message}")
-        # A plain value may be a mere remark, such as the time of the save.
+        # A plain value may be a mere remark, and a module may drop a tensor on purpose.
         scope.warn(message)
 
 
@@ -226,12 +177,6 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
     if type(module).state_dict is nn.Module.state_dict and "state_dict" not in vars(module):
         return module.state_dict(keep_vars=True)
     return module.state_dict()
-
-
-def _has_other_shape(leaf: object, tensor: torch.Tensor) -> TypeGuard[Leaf]:
-    if not isinstance(leaf, Leaf) or leaf.omitted or nn.parameter.is_lazy(tensor):
-        return False
-    return leaf.shape != tensor.shape
 
 
 def _standing_for(array: Array, name: str, live: Fields) -> Array:

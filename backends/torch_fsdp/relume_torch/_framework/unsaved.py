@@ -26,6 +26,7 @@ from relume_torch._private.fsdp1 import is_flattened
 from relume_torch._private.modules import module_parts, own_attributes
 from relume_torch._private.tensors import hides_its_values, write_count
 
+_HOLDERS = (list, tuple, dict, deque, torch.Tensor, nn.Module)
 _NAMES_SHOWN = 5
 _ELEMENTS_AT_ONCE = 1 << 22
 _MAX_ALWAYS_READ = 1 << 18
@@ -95,7 +96,8 @@ class UnsavedTensors:
                 if name in parts.non_persistent:
                     yield prefix + name, _Held(self._tensors_in(buffer), is_buffer=True)
             for name, value in own_attributes(module):
-                if name not in flattened and (tensors := self._tensors_in(value)):
+                may_hold = isinstance(value, _HOLDERS) and name not in flattened
+                if may_hold and (tensors := self._tensors_in(value)):
                     yield prefix + name, _Held(tensors, is_buffer=False)
             for name, parameter in parts.parameters.items():
                 if type(parameter) not in (nn.Parameter, type(None)) and _keeps_values(parameter):

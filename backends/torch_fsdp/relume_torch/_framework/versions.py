@@ -5,7 +5,8 @@ So they follow it into a part of the model, and from any stage of a pipeline.
 """
 
 from collections.abc import Mapping
-from itertools import accumulate, dropwhile
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from relume.plugin import Array, Fields, Leaf
@@ -19,12 +20,17 @@ def _prefixes(name: str) -> list[str]:
 
 
 def note_versions(fields: Fields, versions: Versions) -> None:
-    unusual = {prefix: version for prefix, version in versions.items() if version != 1}
+    @cache
+    def chain(owner: str) -> list[int]:
+        """`owner` is a module's path, which is empty for the root."""
+        if not owner:
+            return [versions.get("", 1)]
+        outer = chain(owner.rpartition(".")[0])
+        return [*([] if outer == [1] else outer), versions.get(f"{owner}.", 1)]
+
     for name, array in fields.items():
         if isinstance(array, Array):
-            *outer, own = [unusual.get(prefix, 1) for prefix in _prefixes(name)] if unusual else [1]
-            chain = [*dropwhile(lambda version: version == 1, outer), own]
-            array.notes = {**(array.notes or {}), "versions": chain}
+            array.notes = {**(array.notes or {}), "versions": chain(name.rpartition(".")[0])}
 
 
 def saved_versions(saved: Mapping[Any, object]) -> Versions:

@@ -1,6 +1,6 @@
 """The private attributes of modules, and of the classes that wrap them."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -58,14 +58,14 @@ def module_parts(module: nn.Module) -> ModuleParts:
 _REGISTRIES = frozenset(vars(nn.Module()))
 
 
-def own_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
+def own_attributes(module: nn.Module) -> list[tuple[str, object]]:
     """Give a module's attributes, apart from torch's registries and what torch itself derives."""
     attributes = vars(module)
     names = attributes.keys() - _REGISTRIES
     # Pruning and the older norms compute a weight anew before each forward pass.
     for hook in module._forward_pre_hooks.values():
         names -= {getattr(hook, "name", None), getattr(hook, "_tensor_name", None)}
-    return ((name, attributes[name]) for name in sorted(names))
+    return [(name, attributes[name]) for name in sorted(names)]
 
 
 def version_of(module: nn.Module) -> int:

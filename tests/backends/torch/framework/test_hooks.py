@@ -160,6 +160,14 @@ def test_an_entry_that_a_hook_renames_and_nothing_loads_is_named(path):
         relume.restore(path, build(2.0))
 
 
+def test_a_tensor_that_a_hook_drops_is_named(path):
+    relume.save(path, Boasting(1.0, lambda m: torch.tensor(m.scale)))
+    model = Boasting(2.0, lambda m: torch.tensor(m.scale))
+    model.register_load_state_dict_pre_hook(lambda module, state, *rest: state.__delitem__("extra"))
+    with pytest.warns(relume.InexactWarning, match=r"extra.*does not load"):
+        relume.restore(path, model)
+
+
 def test_an_unset_buffer_is_filled_if_its_module_makes_it(path):
     relume.save(path, saved := replacing_table(4))
     (target := replacing_table(0))[0].table = None
