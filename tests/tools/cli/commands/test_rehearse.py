@@ -85,6 +85,15 @@ def test_an_iterator_that_starts_again_is_named(rehearse):
     assert len(report["causes"]) == 1 and "position in batches" in report["causes"][0]
 
 
+def test_a_counter_with_the_name_of_a_time_is_told_from_times(rehearse):
+    report = rehearse(
+        "--saves=2",
+        before="t = 0; state |= {'t': 0, 'times': []}",
+        during="t += 1; state['t'] = t; state['times'].append(time.perf_counter())",
+    )
+    assert (report["outcome"], [*report["differences"]]) == ("inexact", ["t"])
+
+
 def test_an_average_that_no_checkpoint_holds_is_named(rehearse):
     report = rehearse("--saves=2", before="ema = np.zeros(3)", during='ema += state["w"]')
     assert report["outcome"] == "inexact" and "weights in ema" in report["causes"][0]

@@ -43,7 +43,7 @@ class Take:
 
 
 def is_incidental(name: str, value: Value | None) -> bool:
-    """Say whether a saved value is a time or an ID, which no two runs have alike."""
+    """Say whether a saved value that two unbroken runs have otherwise is a time or an ID."""
     kind = value.kind if value else "plain"
     return kind == "clock" or (kind == "plain" and _has_word(name, _VARIES))
 
@@ -148,7 +148,7 @@ class Control:
             path
             for path in differences(first, take.saved)
             if first.value_at(path) == second.value_at(path)
-            and not _is_time(path, first.value_at(path))
+            and not is_time(spell(path), first.value_at(path))
         ]
 
     def _changes(self, path: Path) -> bool:
@@ -166,15 +166,15 @@ class Control:
         is_bookkeeping = any(label.kind == "bookkeeping" for label in path)
         return (
             (is_plain and (is_internal or is_bookkeeping))
-            or _is_time(path, ours)
+            or is_time(spell(path), ours)
             or _has_word(spell(path), _CACHE)
         )
 
 
-def _is_time(path: Path, value: Value | None) -> bool:
+def is_time(name: str, value: Value | None) -> bool:
     """Two runs may read a coarse clock alike by chance, and so pass it for state."""
     kind = value.kind if value else "plain"
-    return kind == "clock" or (kind == "plain" and _has_word(spell(path), _TIMER))
+    return kind == "clock" or (kind == "plain" and _has_word(name, _TIMER))
 
 
 def _is_set(path: Path, survey: Node) -> bool:

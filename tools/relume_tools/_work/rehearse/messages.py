@@ -18,7 +18,7 @@ STEP_NAME = re.compile(r"(?:^|/)step-(\d+)$")
 
 
 def series_of(name: str) -> str:
-    """Give what the names of a script's regular saves have in common, such as `step-#`."""
+    """Give what names that differ only in their numbers have in common, such as `step-#`."""
     return re.sub(r"\d+", "#", name)
 
 

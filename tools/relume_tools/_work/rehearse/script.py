@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from relume_tools._state.wording import listed, plural
 from relume_tools._work.rehearse import causes
-from relume_tools._work.rehearse.evidence import contrast, in_turn, is_incidental
+from relume_tools._work.rehearse.evidence import contrast, in_turn, is_incidental, is_time
 from relume_tools._work.rehearse.launch import Launch, Launcher
 from relume_tools._work.rehearse.messages import STEP_NAME, Saved, series_of
+from relume_tools._work.rehearse.values import Value
 from relume_tools._work.rehearse.verdict import Verdict
 
 _KILLS = 2
@@ -56,6 +57,7 @@ class _Rehearsal:
         self._launcher, self._saves, self._tell = launcher, saves, tell
         self._unbroken: list[Saved] = []
         self._idle: set[str] = set()
+        self._varying: set[str] = set()
         self.warnings: dict[str, None] = {}
 
     def judge(self) -> Verdict:
@@ -63,7 +65,8 @@ class _Rehearsal:
         self._tell("Running again from the start, until a SIGKILL")
         self._launcher.empty_run()
         broken = self._launch(1, trains_on=True).saves
-        self._idle = _idle_leaves(self._unbroken, broken[0]) if broken else set()
+        if broken:
+            self._learn_what_varies(broken[0])
         self._require_repeated(broken, 1)
         restarts: list[str] = []
         compared: list[_Pair] = []
@@ -152,11 +155,27 @@ class _Rehearsal:
                 number = index if is_in_place else names.index(save.name)
                 yield _Pair(number, self._unbroken[number], save)
 
+    def _learn_what_varies(self, other: Saved) -> None:
+        """Compare the first saves of two runs, to learn which leaves say nothing of a resume."""
+        for path, value in self._unbroken[0].values.items():
+            if other.values.get(path) == value:
+                continue
+            # `RNG()` saves generators that a script neither seeds nor uses. If a leaf that is
+            # drawn once and never changes does matter, it shows in what is trained.
+            if all(save.values.get(path) == value for save in self._unbroken):
+                self._idle.add(path)
+            if is_incidental(path, value):
+                self._varying.add(series_of(path))
+
+    def _is_noise(self, path: str, value: Value | None) -> bool:
+        is_known = path in self._idle or series_of(path) in self._varying
+        return is_known or is_time(path, value)
+
     def _differences(self, first: Saved, second: Saved, there: str) -> dict[str, str]:
         by_item: dict[str, list[tuple[str, str]]] = {}
         for path in first.values | second.values:
             ours, theirs = first.values.get(path), second.values.get(path)
-            if ours != theirs and path not in self._idle and not is_incidental(path, ours):
+            if ours != theirs and not self._is_noise(path, ours):
                 line = path, contrast(ours, theirs, there)
                 by_item.setdefault(path.partition("/")[0], []).append(line)
         return dict(in_turn(by_item.values()))
@@ -237,20 +256,6 @@ class _Rehearsal:
             f"{compared[-1].unbroken.name}."
         )
         return Verdict("exact", summary, notes=notes)
-
-
-def _idle_leaves(unbroken: list[Saved], other: Saved) -> set[str]:
-    """Give the leaves that each run draws once, and training never changes.
-
-    `RNG()` saves generators that a script neither seeds nor uses. If such a leaf does matter, it
-    shows in what is trained.
-    """
-    return {
-        path
-        for path, value in unbroken[0].values.items()
-        if other.values.get(path) != value
-        and all(save.values.get(path) == value for save in unbroken)
-    }
 
 
 def _main_series(saves: list[Saved]) -> str:
