@@ -45,7 +45,9 @@ def bare_subclass(
     kind: Any, size: Any, stride: Any, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """Make a subclass with no attributes, as `torch.load` does before it sets them."""
-    return torch.Tensor._make_wrapper_subclass(kind, size, stride, dtype=dtype, device=device)
+    make = torch.Tensor._make_wrapper_subclass
+    made: torch.Tensor = make(kind, size, stride, dtype=dtype, device=device)
+    return made
 
 
 def master_name(tensor: torch.Tensor) -> str | None:
