@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import warnings
 
 import fsspec
 import numpy as np
@@ -330,3 +331,94 @@ def test_a_save_in_flight_finishes_at_exit(url, proxy):
     environment = os.environ | {"FSSPEC_S3": json.dumps(options)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=200)
     assert relume.load(f"{url}/step-1")["w"].sum() == 3 << 20
+
+
+def requests_of_a_save(proxy, run, step):
+    proxy.reset()
+    run.save(step, small(step), metrics={"loss": step})
+    run.wait()
+    return len(proxy.requests)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"keep_last": 3}, range(1, 4)),
+        ({"keep_last": 100}, range(1, 101)),
+        ({"keep_last": 3, "keep_every": 10}, [*range(10, 5001, 10), 5001, 5002, 5003]),
+    ],
+    ids=["3", "100", "500 milestones"],
+)
+def test_a_save_makes_few_requests_however_long_the_run(
+    url, store, proxy, tmp_path, options, steps
+):
+    relume.save(tmp_path / "step", {"n": 1} if len(steps) > 100 else small(1))
+    files = {file.name: file.read_bytes() for file in (tmp_path / "step").iterdir()}
+    copies = {f"{url}/step-{step}/{name}": data for step in steps for name, data in files.items()}
+    store.pipe(copies, batch_size=8)
+    with relume.Run(url, keep_best=("loss", "min", 1), **options) as run:
+        counts = [requests_of_a_save(proxy, run, steps[-1] + later) for later in range(1, 6)]
+    print(counts)
+    assert max(counts) <= 40
+    # The best step is the one more.
+    assert len(Location(url).listing()) == len(steps) + (options["keep_last"] == 3)
+
+
+def test_an_old_job_is_fenced_off_while_the_new_ones_manifest_is_slow(url, proxy):
+    old = relume.Run(url, keep_last=1, background=False)
+    old.save(1, small(1))
+    arrived, released = threading.Event(), threading.Event()
+
+    def slow(request):
+        if is_commit(request) and "step-3" in request.path:
+            arrived.set()
+            released.wait(120)
+
+    proxy.rule = slow
+    program = f"""
+import numpy, relume
+with relume.Run({url!r}, keep_last=1) as run:
+    run.save(3, run.resume({{"w": numpy.zeros(1000, int), "n": 0}})[1])
+"""
+    environment = os.environ | {"FSSPEC_S3": json.dumps(s3_server.client_options(proxy.port))}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment) as new:
+        try:
+            assert arrived.wait(200)
+            with pytest.raises(relume.ExistsError, match="newer job"):
+                old.save(2, small(2))
+        finally:
+            released.set()
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(4, small(4))
+    assert new.returncode == 0 and old.latest() == 3 and Location(url).listing() == ["step-3"]
+
+
+def test_an_old_job_whose_own_manifest_is_slow_prunes_nothing_and_leaves_no_hollow_step(url, proxy):
+    old = relume.Run(url, keep_last=1, background=False)
+    old.save(1, small(1))
+    program = f"import relume; relume.Run({url!r}, keep_last=1).save(2, {{'n': 2}})"
+    environment = os.environ | {"FSSPEC_S3": json.dumps(s3_server.client_options(proxy.port))}
+
+    def overtake(request):
+        if is_commit(request) and "step-3" in request.path:
+            subprocess.run([sys.executable, "-c", program], env=environment, timeout=200)
+
+    proxy.rule = overtake
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(3, small(3))
+    assert old.latest() == 2 and Location(url).listing() == ["step-2"]
+
+
+def test_the_debris_of_failed_first_saves_blocks_nothing_and_a_rewind_holds(url, proxy):
+    proxy.rule = lambda request: "drop" if is_commit(request) else None
+    for step in (7, 8):
+        with pytest.raises(OSError):
+            relume.Run(url, background=False).save(step, small(step))
+    proxy.reset()
+    with relume.Run(url) as run, warnings.catch_warnings(action="error", category=UserWarning):
+        assert run.resume(small(0))[0] == 0
+        run.save(1, small(1))
+        run.save(2, small(2))
+        run.rewind(1)
+    assert Location(url).listing() == ["relume-rewind.json", "step-1", "step-2"]
+    assert relume.Run(url).resume(small(0))[0] == 1

@@ -78,3 +78,8 @@ def saves_held():
     finally:
         released.set()
         unregister()
+
+
+def as_another_process(name="b0b"):
+    """Have runs take this process for another, for as long as the block lasts."""
+    return mock.patch("relume._run.fence._process", return_value=name)

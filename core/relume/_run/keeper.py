@@ -148,7 +148,7 @@ class Keeper:
                 if claim != self.job.claim:
                     self.job.withdraw(claim)
             # A job that was killed after its commit has left one step too many.
-            if stale and admission.previous is not None:
+            if any(claim.step == admission.previous for claim in stale):
                 self.pruner.prune(listing, spare=admission.previous)
 
     def _clear_debris(self, listing: Listing, claimed: set[int]) -> None:

@@ -2,17 +2,25 @@
 
 from contextlib import suppress
 
+import msgspec
+
 from relume import _api as relume
 from relume._data.digests import fingerprint
 from relume._data.errors import listing
-from relume.plugin import Box, Location, Snapshot
+from relume.plugin import Box, Location, Snapshot, Team
 
 Parts = list[tuple[str, bool, list[tuple[Box, int]]]]
 """For each omitted leaf: its path, whether it spans ranks, and the fingerprint of each box."""
 _NAMED = 20
 
 
-def parts_of(snapshot: Snapshot) -> Parts:
+def gather_parts(snapshot: Snapshot, team: Team) -> list[Parts]:
+    """Give rank 0 each rank's parts, and the others none."""
+    gathered = team.gather("omitted", [msgspec.msgpack.encode(_parts_of(snapshot))])
+    return [msgspec.msgpack.decode(text, type=Parts) for (text,) in gathered]
+
+
+def _parts_of(snapshot: Snapshot) -> Parts:
     leaves = [(snapshot.record.leaves[name], sums) for name, sums in snapshot.partials.items()]
     return [
         (leaf.path, leaf.array.distributed, list(zip(leaf.array.boxes, sums, strict=True)))

@@ -172,7 +172,7 @@ def _verify(
 
     def verify() -> Record:
         with relume.open(folder.location / entry.name, trust=trust) as checkpoint:
-            checkpoint.verify(_share(checkpoint.record.stored, team))
+            checkpoint.verify(_share(checkpoint.record.stored, team), files=team.rank == 0)
             return checkpoint.record
 
     try:

@@ -15,18 +15,19 @@ import msgspec
 
 from relume import _api as relume
 from relume._formats.steps import own_name
+from relume._ranks.groups import with_tags_under
 from relume._run import arguments
 from relume._run.background import Pending
 from relume._run.folder import NOTES_KEY, Folder, Notes, Step
 from relume._run.history import describe_steps, live_steps
 from relume._run.keeper import Keeper
-from relume._run.omitted import Parts, parts_of
+from relume._run.omitted import gather_parts
 from relume._run.resume import choose, resume
 from relume._run.retention import Mode, Retention, best_first
 from relume._run.rewind import rewind
 from relume._run.schedule import Schedule
 from relume._run.turn import Turn
-from relume._run.write import Channel, Write
+from relume._run.write import Write
 from relume._save.stage import Staging
 from relume.plugin import Team, capture
 
@@ -36,7 +37,7 @@ _log = logging.getLogger("relume")
 class _Intent(msgspec.Struct, array_like=True):
     """What each rank brings to a save."""
 
-    omitted: Parts
+    omits: bool
     patterns_used: list[str]
     is_signal_unheeded: bool
 
@@ -268,13 +269,13 @@ class Run:
                 notes, own = self._notes(metrics), arguments.plain_metadata(metadata)
                 snapshot = capture(state, trainable=trainable, omit=omit)
                 used = arguments.patterns_used(snapshot)
-                mine = _Intent(parts_of(snapshot), used, self._schedule.is_signal_unheeded)
+                mine = _Intent(bool(snapshot.partials), used, self._schedule.is_signal_unheeded)
                 intents = team.exchange(f"saving step {step}", mine, _Intent)
                 used = [text for intent in intents for text in intent.patterns_used]
                 arguments.refuse_faulty_patterns(snapshot, used)
+                omitted = gather_parts(snapshot, team) if any(i.omits for i in intents) else []
                 admission = None
                 if team.rank == 0:
-                    omitted = [intent.omitted for intent in intents]
                     peers = self._accepted[accepted_before:]
                     admission = self._keeper.admit(step, notes, overwrite, omitted, peers)
                     notes, overwrite = admission.notes, admission.overwrite
@@ -291,7 +292,7 @@ class Run:
                 options={"metadata": own, "overwrite": overwrite},
                 keeper=self._keeper,
                 admission=admission,
-                channel=Channel(team.group, name) if team.group else None,
+                channel=with_tags_under(f"run-{name}-", team.group) if team.group else None,
                 timeout=timeout,
             )
             self._start(write)

@@ -3,23 +3,15 @@
 import time
 from numbers import Real
 
-import msgspec
-
 from relume._run.retention import require_count
 from relume._run.signals import Listener
 from relume.plugin import Team
 
+_HEARD, _TIME_IS_UP = 1, 2
 _SAVES_UNASKED = 2
 """A loop may save once between a signal and its first question. One that saves twice never asks."""
 _questions = 0
 """How often this process has called `stop_requested`. With two runs, it need ask only one."""
-
-
-class _Vote(msgspec.Struct, array_like=True):
-    """What one rank knows."""
-
-    heard: bool
-    time_is_up: bool
 
 
 class Schedule:
@@ -42,25 +34,26 @@ class Schedule:
         """True after `due` has said no. A stop must wait for the next step, which will be due."""
 
     def due(self, step: int, team: Team) -> bool:
-        agreed = self._poll(team)
+        has_news = self._poll(team) != 0
         is_multiple = self._every is not None and step % self._every == 0
-        is_due = bool(is_multiple or agreed.time_is_up or agreed.heard)
+        is_due = bool(is_multiple or has_news)
         self.holds_off = not is_due
         return is_due
 
     def stop_requested(self, team: Team) -> bool:
         global _questions
         _questions += 1
-        return not self.holds_off and self._poll(team).heard
+        return not self.holds_off and bool(self._poll(team) & _HEARD)
 
-    def _poll(self, team: Team) -> _Vote:
+    def _poll(self, team: Team) -> int:
         """The one exchange behind `due` and `stop_requested`. It gives what any rank knows."""
         if not self.listener.has_started:
             self.listener.start()
         seconds = self._every_seconds
-        time_is_up = seconds is not None and time.monotonic() - self._since >= seconds
-        votes = team.exchange("polling", _Vote(self.listener.heard, bool(time_is_up)), _Vote)
-        return _Vote(any(vote.heard for vote in votes), any(vote.time_is_up for vote in votes))
+        flags = _HEARD if self.listener.heard else 0
+        if seconds is not None and time.monotonic() - self._since >= seconds:
+            flags |= _TIME_IS_UP
+        return team._news("polling", flags)
 
     @property
     def is_signal_unheeded(self) -> bool:

@@ -1,6 +1,5 @@
 """The part of a save that needs no live object, and so may run in the background."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +7,6 @@ from relume import _api as relume
 from relume._run.folder import FORMAT
 from relume._run.keeper import Admission, Keeper
 from relume.plugin import Group, Location, Snapshot, Team
-
-
-class Channel:
-    """A group with tags of its own, so that a save in flight meets no other call on it."""
-
-    def __init__(self, group: Group, name: str) -> None:
-        self._group, self._name = group, name
-        self.rank, self.size = group.rank, group.size
-
-    def all_gather(self, tag: str, data: bytes) -> Sequence[bytes]:
-        return self._group.all_gather(f"run-{self._name}-{tag}", data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +20,8 @@ class Write:
     """For `relume.save`."""
     keeper: Keeper
     admission: Admission | None
-    channel: Channel | None
+    channel: Group | None
+    """The ranks, with tags of their own, so that a save in flight meets no other call."""
     timeout: float
 
     def __call__(self) -> None:

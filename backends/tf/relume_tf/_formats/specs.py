@@ -11,7 +11,7 @@ KERAS_WEIGHTS = "model.weights.h5"
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _DATA_FILE = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
 _STEP_INDEX = re.compile(r"(.*-)([0-9]+)\.index")
-_LATEST = re.compile(rb'model_checkpoint_path: "(?:.*[/\\])?([^/\\]*-)([0-9]+)"')
+_LATEST = re.compile(rb'model_checkpoint_path: "(?:.*[/\\])?([^/\\"]*-)([0-9]+)"')
 """The first line of the file `checkpoint`, in which a manager names its latest save."""
 
 

@@ -1,0 +1,200 @@
+"""Second jobs, threads, readers, kills on a tight volume, and replies that are cut short."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import relume
+from relume.plugin import Location, capture, hookimpl, register
+from run_support import as_another_process, fill, resumed, saves_held, state_of
+from thread_ranks import Job
+
+
+@pytest.fixture(params=["disk", "store"])
+def place(request, folder):
+    return folder if request.param == "disk" else f"memory:/{folder}"
+
+
+def test_the_older_job_is_fenced_off_until_it_resumes(place):
+    old = fill(place, [1], keep_last=1, background=False)
+    with as_another_process(), relume.Run(place, keep_last=1) as new:
+        resumed(new)
+        new.save(2, state_of(2))
+    for step in (2, 3):
+        with pytest.raises(relume.ExistsError, match=r"newer job.*call resume"):
+            old.save(step, state_of(step), overwrite=True)
+    assert resumed(old) == 2
+    old.save(3, state_of(3))
+    assert Location(place).listing() == ["step-3"]
+
+
+def test_the_newer_job_goes_on_although_the_older_saved_after_it_began(place):
+    old, new = fill(place, [1], background=False), relume.Run(place, background=False)
+    with as_another_process():
+        resumed(new)
+    old.save(2, state_of(2))
+    with as_another_process():
+        new.save(3, state_of(3))
+        new.save(4, state_of(4))
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(5, state_of(5))
+
+
+def test_a_reader_fences_nobody_and_runs_of_one_process_take_turns(place):
+    first, second = (relume.Run(place, keep_last=2, background=False) for _ in range(2))
+    resumed(first), resumed(second)
+    for step in range(1, 7):
+        (first if step % 2 else second).save(step, state_of(step))
+        with as_another_process():
+            assert resumed(relume.Run(place)) == step
+            relume.Run(place, keep_last=2).prune()
+    assert first.steps() == [5, 6]
+
+
+def test_a_run_that_has_resumed_anothers_step_takes_over_while_it_is_open(place):
+    old = fill(place, [1], background=False)
+    with relume.Run(place) as new:
+        resumed(new)
+        new.save(2, state_of(2))
+        with pytest.raises(relume.ExistsError, match="newer job"):
+            old.save(3, state_of(3))
+    old.save(3, state_of(3))
+
+
+def test_each_thread_saves_its_own_values(folder):
+    barrier = threading.Barrier(2, timeout=60)
+
+    def save(step):
+        state = {"w": np.full(1 << 20, step)}
+        barrier.wait()
+        run.save(step, state, overwrite=True)
+
+    with relume.Run(folder) as run, ThreadPoolExecutor(2) as pool, pytest.warns(UserWarning):
+        run.save(100, state_of(0))
+        list(pool.map(save, range(10)))
+    assert all({*relume.load(run.path(step))["w"][::999]} == {step} for step in range(10))
+
+
+def killed_at(event, folder, step):
+    """Save in a process of its own, which dies at the first removal or sync of a file."""
+
+    def work():
+        def die(location, real=getattr(Location, event)):
+            if location.name == ("manifest.json" if event == "remove" else f"step-{step}"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(location)
+
+        setattr(Location, event, die)
+        fill(folder, [step], keep_last=2)
+
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start(), process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("event", ["sync", "remove"], ids=["before the commit", "after it"])
+def test_after_a_kill_the_room_is_freed_before_the_write(folder, event):
+    fill(folder, [1, 2], keep_last=2)
+    killed_at(event, folder, 3)
+    held = [len(list(folder.glob("*/*.safetensors")))]
+
+    class Meter:
+        @hookimpl
+        def relume_save_started(self):
+            held.append(len(list(folder.glob("*/*.safetensors"))))
+
+    unregister = register("meter", Meter())
+    try:
+        fill(folder, [4], keep_last=2)
+    finally:
+        unregister()
+    assert held == [3, 2] and len(os.listdir(folder)) == 2
+
+
+@pytest.fixture
+def cut_once(monkeypatch):
+    def cut(step, read=Location.read):
+        def short(location, *span):
+            data = read(location, *span)
+            if location.path.endswith(f"step-{step}/manifest.json") and not span:
+                monkeypatch.undo()
+                return data[:-9]
+            return data
+
+        monkeypatch.setattr(Location, "read", short)
+        return lambda: Location.read is read
+
+    return cut
+
+
+def test_one_bad_read_neither_prunes_the_best_step_nor_skips_the_newest(place, cut_once):
+    options = {"keep_last": 1, "keep_best": ("loss", "min", 1)}
+    fill(place, [1, 2], [0, 5], **options)
+    was_cut = cut_once(1)
+    assert fill(place, [3], [5], **options).steps() == [1, 3] and was_cut()
+    was_cut = cut_once(3)
+    assert resumed(relume.Run(place)) == 3 and was_cut()
+
+
+@pytest.mark.parametrize("method", ["listing", "size", "read"])
+@pytest.mark.parametrize(
+    "look",
+    [resumed, relume.Run.latest, lambda run: run.steps()[-1], lambda run: run.history()[-1].step],
+    ids=["resume", "latest", "steps", "history"],
+)
+def test_a_reader_finds_a_step_whenever_the_trainer_prunes(folder, monkeypatch, method, look):
+    trainer = fill(folder, [1], keep_last=1, background=False)
+    real, calls = getattr(Location, method), []
+
+    def then_train(location, *arguments):
+        result = real(location, *arguments)
+        calls.append(location)
+        if len(calls) == moment:
+            trainer.save(moment + 1, state_of(moment + 1))
+        return result
+
+    monkeypatch.setattr(Location, method, then_train)
+    for moment in range(1, 100):
+        calls.clear()
+        assert look(relume.Run(folder)) in (moment, moment + 1)
+        if len(calls) < moment:
+            break
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"trainable": ["wieght"]}, relume.ContractError),
+        ({"trainable": ["w"], "omit": ["bsae"]}, relume.ContractError),
+        ({"metadata": {"generator": np.random.default_rng()}}, relume.UnsupportedError),
+        ({"metadata": {"rng": relume.RNG()}}, relume.UnsupportedError),
+    ],
+)
+def test_a_mistake_is_raised_by_the_call_that_makes_it(folder, options, error):
+    with relume.Run(folder) as run, saves_held(), pytest.raises(error):
+        run.save(1, state_of(1), **options)
+    assert not folder.exists()
+
+
+def test_a_pattern_need_match_on_only_one_rank(folder):
+    def work(rank, group):
+        with relume.Run(folder, group=group) as run:
+            run.save(1, {f"stage{rank}": np.ones(3)}, trainable=["stage1"])
+        return run.steps()
+
+    assert Job(2).run(work) == [[1]] * 2
+
+
+def test_a_captured_state_is_saved_and_stays_the_callers(folder, tmp_path):
+    snapshot = capture(state_of(1))
+    with relume.Run(folder) as run:
+        run.save(1, snapshot)
+        run.save(2, state_of(2))
+    relume.save(tmp_path / "again", snapshot)
+    assert relume.load(run.path(1))["w"][0] == relume.load(tmp_path / "again")["w"][0] == 1
