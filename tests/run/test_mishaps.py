@@ -84,7 +84,9 @@ def killed_at(event, folder, step):
     """Save in a process of its own, which dies at the first removal or sync of a file."""
 
     def work():
-        def die(location, real=getattr(Location, event)):
+        real = getattr(Location, event)
+
+        def die(location):
             if location.name == ("manifest.json" if event == "remove" else f"step-{step}"):
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(location)

@@ -101,8 +101,7 @@ def test_the_steps_of_a_manager(path):
             )
     assert_same(relume.load(path / "one" / "2"), {"w": GRID * 2})
     assert relume.open(path / "one" / "2").metadata == {"metrics": {"loss": 0.5}}
-    with pytest.raises(relume.NotFoundError, match=r"several checkpoints.*'1', '2'"):
-        relume.open(path / "one")
+    assert_same(relume.load(path / "one"), {"w": GRID * 2})
 
     items = {"state": ocp.args.StandardSave({"w": GRID}), "config": ocp.args.JsonSave({"depth": 2})}
     with ocp.CheckpointManager(path / "many") as manager:

@@ -88,7 +88,9 @@ def test_relume_opens_what_tensorflow_wrote(tmp_path):
         target = {"optimizer": keras.optimizers.Adam()}
         relume.restore(prefix, target, sources={"optimizer": "model/optimizer"})
     tf.train.Checkpoint(w=tf.Variable(1)).write(tmp_path / "second")
-    with pytest.raises(relume.NotFoundError, match=r"several checkpoints.*'ckpt-1', 'second'"):
+    assert relume.load(tmp_path)["text"] == b"hello"
+    tf.train.Checkpoint(w=tf.Variable(1)).write(tmp_path / "other-2")
+    with pytest.raises(relume.NotFoundError, match=r"several checkpoints.*'other-2', 'second'"):
         relume.open(tmp_path)
 
 
