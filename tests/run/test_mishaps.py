@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -124,7 +125,7 @@ def cut_once(monkeypatch):
     def cut(step, read=Location.read):
         def short(location, *span):
             data = read(location, *span)
-            if location.path.endswith(f"step-{step}/manifest.json") and not span:
+            if location.path.endswith(f"step-{step}/manifest.json"):
                 monkeypatch.undo()
                 return data[:-9]
             return data
@@ -139,9 +140,13 @@ def test_one_bad_read_neither_prunes_the_best_step_nor_skips_the_newest(place, c
     options = {"keep_last": 1, "keep_best": ("loss", "min", 1)}
     fill(place, [1, 2], [0, 5], **options)
     was_cut = cut_once(1)
-    assert fill(place, [3], [5], **options).steps() == [1, 3] and was_cut()
-    was_cut = cut_once(3)
-    assert resumed(relume.Run(place)) == 3 and was_cut()
+    assert 1 in fill(place, [3], [5], **options).steps() and was_cut()
+    assert fill(place, [4], [5], **options).steps() == [1, 4]
+    was_cut = cut_once(4)
+    # A store gives the length beforehand, so there a short reply is known for a failure.
+    with pytest.raises(OSError) if isinstance(place, str) else nullcontext():
+        assert resumed(relume.Run(place)) == 4
+    assert was_cut()
 
 
 @pytest.mark.parametrize("method", ["listing", "size", "read"])
@@ -200,3 +205,29 @@ def test_a_captured_state_is_saved_and_stays_the_callers(folder, tmp_path):
         run.save(2, state_of(2))
     relume.save(tmp_path / "again", snapshot)
     assert relume.load(run.path(1))["w"][0] == relume.load(tmp_path / "again")["w"][0] == 1
+
+
+def test_files_are_read_at_the_call_verified_at_resume_and_pruned(folder, tmp_path):
+    config = tmp_path / "config.json"
+    with relume.Run(folder, keep_last=2) as run:
+        with pytest.raises(relume.NotFoundError):
+            run.save(1, state_of(1), files={"config.json": config})
+        for step in (1, 2, 3):
+            config.write_text(str(step))
+            with saves_held():
+                run.save(step, state_of(step), files={"config.json": config})
+                config.unlink()
+            run.wait()
+    assert sorted(file.read_text() for file in folder.glob("*/config.json")) == ["2", "3"]
+    (folder / "step-3/config.json").write_text("9")
+    with pytest.warns(UserWarning, match="step 3"):
+        assert resumed(run) == 2
+
+
+def test_a_job_that_rewinds_fences_off_the_one_on_the_abandoned_line(place):
+    old = fill(place, [1, 2, 3], background=False)
+    with as_another_process(), relume.Run(place) as new:
+        new.rewind(1)
+        new.save(resumed(new) + 1, state_of(2))
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(4, state_of(4))

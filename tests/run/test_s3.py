@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 import warnings
+from contextlib import suppress
 
 import fsspec
 import numpy as np
@@ -358,8 +359,7 @@ def test_a_save_makes_few_requests_however_long_the_run(
     store.pipe(copies, batch_size=8)
     with relume.Run(url, keep_best=("loss", "min", 1), **options) as run:
         counts = [requests_of_a_save(proxy, run, steps[-1] + later) for later in range(1, 6)]
-    print(counts)
-    assert max(counts) <= 40
+    assert max(counts) <= 40, counts
     # The best step is the one more.
     assert len(Location(url).listing()) == len(steps) + (options["keep_last"] == 3)
 

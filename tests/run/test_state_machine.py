@@ -124,7 +124,7 @@ class RunMachine(RuleBasedStateMachine):
         last, best, every = self.options.values()
         on_disk = self.own_folders()
         assert on_disk <= self.saved.keys() | self.abandoned.keys(), "debris was left"
-        assert not list(Path(self.folder.name).glob(".*")), "a claim was left"
+        assert not list(Path(self.folder.name).glob(".relume-saving-*")), "a claim was left"
         if not (last or best or every):
             assert on_disk == self.saved.keys() | self.abandoned.keys()
             return

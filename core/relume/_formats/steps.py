@@ -62,8 +62,13 @@ class Listing:
         return sorted(self._own)
 
     @property
+    def own_line(self) -> list[int]:
+        """Those of `own_numbers` that are not abandoned."""
+        return [step for step in self.own_numbers if own_name(step) not in self.abandoned]
+
+    @property
     def numbers(self) -> list[int]:
-        return sorted(self._own | self._foreign.keys())
+        return sorted(self._own | self.foreign.keys())
 
     def entries(self, step: int) -> Iterator[Entry]:
         """Give a step's checkpoints, abandoned or not. Beside another tool's, ours comes first."""
@@ -73,12 +78,12 @@ class Listing:
                 yield Entry(step, name, DEFAULT_FORMAT)
             elif entry := self._foreign_entry(name):
                 yield entry
-        if step in self._foreign:
-            yield self._foreign[step]
+        if step in self.foreign:
+            yield self.foreign[step]
 
     def live(self, step: int) -> Entry | None:
         """Give a step's checkpoint, unless it has none or a rewind has abandoned it."""
-        if step not in self._foreign and own_name(step) in self.abandoned:
+        if step not in self.foreign and own_name(step) in self.abandoned:
             return None
         return next((each for each in self.entries(step) if each.name not in self.abandoned), None)
 
@@ -90,7 +95,7 @@ class Listing:
         return filter(None, map(self.live, reversed(self.numbers)))
 
     @cached_property
-    def _foreign(self) -> dict[int, Entry]:
+    def foreign(self) -> dict[int, Entry]:
         """Other tools' steps, apart from any that are named as ours are."""
         names = [name for name in self.names if not _OWN_NAME.fullmatch(name)]
         entries = list(filter(None, map(self._foreign_entry, filter(_DIGITS.search, names))))
@@ -119,7 +124,8 @@ def newest_step(location: Location) -> Location:
         return location
     for _ in range(LISTINGS_TRIED):
         if entry := next(listing.newest_first(), None):
-            if itself and itself.name != entry.format:
+            # A format may know its own manager's folder, which is no loose file.
+            if itself and all(each.format != itself.name for each in listing.foreign.values()):
                 warn(
                     f"{location} is a run, so its newest step is read, {entry.name!a}, and not the "
                     f"{itself.name!r} file that lies beside the steps; name that file to read it",

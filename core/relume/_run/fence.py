@@ -72,6 +72,8 @@ class Job:
         self._began: int | None = None
         """Nanoseconds by the wall clock, but after any job that it found, whatever the skew."""
         self._is_first = True
+        self._tip = -1
+        """The step that this job last saved or resumed."""
         self._seen: set[int] = set()
         """The steps that are known not to be a later job's."""
         # These two order the runs of one process, which share a clock.
@@ -87,13 +89,17 @@ class Job:
         """What this job notes in its steps. The first job of a run has nobody to stop."""
         return None if self._is_first or self._began is None else (self._began, _process())
 
-    def begin(self, listing: Listing, newest: Notes | None, *, resumed: bool) -> None:
+    def begin(
+        self, listing: Listing, tip: int | None, notes: Notes | None, *, resumed: bool
+    ) -> None:
+        """Begin at a step, if there is one, and after every job that has left a sign."""
+        self._tip = -1 if tip is None else tip
+        self._note_seen(listing)
+        stamps = [notes.job if notes else None, self._latest_stamp(listing, self._seen)]
         earlier = [claim.began for claim in claims_in(listing)]
-        if newest and newest.job:
-            earlier.append(newest.job[0])
+        earlier += [stamp[0] for stamp in stamps if stamp]
         self._began = max(time.time_ns(), max(earlier, default=0) + 1)
-        self._is_first = not earlier and newest is None
-        self._seen = set(listing.own_numbers)
+        self._is_first = not earlier and tip is None
         self._resumed_at = time.monotonic_ns() if resumed else None
         self._first_saved_at = None
         _saving.discard(self)
@@ -107,18 +113,35 @@ class Job:
             raise self._fenced()
         if any(map(self._was_taken_over_by, list(_saving))):
             raise self._fenced()
-        if new := set(listing.own_numbers) - self._seen:
+        if stamp := self._latest_stamp(listing, self._seen):
             self._is_first = False
-            for step in sorted(new, reverse=True):
-                if (found := self._folder.examine(step)).status == "complete":
-                    if found._notes.job and self._yields_to(*found._notes.job):
-                        raise self._fenced()
-                    break
-        self._seen = set(listing.own_numbers)
+            if self._yields_to(*stamp):
+                raise self._fenced()
+        self._note_seen(listing)
 
-    def announce(self, step: int) -> None:
-        """Count as saving from now on, for the other runs of this process."""
+    def committed(self, step: int) -> None:
+        self._tip = step
         self._seen.add(step)
+
+    def _latest_stamp(self, listing: Listing, seen: set[int]) -> tuple[int, str] | None:
+        """Give the stamp of the highest step that another job may have saved, if there is one.
+
+        The newest step may be such a one even if its number is known: a rewind frees numbers.
+        """
+        live = listing.own_line
+        for step in reversed(live):
+            if step != self._tip and (step not in seen or step == live[-1]):
+                found = self._folder.examine(step)
+                if found.status == "complete":
+                    return found._notes.job or (0, "")
+        return None
+
+    def _note_seen(self, listing: Listing) -> None:
+        # A higher number may be debris now, and another job's step by the next look.
+        self._seen = {step for step in listing.own_line if step <= self._tip}
+
+    def announce(self) -> None:
+        """Count as saving from now on, for the other runs of this process."""
         self._first_saved_at = self._first_saved_at or time.monotonic_ns()
         _saving.add(self)
 

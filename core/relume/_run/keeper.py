@@ -48,7 +48,7 @@ class Keeper:
         notes = None
         if newest:
             notes = self.pruner.recall(newest.step)._notes if newest.is_own else Notes()
-        self.job.begin(listing, notes, resumed=False)
+        self.job.begin(listing, newest.step if newest else None, notes, resumed=False)
 
     def admit(
         self, step: int, notes: Notes, overwrite: bool, omitted: list[Parts], peers: Collection[int]
@@ -74,7 +74,7 @@ class Keeper:
             self._begin(listing, newest)
         if self._is_in_the_way(listing, step):
             folder.set_aside(step)
-        self.job.announce(step)
+        self.job.announce()
         self.resumed = None
         return Admission(
             step=step,
@@ -172,6 +172,7 @@ class Keeper:
         folder, step = self._folder, admission.step
         name = own_name(step)
         self.pruner.remember(Step(step, folder.path(name), "complete", _notes=admission.notes))
+        self.job.committed(step)
         # Until this, a step that has taken an abandoned number still counts as abandoned.
         strike_off(folder, admission.listing.abandoned.keys() & {name})
         try:

@@ -63,7 +63,7 @@ class Pruner:
 
     def _superseded(self, listing: Listing, spare: int | None, is_thrifty: bool) -> list[Step]:
         retention, count = self._retention, self._retention.last or 1
-        live = [step for step in listing.own_numbers if own_name(step) not in listing.abandoned]
+        live = listing.own_line
         recent = self._recent(live, spare, _REREAD_IN_A_STORE if is_thrifty else inf)
         if len(recent) < count:
             return []

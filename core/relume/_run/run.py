@@ -6,7 +6,6 @@ import inspect
 import logging
 import os
 import secrets
-import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, SupportsFloat, SupportsIndex
@@ -15,10 +14,11 @@ import msgspec
 
 from relume import _api as relume
 from relume._formats.steps import own_name
+from relume._plugins import registry
 from relume._ranks.groups import with_tags_under
 from relume._run import arguments
 from relume._run.background import Pending
-from relume._run.folder import NOTES_KEY, Folder, Notes, Step
+from relume._run.folder import FORMAT, NOTES_KEY, Folder, Notes, Step
 from relume._run.history import describe_steps, live_steps
 from relume._run.keeper import Keeper
 from relume._run.omitted import gather_parts
@@ -28,6 +28,7 @@ from relume._run.rewind import rewind
 from relume._run.schedule import Schedule
 from relume._run.turn import Turn
 from relume._run.write import Write
+from relume._save.files import Files, take_files
 from relume._save.stage import Staging
 from relume.plugin import Team, capture
 
@@ -196,11 +197,12 @@ class Run:
             choice, state = resume(
                 self._folder, team, self._pruner.skipped, number, target, options
             )
+            found = choice.entry.step if choice.entry else None
             if choice.listing:
-                self._keeper.job.begin(choice.listing, choice.notes, resumed=True)
+                self._keeper.job.begin(choice.listing, found, choice.notes, resumed=True)
             self._keeper.resumed = number
             self._schedule.restart_clock()
-            return (choice.entry.step if choice.entry else 0), state
+            return found or 0, state
 
     def rewind(self, step: SupportsIndex) -> list[int]:
         """Abandon every step after this one, atomically, and give those steps.
@@ -244,6 +246,7 @@ class Run:
         metrics: Mapping[str, SupportsFloat | None] | None = None,
         format: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        files: Files | None = None,
         overwrite: bool = False,
         trainable: Iterable[str] | None = None,
         omit: Iterable[str] = (),
@@ -254,6 +257,7 @@ class Run:
 
         `metrics` are numbers for `keep_best` and `history`, and rank 0's are kept. `overwrite`
         allows a step at or below one that exists. The other options are those of `relume.save`.
+        Paths in `files` are read before it returns.
 
         Raises:
             SystemExit: This is the second save since a signal, in a program that never calls
@@ -267,6 +271,7 @@ class Run:
                 step = arguments.step_number(step)
                 arguments.require_own_format(format)
                 notes, own = self._notes(metrics), arguments.plain_metadata(metadata)
+                contents = take_files(files, registry.format_named(FORMAT), copy=self._background)
                 snapshot = capture(state, trainable=trainable, omit=omit)
                 used = arguments.patterns_used(snapshot)
                 mine = _Intent(bool(snapshot.partials), used, self._schedule.is_signal_unheeded)
@@ -289,7 +294,7 @@ class Run:
                 place=self._folder.at(step),
                 step=step,
                 snapshot=snapshot,
-                options={"metadata": own, "overwrite": overwrite},
+                options={"metadata": own, "files": contents, "overwrite": overwrite},
                 keeper=self._keeper,
                 admission=admission,
                 channel=with_tags_under(f"run-{name}-", team.group) if team.group else None,
@@ -316,7 +321,7 @@ class Run:
             "stop_requested()",
             step,
         )
-        raise SystemExit(128 + signal.SIGTERM)
+        raise SystemExit(128 + self._schedule.listener.number)
 
     def _team(self, group: object, timeout: float | None) -> tuple[Team, float]:
         # Ranks that save together must stop together. One that saves alone says nothing of that.

@@ -65,20 +65,14 @@ def refuse_lost_manifests(folder: Folder, listing: Listing) -> None:
 
 def passed_over(folder: Folder, listing: Listing, resumed: int | None) -> str:
     """Name the checkpoints that may be newer than the step resumed, and cannot be taken over."""
-    names = [
-        name
-        for name in listing.names
-        if name not in listing.abandoned and (resumed is None or _number_in(name) > resumed)
-    ]
+    floor = -1 if resumed is None else resumed
+    later = [entry for step in listing.numbers if step > floor for entry in listing.entries(step)]
+    # One checkpoint may be several files with one stem.
+    known = {_stem(name) for name in (*listing.abandoned, *(entry.name for entry in later))}
+    names = [name for name in listing.names if resumed is None or _number_in(name) > resumed]
     own = {own_name(step): step for step in listing.own_numbers}
-    steps = {
-        entry.name
-        for step in listing.numbers
-        if resumed is None or step > resumed
-        for entry in listing.entries(step)
-    }
     found = []
-    for name in [name for name in names if name not in steps][-_ENTRIES_TRIED:]:
+    for name in [name for name in names if _stem(name) not in known][-_ENTRIES_TRIED:]:
         format = _format_of(folder.location / name)
         if name in own and format == FORMAT:
             if is_orphan(folder, listing, own[name]):
@@ -97,6 +91,10 @@ def passed_over(folder: Folder, listing: Listing, resumed: int | None) -> str:
         f"{enumeration(found, _NAMED)}. To go on from a whole one, read it with relume.restore, "
         "and save it with run.save"
     )
+
+
+def _stem(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _number_in(name: str) -> int:
