@@ -33,7 +33,7 @@ from relume_tools._work.rehearse.values import (
 _LONG = 1000
 """A container of more plain values than this gets one digest."""
 _LOWEST_ADDRESS = 1 << 32
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 class Label(NamedTuple):
@@ -99,7 +99,11 @@ def contents_of(value: Any) -> Contents:
 
 def is_users(code: types.CodeType) -> bool:
     """Say whether code is neither Python's nor an installed library's."""
-    return not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    return not _is_installed(code.co_filename)
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
 
 
 def _globals_used(code: types.CodeType, namespace: dict[str, Any]) -> dict[Label, object]:
@@ -251,7 +255,7 @@ def _of_object(value: Any) -> Contents:
 
 def _is_librarys_iterable(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return file.startswith(_LIBRARIES) and (hasattr(kind, "__iter__") or hasattr(kind, "__next__"))
+    return _is_installed(file) and (hasattr(kind, "__iter__") or hasattr(kind, "__next__"))
 
 
 def _gradient(array: Any) -> list[Part]:
