@@ -50,6 +50,7 @@ from relume_torch._framework.unpacking import ABSENT, Pending, Unpacker, refuse_
 from relume_torch._framework.values import constant
 
 _HOST = torch.device("cpu")
+_ONLY_CHECKED = {"class", "position_of", "raw_slots", "shares_slots"}
 _COUNTERS = ("step", "mu_product")
 
 
@@ -76,12 +77,8 @@ class OptimizerTarget:
             self._extra.pop("state", None)
 
     def offer(self) -> Fields:
-        live, saved, scope, trained = (
-            self._live,
-            self._saved,
-            self._owner.scope,
-            self._owner.trained,
-        )
+        live, saved = self._live, self._saved
+        scope, trained = self._owner.scope, self._owner.trained
         fields = Fields()
         if self._is_foreign and live.hides_state_dict:
             raise ContractError(
@@ -119,9 +116,7 @@ class OptimizerTarget:
     def _offer_own_parts(self) -> Fields:
         """Offer the parts that only relume's tree has."""
         owner, saved = self._owner, self._saved
-        fields = Fields.fromkeys(
-            saved.keys() & {"class", "position_of", "raw_slots", "shares_slots"}
-        )
+        fields = Fields(dict.fromkeys(saved.keys() & _ONLY_CHECKED))
         fields["group_of"] = nest((entry.keys, entry.group) for entry in owner.trained)
         if "parameters" in saved:
             unnamed = [entry for entry in owner.trained if entry.keys[0] == UNNAMED]

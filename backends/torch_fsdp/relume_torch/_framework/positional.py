@@ -22,7 +22,7 @@ def describe_positional(layers: Sequence[Any], scope: Scope) -> Branch | None:
     if has_groups and "class" in saved:
         return None
     is_subclass = isinstance(optimizer, Optimizer)
-    own = None
+    own: Any = None
     if hasattr(optimizer, "load_state_dict") and customises_state(optimizer):
         if is_subclass and has_groups:
             return None

@@ -64,7 +64,7 @@ def load_state_dict(value: Any, restored: Fields) -> None:
 
 def offer_wrappers(owner: Owner, unpacker: Unpacker, saved: Any) -> Fields:
     """Offer what the wrappers keep. Either side may have one that the other lacks."""
-    own = {type(layer).__name__: layer for layer in owner.layers[:-1]}
+    own = _wrappers_by_name(owner)
     fields = Fields()
     for name, remainder in saved.items():
         if name in own:
@@ -81,17 +81,26 @@ def offer_wrappers(owner: Owner, unpacker: Unpacker, saved: Any) -> Fields:
 
 def list_wrappers(owner: Owner, *, with_state_dict: bool) -> Fields:
     remainders = {
-        type(layer).__name__: list_remainder(owner, layer, with_state_dict=with_state_dict)
-        for layer in owner.layers[:-1]
+        name: list_remainder(owner, layer, with_state_dict=with_state_dict)
+        for name, layer in _wrappers_by_name(owner).items()
     }
     return Fields((name, remainder) for name, remainder in remainders.items() if remainder)
 
 
 def load_wrappers(owner: Owner, restored: Fields) -> None:
-    for layer in owner.layers[:-1]:
-        parts = restored.get(type(layer).__name__, Fields())
+    for name, layer in _wrappers_by_name(owner).items():
+        parts = restored.get(name, Fields())
         load_state_dict(layer, parts)
         settle(parts.get("attributes"))
+
+
+def _wrappers_by_name(owner: Owner) -> dict[str, object]:
+    """Name each wrapper by its class, from the outside in. A second of one class is numbered."""
+    named: dict[str, object] = {}
+    for depth, layer in enumerate(owner.layers[:-1]):
+        name = type(layer).__name__
+        named[f"{name} {depth}" if name in named else name] = layer
+    return named
 
 
 def _own_defaults(value: object) -> dict[Any, Any] | None:

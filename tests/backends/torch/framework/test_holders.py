@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import relume
@@ -252,6 +254,16 @@ def test_a_wrapper_with_state_does_not_come_or_go_in_silence(path, order):
         relume.restore(path, build(1, now))
 
 
+def test_two_wrappers_of_one_class_keep_their_own_attributes(path):
+    def twice(parameters):
+        return Passing(Passing(adam(parameters)))
+
+    (saved := build(0, twice))["optimizer"].is_on = False
+    relume.save(path, saved)
+    outer = relume.restore(path, build(1, twice))["optimizer"]
+    assert (outer.is_on, outer.inner.is_on) == (False, True)
+
+
 def test_a_kept_option_holds_for_the_optimizer_inside_too(path):
     relume.save(path, train(build(0, Averaging)))
     (target := build(1, Averaging))["optimizer"].param_groups[0]["lr"] = 0.7
@@ -374,8 +386,27 @@ def resume_zero(path):
     return later(target) == expected == later(plain) and target["optimizer"].inner.count == 5
 
 
-def test_zero_inside_a_wrapper_needs_no_consolidation(path):
-    assert launch(2, resume_zero, str(path)) == [True, True]
+def resume_sharded(path):
+    def sharded(seed, make):
+        model = fully_shard(build(seed, adam)["model"], mesh=init_device_mesh("cpu", (2,)))
+        return {"model": model, "optimizer": make(list(model.parameters()))}
+
+    for name in ("slots of its own", "slow weights"):
+        relume.save(path, saved := train(sharded(0, ALL[name])), overwrite=True)
+        whole = relume.restore(path, build(1, ALL[name]))
+        target = relume.restore(path, sharded(1, ALL[name]))
+        assert later(target) == later(saved)
+        weights = saved["model"][0].weight.full_tensor()
+        torch.testing.assert_close(train(whole)["model"][0].weight, weights)
+    return True
+
+
+def on_two_ranks(folder):
+    return resume_zero(f"{folder}/zero"), resume_sharded(f"{folder}/sharded")
+
+
+def test_wrappers_go_with_zero_and_with_fsdp(tmp_path):
+    assert launch(2, on_two_ranks, str(tmp_path)) == [(True, True)] * 2
 
 
 def test_slots_that_a_state_dict_leaves_out_come_back(path):
