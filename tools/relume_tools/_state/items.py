@@ -7,7 +7,7 @@ from typing import Any
 from relume import Leaf
 from relume.plugin import Keys, Ranked
 from relume_tools._state.arrays import cast_leaf, is_floating
-from relume_tools._state.names import split_name
+from relume_tools._state.names import segments, split_name
 from relume_tools._state.trees import (
     children,
     first_rank,
@@ -57,6 +57,19 @@ def is_named_weights(key: object) -> bool:
 def is_companion(key: object) -> bool:
     """Say whether this is the state that a functional model needs beside its parameters."""
     return key in _COMPANIONS
+
+
+def is_metric_state(keys: Keys) -> bool:
+    """Say whether a path is in what a save adds for a model's metric. No `state_dict` has it."""
+    return "_metric_state" in segments(keys)
+
+
+def encoded_leaves(node: Any) -> set[Leaf]:
+    """Give the parts of tensor subclasses, such as codes and scales. None means anything alone."""
+    parts = children(node)
+    if "tensor_subclass" in parts:
+        return {value for value in values_of_all_ranks(node) if isinstance(value, Leaf)}
+    return {leaf for part in parts.values() for leaf in encoded_leaves(part)}
 
 
 def has_parameters(node: Any) -> bool:
@@ -157,6 +170,8 @@ def holds_weights(tree: Any) -> Callable[[Keys, Leaf], bool]:
     training = _training_leaves(tree)
 
     def is_weight(keys: Keys, leaf: Leaf) -> bool:
+        if is_metric_state(keys):
+            return False
         if leaf.role != "value":
             return leaf.role in ("parameter", "buffer")
         # A bare scalar among the items is a counter or a rate.
@@ -170,10 +185,10 @@ def with_dtype(tree: Any, dtype: Any) -> Any:
     """Cast the floating-point weights. Optimizers, generators and counters stay as they are."""
     if dtype is None:
         return tree
-    is_weight = holds_weights(tree)
+    is_weight, encoded = holds_weights(tree), encoded_leaves(tree)
 
     def convert(keys: Keys, leaf: Any) -> Any:
-        if not isinstance(leaf, Leaf) or leaf.omitted:
+        if not isinstance(leaf, Leaf) or leaf.omitted or leaf in encoded:
             return leaf
         return cast_leaf(leaf, dtype) if is_floating(leaf.dtype) and is_weight(keys, leaf) else leaf
 

@@ -23,7 +23,12 @@ from relume_tools._state.arrays import (
 )
 from relume_tools._state.counterparts import Counterparts
 from relume_tools._state.files import keep_apart
-from relume_tools._state.items import holds_weights, without_training
+from relume_tools._state.items import (
+    encoded_leaves,
+    holds_weights,
+    is_metric_state,
+    without_training,
+)
 from relume_tools._state.names import label, segments
 from relume_tools._state.prefixes import only
 from relume_tools._state.runs import Step, current, history_of
@@ -87,7 +92,7 @@ def average(trees: Mapping[int, Any], *, dtype: Any, prefixes: list[str] | None)
     """Give the newest tree without its training state, and with each weight's mean in its place."""
     newest = max(trees)
     result = Average()
-    is_weight = holds_weights(trees[newest])
+    is_weight, encoded = holds_weights(trees[newest]), encoded_leaves(trees[newest])
     tree, result.left_out = _weights(trees[newest], prefixes)
     held = {step: _arrays(_weights(one, prefixes)[0]) for step, one in sorted(trees.items())}
     found = {step: Counterparts(leaves) for step, leaves in held.items()}
@@ -101,9 +106,10 @@ def average(trees: Mapping[int, Any], *, dtype: Any, prefixes: list[str] | None)
             _require_unchanged(versions, "is omitted from a step, which has no values to average")
             (result.omitted if leaf.omitted else result.from_newest).append(leaf.name)
             return leaf
-        if not is_inexact(leaf.dtype) or not is_weight(keys, leaf):
-            if _is_quantised(leaf):
-                _require_unchanged(versions, "is a quantised weight, whose codes have no mean")
+        is_quantised = leaf in encoded or _holds_codes(leaf)
+        if is_quantised:
+            _require_unchanged(versions, "belongs to a quantised weight, whose parts have no mean")
+        if is_quantised or not is_inexact(leaf.dtype) or not is_weight(keys, leaf):
             result.from_newest.append(leaf.name)
             return leaf
         result.averaged.append(leaf.name)
@@ -124,7 +130,7 @@ def _weights(tree: Any, prefixes: list[str] | None) -> tuple[Any, list[str]]:
         path = segments(keys)
         is_training = any(path[:depth] in starts for depth in range(1, len(path) + 1))
         is_slot = isinstance(value, Leaf) and value.role in ("slot", "gradient")
-        return DROP if is_training or is_slot else value
+        return DROP if is_training or is_slot or is_metric_state(keys) else value
 
     weights = rewrite(only(tree, prefixes) if prefixes else tree, keep)
     return weights, [label(keys) for keys in gone]
@@ -150,7 +156,7 @@ def _require_same_weights(held: dict[int, list[Leaf]], found: dict[int, Counterp
                 )
 
 
-def _is_quantised(leaf: Leaf) -> bool:
+def _holds_codes(leaf: Leaf) -> bool:
     """Tell integer weights from counters and masks. Their scales must not be averaged alone."""
     is_matrix_of_bytes = len(leaf.shape) > 1 and leaf.dtype.itemsize == 1 and leaf.dtype != bool
     return not is_inexact(leaf.dtype) and (leaf.role == "parameter" or is_matrix_of_bytes)

@@ -7,7 +7,7 @@ import pytest
 import relume
 from relume.plugin import Ranked
 from run_support import DAMAGE
-from tools_support import w
+from tools_support import values, w
 
 
 def fill(*states, **options):
@@ -114,6 +114,19 @@ def test_what_has_no_mean_is_refused_and_nothing_is_written(run, older, newer, c
     fill({"model": older}, {"model": newer})
     assert cause in run("average", "r", "mean", "--last", 2).refusal()
     assert not list(Path().glob("mean/*"))
+
+
+def test_a_metrics_state_is_no_weight_and_a_tensor_subclass_is_not_taken_apart(run, ok):
+    def state(value, scale):
+        packed = {"tensor_subclass": {"class": "Int8Tensor"}, "scale": w(scale)}
+        return {"model": {"w": w(value), "q": packed, "acc._metric_state": {"total": w(value)}}}
+
+    fill(state(1, 0.1), state(3, 0.1), state(5, 0.2))
+    assert "model/q/scale differs" in run("average", "r", "mean", "--last", 2).refusal()
+    ok("average", "r", "mean", "--steps", "1,2", "--dtype", "float16")
+    assert values("mean") == {"model/w": 2, "model/q/scale": np.float32(0.1).item()}
+    ok("export", "r/step-1", "exported", "--dtype", "float16")
+    assert values("exported") == {"w": 1, "q/scale": np.float32(0.1).item()}
 
 
 def test_the_steps_must_be_there_and_sound_and_stay_as_they_are(run, ok):

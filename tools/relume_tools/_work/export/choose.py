@@ -11,6 +11,7 @@ from relume_tools._state.items import (
     is_companion,
     is_ema,
     is_flat,
+    is_metric_state,
     is_named_weights,
     is_training,
     items,
@@ -191,4 +192,5 @@ def _for_inference(keys: Keys, value: Any) -> Any:
             f"{value.path} was omitted from the checkpoint; restore it onto its base and save "
             "that, or use `relume lora fuse BASE DST --adapters CHECKPOINT`"
         )
-    return DROP if isinstance(value, Leaf) and value.role == "slot" else value
+    is_slot = isinstance(value, Leaf) and value.role == "slot"
+    return DROP if is_slot or is_metric_state(keys) else value
