@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,15 @@ def training_state():
 def dump(state, path="weights/checkpoint.pkl"):
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_bytes(pickle.dumps(state))
+
+
+def peak_memory(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def on_a_terminal(*arguments, columns=80):

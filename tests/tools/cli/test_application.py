@@ -4,14 +4,13 @@ import os
 import pickle
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import relume
-from tools_support import state, training_state, values, w
+from tools_support import peak_memory, state, training_state, values, w
 
 
 @pytest.mark.parametrize(
@@ -141,10 +140,4 @@ def test_commands_hold_a_few_leaves_at_a_time(ok):
         "lora fuse a d",
     ]
     for command in commands:
-        tracemalloc.start()
-        try:
-            ok(*command.split())
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        assert peak < 20 * leaf.nbytes, command
+        assert peak_memory(ok, *command.split()) < 20 * leaf.nbytes, command

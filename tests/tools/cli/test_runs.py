@@ -1,14 +1,13 @@
 """What all commands make of a run folder: other tools' steps, loose files and attached ones."""
 
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import relume
-from tools_support import MIB, contents, values, w
+from tools_support import MIB, contents, peak_memory, values, w
 
 
 def by_orbax(folder, steps):
@@ -92,6 +91,13 @@ def test_a_loose_file_gives_way_to_the_newest_step_and_is_mentioned(ok, command,
         assert max(values("o").values()) == 2
 
 
+@pytest.mark.parametrize("command", ["verify r --all", "stats r", "average r o --last 1"])
+def test_a_command_on_all_steps_names_the_loose_file_that_it_does_not_read(ok, command):
+    relume.save("r/step-2", {"model": w(2)})
+    relume.save("r/model.safetensors", {"model": w(np.nan)})
+    assert "beside them: model.safetensors" in ok(*command.split()).err
+
+
 def test_attached_files_are_shown_checked_and_carried_or_said_to_stay(run, ok):
     files = {"config.json": b"{}", "step-1/notes.txt": b"mine"}
     relume.save("r/step-1", {"trainable": {"w": w(1)}}, files=files)
@@ -116,12 +122,6 @@ def test_memory_does_not_grow_with_one_large_leaf(ok):
         for step in (1, 2):
             writer.save(step, {"model": np.broadcast_to(np.float32(step), (160 * MIB // 4,))})
     for command in ("stats r", "verify r --all", "copy r/step-1 c", "average r a --last 2"):
-        tracemalloc.start()
-        try:
-            ok(*command.split())
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        assert peak < 100 * MIB, command
+        assert peak_memory(ok, *command.split()) < 100 * MIB, command
     for folder in "rca":
         shutil.rmtree(folder)

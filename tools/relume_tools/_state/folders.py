@@ -10,6 +10,7 @@ from relume import Checkpoint
 from relume.plugin import FormatSpec, LifeCycle, Location
 
 _OF_A_SAVE = re.compile(r"relume-[0-9a-f]{16}[-.].*")
+_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".safetensors", ".npz")
 _HUB_SUFFIXES = {"safetensors": ".safetensors", "torch": ".bin"}
 """The formats that read a Hugging Face folder, where a trainer keeps other files too."""
 _HUB_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
@@ -30,6 +31,11 @@ def life_cycle(format: str) -> LifeCycle | None:
 
 def holds_checkpoint(folder: Location) -> bool:
     return any(spec.recognise(folder) > 0 for spec in formats().values())
+
+
+def is_named_as_state(name: str) -> bool:
+    """A torn file may be past recognising, so its suffix says what it was meant to be."""
+    return name.endswith(_STATE_SUFFIXES)
 
 
 def is_named_by_a_save(name: str) -> bool:

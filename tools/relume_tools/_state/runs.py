@@ -1,12 +1,14 @@
 """Tells a run from a single checkpoint, and lists its steps."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
 import relume
 from relume.plugin import Location
-from relume_tools._state.folders import formats
+from relume_tools._state.folders import formats, is_named_as_state
+from relume_tools._state.wording import listed
 
 
 class Step(Protocol):
@@ -49,6 +51,13 @@ def history_of(folder: str) -> Sequence[Step]:
     if location.fs or not os.path.isdir(location.path):
         raise relume.NotFoundError(f"there is no run folder at {folder}")
     return []
+
+
+def warn_of_loose_files(run: str) -> None:
+    """A command that goes through the steps does not read a `model.safetensors` beside them."""
+    if loose := [name for name in Location(run).names if is_named_as_state(name)]:
+        text = f"{run} is a run, so its steps are read, and not what lies beside them"
+        warnings.warn(f"{text}: {listed(loose)}", stacklevel=2)
 
 
 def current(history: Sequence[Step]) -> list[Step]:

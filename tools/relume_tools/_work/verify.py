@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 import relume
 from relume import Checkpoint, CorruptError, Leaf
 from relume.plugin import Location
-from relume_tools._state.folders import is_transient, own_files, place_of
+from relume_tools._state.folders import is_named_as_state, is_transient, own_files, place_of
 from relume_tools._state.runs import Step, was_pruned
 from relume_tools._state.sizes import Progress, batches
 
 _BATCH_BYTES = 256 << 20
-_SAVED_STATE = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".safetensors", ".npz")
-"""A torn file may be past recognising, so its suffix says what it was meant to be."""
 
 
 @dataclass
@@ -107,7 +105,7 @@ def examine_folder(
     for name in folder.names:
         if name in own_entries or is_transient(name):
             continue
-        if name.endswith(_SAVED_STATE):
+        if is_named_as_state(name):
             if other := _examine_file(folder / name, trust=trust, progress=progress):
                 findings.beside.append(other)
             else:

@@ -20,6 +20,7 @@ from relume_tools._cli.options import (
 )
 from relume_tools._cli.writing import announce, files_to_carry
 from relume_tools._state.files import write
+from relume_tools._state.runs import warn_of_loose_files
 from relume_tools._state.wording import listed, plural, steps_text
 
 
@@ -46,6 +47,7 @@ def average(
         raise typer.BadParameter("give either --last or --steps")
     chosen = work.choose_steps(run, last=last, numbers=_parsed_steps(steps))
     work.keep_out_of_run(destination, run)
+    warn_of_loose_files(run)
     numbers = [step.step for step in chosen]
     with ExitStack() as stack:
         opened = [stack.enter_context(relume.open(step.path, trust=trust)) for step in chosen]

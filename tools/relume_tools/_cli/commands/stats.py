@@ -15,7 +15,7 @@ from relume_tools._cli import terminal
 from relume_tools._cli.options import Json, Only, Trust, path_argument
 from relume_tools._cli.plot import Series, print_plot
 from relume_tools._state.prefixes import only
-from relume_tools._state.runs import Step, current, steps_in, with_status
+from relume_tools._state.runs import Step, current, steps_in, warn_of_loose_files, with_status
 from relume_tools._state.wording import (
     count,
     listed,
@@ -60,6 +60,7 @@ def stats(
         return _of_checkpoint(path, selection, by_leaf=by_leaf, as_json=as_json, trust=trust)
     if not (steps := current(history)):
         raise NotFoundError(f"{path} has no finished step; `relume ls` shows what it holds")
+    warn_of_loose_files(path)
     steps = steps[-last:] if last else steps
     course = measure_run(steps, selection, by_leaf=by_leaf, trust=trust, progress=terminal.progress)
     if prefixes:

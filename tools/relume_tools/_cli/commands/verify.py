@@ -11,7 +11,7 @@ from relume import CorruptError, NotFoundError
 from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import CHECKPOINT_HELP, Json, Trust, path_argument
-from relume_tools._state.runs import Step, steps_in
+from relume_tools._state.runs import Step, steps_in, warn_of_loose_files
 from relume_tools._state.wording import listed, plural, short_path, size, steps_text
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ def verify(
 def _verify_run(path: str, history: Sequence[Step], *, as_json: bool, trust: bool) -> int:
     from relume_tools._work.verify import examine_run
 
+    warn_of_loose_files(path)
     entries, read, failed = [], [], []
     for step, findings in examine_run(history, trust=trust, progress=terminal.progress):
         entry = {"step": step.step, "status": step.status, "path": step.path, "ok": None}
