@@ -203,7 +203,7 @@ def _indices_just_given(iterator: Any) -> list[int] | None:
     """Give the batch at which a batch sampler of torch or Accelerate is suspended."""
     for part in private.sampler_iterators(iterator):
         held = private.variables_of(part)
-        sampler = held.get("self")
+        sampler: Any = held.get("self")
         if type(sampler) is BatchSampler:
             return held.get("batch")
         if type(sampler) is BatchSamplerShard and not sampler.split_batches:

@@ -47,3 +47,10 @@ def test_checkpoints_and_pickles_name_the_class_as_they_always_have(path):
     with relume.open(path) as checkpoint:
         assert checkpoint.record.tree["item"].kind == "relume_pickle._pickled:Pickled"
     assert pickle.loads(b"crelume_pickle._pickled\nPickled\n.") is Pickled
+
+
+def test_a_large_pickle_stays_out_of_the_manifest(path):
+    table = bytes(range(256)) * 8192
+    relume.save(path, {"table": Pickled(table)})
+    assert relume.open(path).leaves["table/pickle"].nbytes > len(table)
+    assert relume.restore(path, {"table": Pickled()}, trust=True)["table"].value == table
