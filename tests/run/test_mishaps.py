@@ -6,11 +6,13 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import relume
+from relume._run.turn import Turn
 from relume.plugin import Location, capture, hookimpl, register
 from run_support import as_another_process, fill, resumed, saves_held, state_of
 from thread_ranks import Job
@@ -231,3 +233,44 @@ def test_a_job_that_rewinds_fences_off_the_one_on_the_abandoned_line(place):
         new.save(resumed(new) + 1, state_of(2))
     with pytest.raises(relume.ExistsError, match="newer job"):
         old.save(4, state_of(4))
+
+
+def test_threads_whose_calls_overlap_may_be_served_in_either_order(folder):
+    run, waiting = fill(folder, [1]), threading.Event()
+
+    class Three:
+        """Has step 2's call begin while step 3's is under way."""
+
+        def __index__(self):
+            self.saved = pool.submit(run.save, 2, state_of(2))
+            assert waiting.wait(60)
+            return 3
+
+    def enter(turn, real=Turn.__enter__):
+        if threading.current_thread() is not threading.main_thread():
+            waiting.set()
+        real(turn)
+
+    with run, ThreadPoolExecutor(1) as pool, mock.patch.object(Turn, "__enter__", enter):
+        run.save(step := Three(), state_of(3))
+        step.saved.result()
+    assert [relume.load(run.path(step))["w"][0] for step in (2, 3)] == [2, 3]
+
+
+def test_an_overwrite_that_ends_between_its_commit_and_placing_its_files_is_resumed(folder):
+    run = relume.Run(folder, background=False)
+    run.save(1, state_of(0), files={"config.json": b"old"})
+
+    def work(replace=os.replace):
+        def or_die(source, destination):
+            if os.path.basename(destination) == "config.json":
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(source, destination)
+
+        os.replace = or_die
+        run.save(1, state_of(1), files={"config.json": b"new"}, overwrite=True)
+
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start(), process.join()
+    assert process.exitcode == -signal.SIGKILL and resumed(run) == 1
+    assert relume.open(folder).files["config.json"] == b"new"

@@ -8,7 +8,6 @@ import sys
 import threading
 import tracemalloc
 import warnings
-from contextlib import suppress
 
 import fsspec
 import numpy as np

@@ -62,6 +62,12 @@ def confirmed(read: Callable[[], T]) -> T:
     return read()
 
 
+def verify_files(checkpoint: relume.Checkpoint) -> None:
+    """Raise if a file has no sound copy. After a kill, one may not be under its name yet."""
+    for name in checkpoint.files:
+        checkpoint.files[name]
+
+
 class Folder:
     """The steps under one path. It remembers nothing, and leaves their files to the formats."""
 
@@ -133,7 +139,8 @@ class Folder:
     def is_sound(self, step: int) -> bool:
         def verify() -> None:
             with relume.open(self.at(step)) as checkpoint:
-                checkpoint.verify()
+                checkpoint.verify(checkpoint.record.stored)
+                verify_files(checkpoint)
 
         try:
             confirmed(verify)

@@ -13,7 +13,7 @@ from relume._data.paths import is_under
 from relume._data.warn import warn
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
 from relume._plugins import registry
-from relume._run.folder import Folder, Notes, confirmed, notes_in
+from relume._run.folder import Folder, Notes, confirmed, notes_in, verify_files
 from relume._run.rewind import no_such_step
 from relume._run.strays import passed_over, refuse_lost_manifests, refuse_other_uses
 from relume.plugin import Leaf, Location, Ranked, Record, Team, build_fresh, spell
@@ -172,7 +172,9 @@ def _verify(
 
     def verify() -> Record:
         with relume.open(folder.location / entry.name, trust=trust) as checkpoint:
-            checkpoint.verify(_share(checkpoint.record.stored, team), files=team.rank == 0)
+            checkpoint.verify(_share(checkpoint.record.stored, team))
+            if team.rank == 0:
+                verify_files(checkpoint)
             return checkpoint.record
 
     try:

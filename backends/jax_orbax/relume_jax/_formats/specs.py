@@ -54,10 +54,11 @@ def _is_unmarked_step(folder: Location) -> bool:
 
 def _orbax_step(entry: Location) -> int | None:
     name = _STEP_NAME.fullmatch(entry.name)
-    # The items of one checkpoint may have numbers for names.
-    if not name or not _is_orbax(entry) or (entry.parent / STEP_METADATA).size() is not None:
+    if not name or entry.name.startswith("ocdbt.") or not _is_orbax(entry):
         return None
-    return int(name[1])
+    # The items of one checkpoint may end in numbers too.
+    marks = (entry.parent / mark for mark in (STEP_METADATA, TREE_METADATA, "orbax.checkpoint"))
+    return None if any(mark.size() is not None for mark in marks) else int(name[1])
 
 
 def _flax_step(entry: Location) -> int | None:
