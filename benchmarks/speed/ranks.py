@@ -1,24 +1,29 @@
-"""The metadata path in a simulated job: one rank runs for real, among stand-ins for the rest.
+"""What coordination costs as a job grows. Ranks are threads, and all of them run the real code.
 
-Every rank holds a shard of each of 1,000 leaves. The stand-ins' messages and files are made by
-the real code, which takes two private imports, and the time for that is left out.
+Every rank holds a shard of each leaf, a position and its generators. Up to 256 ranks meet on a real
+TCPStore. Larger jobs meet in memory, where rank 0's processor time stands for what it would take.
 """
 
+import gc
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from threading import Condition, Thread
 
-import msgspec
 import numpy as np
 from timing import emptied
 
 import relume
-from relume._ranks.team import _Message
-from relume.plugin import Array, Box, capture
-from relume_safetensors._formats.relume.names import data_name
-from relume_safetensors._formats.relume.writer import write_data
+from relume.plugin import Array, Box, Mailbox
 
-LEAVES, ROWS, COLUMNS = 1_000, 2, 4
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
+from store_ranks import StoreJob, Traffic
+
+ROWS, COLUMNS = 2, 4
+ON_A_STORE = {8: 1_000, 64: 1_000, 256: 1_000}
+IN_MEMORY = {1_024: 1_000, 4_096: 100}
+"""The number of leaves, for each number of ranks."""
 
 
 class Shard(Array):
@@ -36,84 +41,105 @@ class Shard(Array):
     buffer = get
 
 
-def _state(rank: int, size: int) -> dict[str, object]:
-    model = {f"blocks.{index}.weight": Shard(rank, size, index) for index in range(LEAVES)}
-    return {"model": model, "position": relume.PerRank(rank), "step": 1}
+def _state(rank: int, size: int, leaves: int) -> dict[str, object]:
+    model = {f"blocks.{index}.weight": Shard(rank, size, index) for index in range(leaves)}
+    return {"model": model, "position": relume.PerRank(rank), "rng": relume.RNG(), "step": 1}
 
 
-class Echo:
-    """A group whose other ranks say whatever this one says."""
+class _MemoryMailbox(Mailbox):
+    """Wakes a rank only for the key that it awaits, since thousands may be waiting."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size, self.sent = rank, size, 0
+    def __init__(self, rank: int, job: "MemoryJob") -> None:
+        super().__init__(rank, job.size)
+        self._job = job
 
-    def all_gather(self, tag: str, data: bytes) -> list[bytes]:
-        self.sent += len(data)
-        return [data] * self.size
+    def post(self, key: str, data: bytes) -> None:
+        self._count(sent=len(data))
+        with self._job.posted.setdefault(key, Condition()):
+            self._job.store[key] = data
+            self._job.posted[key].notify_all()
+
+    def collect(self, keys, timeout: float) -> list[bytes | None]:
+        store, deadline = self._job.store, time.monotonic() + timeout
+        for key in keys:
+            with (posted := self._job.posted.setdefault(key, Condition())):
+                posted.wait_for(lambda key=key: key in store, deadline - time.monotonic())
+        found = [store.get(key) for key in keys]
+        self._count(received=sum(len(data) for data in found if data))
+        return found
+
+    def discard(self, key: str) -> None:
+        self._count()
+        self._job.store.pop(key, None)
+
+    def _count(self, sent: int = 0, received: int = 0) -> None:
+        traffic = self._job.traffic[self.rank]
+        traffic.requests += 1
+        traffic.sent += sent
+        traffic.received += received
 
 
-class FirstMessage(Echo):
-    def all_gather(self, tag: str, data: bytes) -> list[bytes]:
-        self.message = data
-        raise relume.GroupError
+class MemoryJob:
+    def __init__(self, size: int) -> None:
+        self.size, self.store, self.posted, self.traffic = size, {}, {}, []
+        self.groups = [_MemoryMailbox(rank, self).group(3600) for rank in range(size)]
 
-
-class StandIns(Echo):
-    def __init__(self, size: int, path: Path) -> None:
-        super().__init__(0, size)
-        self.path, self.seconds = path, 0.0
-
-    def all_gather(self, tag: str, data: bytes) -> list[bytes]:
-        began, gathered = time.perf_counter(), super().all_gather(tag, data)
-        message = msgspec.msgpack.decode(data, type=_Message)
-        if message.step == "begin":
-            self.token = msgspec.msgpack.decode(message.payload)
-        elif message.step == "written":
-            gathered[1:] = map(self._write, range(1, self.size))
-        elif message.step != "committed":
-            gathered[1:] = map(self._offer, range(1, self.size))
-        self.seconds += time.perf_counter() - began
-        return gathered
-
-    def _offer(self, rank: int) -> bytes:
-        with suppress(relume.GroupError):
-            relume.save(
-                self.path, _state(rank, self.size), group=(group := FirstMessage(rank, self.size))
-            )
-        return group.message
-
-    def _write(self, rank: int) -> bytes:
-        stored = capture(_state(rank, self.size)).record.stored
-        for leaf in stored:
-            leaf.boxes = leaf.array.boxes
-        written = write_data(
-            relume.plugin.Location(self.path / data_name(self.token, rank)), stored
-        )
-        return msgspec.msgpack.encode(
-            _Message("written", msgspec.Raw(msgspec.msgpack.encode(written)))
-        )
+    def run(self, work: Callable[[int, object], object]) -> None:
+        self.traffic = [Traffic() for _ in self.groups]
+        threads = [Thread(target=work, args=pair) for pair in enumerate(self.groups)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
 
 def measure(folder: Path, rounds: int, device: str) -> None:
-    print("\n ranks     shards  save plan s  sent KB  manifest MB  restore plan s")
-    for size in (64, 256, 1_024):
-        path, state = emptied(folder) / "state", _state(0, size)
-        group, began = StandIns(size, path), time.perf_counter()
-        relume.save(path, state, group=group)
-        saving = time.perf_counter() - began - group.seconds
+    print(f"\n{'':<31}{'rank 0':>18}{'any other rank, at most':>36}")
+    print(f"{'ranks':>6}{'leaves':>7}  {'call':<16}{'CPU s':>8}{'requests':>10}", end="")
+    print(f"{'requests':>12}{'sent KB':>10}{'received KB':>14}")
+    # One real rank does not have the objects of all the others to look through.
+    gc.disable()
+    for kind, jobs in ((StoreJob, ON_A_STORE), (MemoryJob, IN_MEMORY)):
+        for size, leaves in jobs.items():
+            _measure_job(kind(size), leaves, emptied(folder))
+            gc.collect()
+    gc.enable()
 
-        rank = size // 2
-        target, began = _state(rank, size), time.perf_counter()
-        report = relume.check(path, target, group=Echo(rank, size))
-        planning = time.perf_counter() - began
-        shard = target["model"]["blocks.7.weight"]
-        shard.held[...] = -1
-        relume.restore(path, target, group=Echo(rank, size))
-        if not report.ok or (shard.held != rank).any():
-            raise SystemExit(f"rank {rank} restored wrong values\n{report}")
-        manifest = (path / "manifest.json").stat().st_size / 1e6
+
+def _measure_job(job: StoreJob | MemoryJob, leaves: int, folder: Path) -> None:
+    states = [_state(rank, job.size, leaves) for rank in range(job.size)]
+    runs = [relume.Run(folder, background=False, group=group) for group in job.groups]
+
+    def train_and_save(rank: int) -> None:
+        for shard in states[rank]["model"].values():
+            shard.held += 1
+        runs[rank].save(2, states[rank] | {"step": 2})
+
+    calls = {
+        "first save": lambda rank: runs[rank].save(1, states[rank]),
+        "steady save": train_and_save,
+        "stop_requested": lambda rank: runs[rank].stop_requested(),
+    }
+    for name, call in calls.items():
+        seconds = {}
+
+        def timed(rank: int, group: object, call=call, seconds=seconds) -> None:
+            began = time.thread_time()
+            call(rank)
+            seconds[rank] = time.thread_time() - began
+
+        job.run(timed)
+        first, *others = job.traffic
         print(
-            f"{size:>6}{size * LEAVES:>11,}{saving:>13.2f}{group.sent / 1e3:>9.0f}"
-            f"{manifest:>13.1f}{planning:>16.2f}",
+            f"{job.size:>6}{leaves:>7}  {name:<16}{seconds[0]:>8.2f}{first.requests:>10}"
+            f"{max(traffic.requests for traffic in others):>12}"
+            f"{max(traffic.sent for traffic in others) / 1e3:>10.1f}"
+            f"{max(traffic.received for traffic in others) / 1e3:>14.1f}",
             flush=True,
         )
+    for run in runs:
+        run.close()
+    with relume.open(runs[0].path(2)) as checkpoint:
+        column = checkpoint.read("model/blocks.7.weight")[:, 0]
+    if (column != np.arange(job.size).repeat(ROWS) + 1).any():
+        raise SystemExit(f"{job.size} ranks saved wrong values")

@@ -126,6 +126,17 @@ def example():
     return runpy.run_path(str(EXAMPLE))["main"]
 
 
+def a_signal_to_one_rank_stops_both_in_the_same_call(folder, rank):
+    with relume.Run(folder / "stopping", timeout=200) as run:
+        answers = [run.stop_requested() for _ in range(3)]
+        if rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+        answers += [run.stop_requested() for _ in range(2)]
+    assert answers == [False, False, False, True, True]
+    with relume.Run(folder / "stopping", timeout=200) as run:
+        assert not run.stop_requested()
+
+
 def an_unbroken_run(folder, rank):
     example()(folder / "unbroken")
     relume.save(folder / "at_6", example()(folder / "short", steps=6))
@@ -157,6 +168,7 @@ CHECKS = [
     an_error_on_one_rank_is_raised_on_both,
     a_rank_that_never_calls_is_named,
     a_message_may_be_large,
+    a_signal_to_one_rank_stops_both_in_the_same_call,
 ]
 LAUNCHES = {
     "first": [*CHECKS, an_unbroken_run, a_killed_run],
