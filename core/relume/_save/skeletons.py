@@ -35,7 +35,7 @@ class _Model:
     def with_values(self, values: list[bytes]) -> Part:
         if values == self._values:
             return self._tree
-        copies = {(): _unshared(self._tree)}
+        copies: dict[_Route, Part] = {(): _unshared(self._tree)}
         for route, value, first in zip(self._routes, values, self._values, strict=True):
             if value != first:
                 _fill(_own_part(route, copies), value)
