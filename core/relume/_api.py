@@ -18,6 +18,7 @@ from relume._data.leaf import Leaf
 from relume._data.report import Report
 from relume._formats.checkpoint import Checkpoint, load, open
 from relume._formats.remove import remove
+from relume._formats.reshaping.source import Source
 from relume._plugins.registry import backends
 from relume._plugins.roles import Group
 from relume._restore.restore import check, restore
@@ -38,6 +39,7 @@ __all__ = [
     "NotFoundError",
     "PerRank",
     "Report",
+    "Source",
     "UnsupportedError",
     "UntrustedError",
     "VersionError",

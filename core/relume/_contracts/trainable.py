@@ -9,7 +9,7 @@ With `check_trainable="saved"` the target is frozen and unfrozen as it was saved
 is called. That is refused for a leaf whose framework cannot change whether it trains.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Literal, NamedTuple
 
 from relume._data.errors import listing
@@ -54,6 +54,15 @@ def compare(path: str, saved: bool | None, now: bool | None, array: Array) -> Ch
         return None
     # Where only the patterns know, there is no flag to set.
     return Change(path, now, None if array.trainable is None else array.set_trainable)
+
+
+def compare_parts(
+    path: str, saved: Set[bool | None], now: bool | None, array: Array
+) -> Change | None:
+    """Compare a leaf that is joined from several. If only some trained, no flag can say so."""
+    if now is not None and saved >= {True, False}:
+        return Change(path, now, None)
+    return compare(path, next((flag for flag in saved if flag is not None), None), now, array)
 
 
 def undo(changes: Iterable[Change]) -> None:

@@ -20,6 +20,8 @@ class Report:
     skipped: list[str] = field(default_factory=list)
     """The saved paths that `unexpected` let pass."""
     nbytes: int = 0
+    _sources: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+    """The saved paths in `redirected`, where a `Source` is only spelt out."""
 
     @property
     def ok(self) -> bool:

@@ -15,6 +15,8 @@ from relume._data.record import Ranked, Record, materialise
 from relume._data.values import IMMUTABLE, SEQUENCES, entries
 from relume._formats.detect import format_to_read
 from relume._formats.reader import Reader, bind_arrays, read_boxes
+from relume._formats.reshaping.derived import DerivedReader, derive, require_one_dtype
+from relume._formats.reshaping.source import Source, saved_paths
 from relume._formats.saved_tree import ABSENT, SavedTree
 from relume._formats.steps import newest_step
 from relume._plugins import registry
@@ -68,11 +70,14 @@ class Checkpoint:
         """What was saved as `files=`, by name. Each is read and verified when it is asked for."""
         return self._reader.files
 
-    def read(self, prefix: str = "") -> Any:
+    def read(self, prefix: str | Source = "") -> Any:
         """Give what is under a prefix, as NumPy arrays, plain values and built-in containers.
 
-        Tied leaves are one array. An omitted leaf stays a `Leaf`.
+        Tied leaves are one array. An omitted leaf stays a `Leaf`. A `Source` gives one array, and
+        reads only what that needs: `read(Source("w")[:8])`.
         """
+        if isinstance(prefix, Source):
+            return self._read_source(prefix)
         tree = self._subtree(prefix) if prefix else self._tree
         record = self._reader.record
         owners = dict.fromkeys(record.owner(leaf) for _, leaf in _leaves(tree, None))
@@ -80,6 +85,12 @@ class Checkpoint:
         read = zip(wanted, read_boxes(self._reader, wanted), strict=True)
         arrays = {leaf: leaf.unpack(values) for (leaf, _), values in read}
         return materialise(tree, lambda leaf: arrays.get(record.owner(leaf), leaf))
+
+    def _read_source(self, source: Source) -> Any:
+        saved = {path: self._subtree(path) for path in saved_paths(source)}
+        leaf = derive(source, saved, self._reader.record)
+        require_one_dtype(leaf, "read each by itself")
+        return read_boxes(DerivedReader(self._reader), [(leaf, Box.whole(leaf.shape))])[0]
 
     def _subtree(self, prefix: str) -> Any:
         if (tree := self._index.subtree(prefix)) is ABSENT:

@@ -10,6 +10,7 @@ from relume._contracts.placement import Donation
 from relume._contracts.reconstruction import Stage
 from relume._data.values import refill
 from relume._formats.reader import Reader
+from relume._formats.reshaping.derived import derivation_of
 from relume._restore.plan import Construct, Descend, Fill, Keep, Plan, Replace, Step
 from relume._restore.transfer import transfer
 
@@ -77,6 +78,9 @@ class Applier:
         if self._donation:
             nodes = (part for node in plan.staying for part in node.walk())
             self._donation.spare(node.array for node in nodes if node.array)
+            # An array that grows is read as it is replaced, perhaps in several places.
+            derivations = (derivation_of(fill.source) for fill in plan.fills)
+            self._donation.spare(found.kept for found in derivations if found and found.kept)
         return _Progress(plan.root)
 
     def _advance(self, progress: _Progress, stage: Stage, route: _Route = ()) -> bool:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from relume._data import packed
 from relume._data.dtypes import name_of
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
+from relume._formats.reshaping.derived import derivation_of, grown, parts_of, require_one_dtype
 from relume._formats.saved_tree import Entry
 from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
 from relume._restore.context import Context
+from relume._restore.following import Following, is_companion
+from relume._restore.growth import Growth, shape_problem
 from relume._restore.parameters import Parameters
 from relume._restore.plan import Fill, Keep, Missing, Omitted, Plan
 from relume._restore.sharing import Sharing
@@ -26,8 +30,11 @@ class ArrayMatcher:
     An array that does not fit raises `ContractError`, which the caller notes as a problem.
     """
 
-    def __init__(self, context: Context, sharing: Sharing, parameters: Parameters) -> None:
+    def __init__(
+        self, context: Context, sharing: Sharing, parameters: Parameters, following: Following
+    ) -> None:
         self._context, self._sharing, self._parameters = context, sharing, parameters
+        self._following, self._growth = following, Growth(context.grow, following)
         self._by_storage: dict[Hashable, tuple[Node, Leaf | None]] = {}
         """The first name of each mutable storage, and its leaf, or None if it is kept."""
 
@@ -39,6 +46,10 @@ class ArrayMatcher:
         leaf = _leaf_in(entry)
         if node.stage is Stage.MODEL:
             self._note_parameter(plan, node, array, leaf)
+        if self._context.may_reshape:
+            self._growth.note(node)
+            if node.stage is Stage.MODEL and not is_companion(node):
+                self._following.add_weight(node, None if kept else leaf)
         if kept:
             findings.kept.append(node.path)
             return self._stay(plan, node, array)
@@ -53,28 +64,57 @@ class ArrayMatcher:
                 return Fill(node.value, node.label, node.stage, array, packed.as_bytes(entry.value))
         if leaf is None:
             return self._fill_with_number(node, array, entry.value)
-        if leaf.shape != array.shape:
-            raise ContractError(
-                f"the saved shape is {leaf.shape}, and the target's is {array.shape}; build it as "
-                "it was saved, or name it in keep="
-            )
+        if self._context.may_reshape and is_companion(node):
+            leaf = self._follow(plan, node, array, leaf)
+        if leaf.shape != array.shape and not self._growth.admit(node, leaf):
+            raise ContractError(shape_problem(node, leaf))
         if leaf.omitted:
             findings.omitted.append(Omitted(node, leaf))
             return self._stay(plan, node, array)
-        if leaf.dtype != array.dtype and leaf.dtype != array.dtype.newbyteorder():
-            array = self._for_other_dtype(array, leaf)
-            findings.cast.append(node.path)
-        if objection := array.objection(leaf):
-            raise ContractError(objection)
-        owner = self._context.record.owner(leaf)
-        if self._claim_storage(node, array, owner) is not node:
-            return Keep(node.value)
-        return Fill(node.value, node.label, node.stage, array, owner)
+        return self._fill(plan, node, array, leaf)
+
+    def refuse_unnamed_growth(self, plan: Plan) -> None:
+        for node, leaf in self._growth.unnamed():
+            plan.findings.refuse(node, shape_problem(node, leaf))
 
     def is_filled(self, node: Node) -> bool:
         """Say whether an array gets its values under another of its names."""
         first = self._by_storage.get(node.array.storage) if node.array else None
         return first is not None and first[1] is not None
+
+    def _follow(self, plan: Plan, node: Node, array: Array, leaf: Leaf) -> Leaf:
+        leaf = self._following.rearranged(node, leaf)
+        if leaf.shape == array.shape and (weight := self._following.left_behind(node, leaf)):
+            plan.findings.warnings.append(
+                f"{node.label} keeps the saved shape {leaf.shape}, though {weight} has grown; if "
+                "it depends on that size, leave the optimizer out of the target"
+            )
+        return leaf
+
+    def _fill(self, plan: Plan, node: Node, array: Array, leaf: Leaf) -> Fill | Keep:
+        record = self._context.record
+        source = owner = record.owner(leaf)
+        if leaf.shape != array.shape:
+            source = grown(leaf, array.shape, None if is_companion(node) else array, record)
+        # Each part is judged as if it were the whole.
+        parts = [leaf]
+        if derivation_of(source):
+            parts = [replace(part, shape=array.shape) for part in parts_of(source)]
+        same = (array.dtype, array.dtype.newbyteorder())
+        if others := [part for part in parts if part.dtype not in same]:
+            if self._context.options.cast == "saved":
+                require_one_dtype(leaf, "pass cast=True to convert them to the target's")
+            # Every part must convert, and any of them then gives the same array.
+            array, *_ = [self._for_other_dtype(array, part) for part in others]
+            plan.findings.cast.append(node.path)
+        for part in parts:
+            if objection := array.objection(part):
+                raise ContractError(objection)
+        if self._claim_storage(node, array, owner) is not node:
+            return Keep(node.value)
+        if derivation_of(source):
+            source = replace(source, dtype=array.dtype)  # It is converted as it is read.
+        return Fill(node.value, node.label, node.stage, array, source)
 
     def _stay(self, plan: Plan, node: Node, array: Array) -> Keep:
         plan.staying.append(node)
@@ -116,7 +156,7 @@ class ArrayMatcher:
             return first
         if owner is None or first_owner is None:
             problem = "but only one of them is kept; keep both or neither"
-        elif self._sharing.content(owner) != self._sharing.content(first_owner):
+        elif not self._sharing.are_equal(owner, first_owner):
             problem = "but their saved values differ; untie them, or give both one source"
         else:
             return first
@@ -124,15 +164,16 @@ class ArrayMatcher:
 
     def _note_parameter(self, plan: Plan, node: Node, array: Array, source: Leaf | None) -> None:
         context = self._context
-        namesake = source
-        if source is None or source.path != node.path:
+        parts = parts_of(source) if source else ()
+        namesake = first = parts[0] if parts else None
+        if first is None or first.path != node.path:
             namesake = _leaf_in(context.saved.terminals.get(node.path))
-        self._parameters.add(node, source, namesake)
+        self._parameters.add(node, first, namesake)
 
         # A leaf that reads an average's values is still compared with what it was itself.
-        before = namesake or source
+        before = [namesake] if namesake and namesake not in parts else parts
         now = context.trainable.of(node.path, array.trainable)
-        change = trainable.compare(node.path, before.trainable if before else None, now, array)
+        change = trainable.compare_parts(node.path, {part.trainable for part in before}, now, array)
         if change and context.options.check_trainable:
             plan.findings.trainable_changes.append(change)
             if context.options.check_trainable == "saved" and change.set_trainable:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from relume._data.boxes import Box
 from relume._data.digests import fingerprint, partial_fingerprint
 from relume._data.errors import listing
+from relume._data.leaf import Array
 from relume._restore.plan import Omitted
 
 Partials = dict[str, list[tuple[Box, int]]]
@@ -13,10 +14,16 @@ Partials = dict[str, list[tuple[Box, int]]]
 
 def partials_of(omitted: Sequence[Omitted]) -> Partials:
     return {
-        _key(item): [(box, partial_fingerprint(array, box)) for box in array.boxes if box.size]
+        _key(item): [(box, partial_fingerprint(array, box)) for box in _saved_part(array, item)]
         for item in omitted
         if (array := item.node.array) and not _obstacle(item)
     }
+
+
+def _saved_part(array: Array, item: Omitted) -> list[Box]:
+    """Give this rank's boxes of the leading corner, which is all of an array that has not grown."""
+    corner = Box.whole(item.leaf.shape)
+    return [part for box in array.boxes if (part := box.intersect(corner))]
 
 
 def base_problems(omitted: Sequence[Omitted], by_rank: Sequence[Partials]) -> Iterator[str]:

@@ -21,6 +21,7 @@ class Context:
     sources: Sources
     keeping: Keeping
     trainable: Trainable
+    grow: Patterns
 
     @classmethod
     def of(cls, record: Record, options: Options, rank: int, size: int) -> "Context":
@@ -29,13 +30,18 @@ class Context:
             record=record,
             saved=saved,
             options=options,
-            sources=Sources(options.sources, saved, foreign=record.foreign),
+            sources=Sources(options.sources, saved, record),
             keeping=Keeping(options),
             trainable=Trainable(options.trainable),
+            grow=Patterns("grow", options.grow),
         )
 
     @property
     def patterns(self) -> list[Patterns]:
         """All the options' patterns. Each must match something, on some rank."""
-        keeping = self.keeping
-        return [keeping.keep, self.trainable.patterns, keeping.on_resize, self.sources.patterns]
+        keep, on_resize = self.keeping.keep, self.keeping.on_resize
+        return [keep, self.trainable.patterns, on_resize, self.sources.patterns, self.grow]
+
+    @property
+    def may_reshape(self) -> bool:
+        return bool(self.grow) or self.sources.may_derive

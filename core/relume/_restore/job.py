@@ -9,6 +9,7 @@ from relume._data.errors import ContractError
 from relume._data.report import Report
 from relume._data.warn import warn
 from relume._formats.checkpoint import Checkpoint
+from relume._formats.reshaping.derived import DerivedReader
 from relume._formats.saved_tree import ABSENT
 from relume._live.walk import Walk
 from relume._ranks.team import Team
@@ -31,7 +32,7 @@ class Job:
         self, checkpoint: Checkpoint, target: object, options: Options, team: Team, collects: bool
     ) -> None:
         self._checkpoint, self._team, self._collects = checkpoint, team, collects
-        reader = checkpoint._reader
+        reader = DerivedReader(checkpoint._reader)
         context = Context.of(reader.record, options, team.rank, team.size)
         self._walk = Walk()
         root = self._walk.root(target)

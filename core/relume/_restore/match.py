@@ -12,6 +12,7 @@ from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
 from relume._data.values import is_empty, refill, shallow_copy
 from relume._formats.reader import Reader
+from relume._formats.reshaping.derived import derivation_of
 from relume._formats.saved_tree import ABSENT, Entry
 from relume._live.held import note_parameters
 from relume._live.node import Node
@@ -21,6 +22,7 @@ from relume._live.walk import Walk, as_saved
 from relume._plugins.roles import Branch
 from relume._restore.arrays import ArrayMatcher
 from relume._restore.context import Context
+from relume._restore.following import COMPANION_STAGES, Following
 from relume._restore.loaded import LoadCheck
 from relume._restore.parameters import Parameters
 from relume._restore.plan import Construct, Descend, Fill, Keep, Missing, Plan, Replace, Step
@@ -45,6 +47,8 @@ class _Around(NamedTuple):
     """Inside an optional part that the checkpoint has no entry for."""
     holders: tuple[int, ...] = ()
     """The IDs of the objects that lead here, to which an attribute may lead back."""
+    has_waited: bool = False
+    """Inside a part that is matched after the models."""
 
 
 class _Found(NamedTuple):
@@ -66,7 +70,8 @@ class Matcher:
         self._context, self._walk, self._warn = context, walk, warn
         self._sharing = Sharing(reader)
         self._parameters = Parameters(context.record)
-        self._arrays = ArrayMatcher(context, self._sharing, self._parameters)
+        self._following = Following(context.record)
+        self._arrays = ArrayMatcher(context, self._sharing, self._parameters, self._following)
         self._plan = Plan(Keep(None))
         """The plan of the round that is under way."""
         self._kept: list[object] = []
@@ -77,10 +82,13 @@ class Matcher:
         # The root is always matched item by item, so that a target may take some and not others.
         top = self._match_parts({_ONLY: node}, _Around(), by_key=not node.keys)
         # Models go first, so that every parameter has its ID before an optimizer asks for it.
-        later, self._later = self._later, []
-        for steps, key, branch, around in later:
-            steps[key] = self._match(branch, around)
+        while self._later:
+            later, self._later = self._later, []
+            for steps, key, branch, around in later:
+                steps[key] = self._match(branch, around._replace(has_waited=True))
         plan.root = top[_ONLY]
+        plan.findings.taken |= self._context.sources.newly_taken()
+        self._arrays.refuse_unnamed_growth(plan)
 
         if self._context.record.foreign:
             # Other tools store only one name of a tied array.
@@ -95,6 +103,7 @@ class Matcher:
     def close(self) -> None:
         """A branch may hold its scope, and the cycle would keep the replaced arrays alive."""
         self._parameters.clear()
+        self._following.clear()
         self._kept.clear()
 
     def _match_parts(
@@ -102,12 +111,18 @@ class Matcher:
     ) -> dict[Any, Step]:
         steps: dict[Any, Step] = {}
         for key, node in nodes.items():
-            if node.branch and node.branch.stage != Stage.MODEL and around.anchor is None:
+            if node.branch and around.anchor is None and self._must_wait(node.branch, around):
                 steps[key] = Keep(node.value)  # It holds the place, so that the order is kept.
                 self._later.append((steps, key, node, around))
             else:
                 steps[key] = self._match(node, around, by_key=by_key)
         return steps
+
+    def _must_wait(self, branch: Branch, around: _Around) -> bool:
+        if branch.stage != Stage.MODEL:
+            return True
+        # Slots that load with the models, as optax's do, must still know how their weights change.
+        return branch.role == "slot" and self._context.may_reshape and not around.has_waited
 
     def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
         resized_before = len(self._plan.findings.resized)
@@ -248,6 +263,8 @@ class Matcher:
         return Keep(node.value)
 
     def _as_whole(self, node: Node, entry: Entry) -> Step:
+        if derivation_of(entry.value) and not is_empty(node.value):
+            raise ContractError("its Source makes an array, and it is none; give it an array")
         own = self._unshared(node, entry.value)
         if own.branch is None:
             return self._replacer(in_place=True).replace(own, entry, own)
@@ -322,6 +339,8 @@ class Matcher:
             _saved_path=found.path,
             _entry=found.entry,
             _parameters=self._parameters,
+            _following=self._following,
+            _has_companions=node.stage in COMPANION_STAGES,
             _kept=self._kept,
             _warn=self._warn,
         )

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from relume._contracts.trainable import Check
+from relume._formats.reshaping.source import Source
 
 Unexpected = Literal["error", "warn", "ignore"]
 Policy = Literal["error", "keep", "first"]
-SourcesOption = Mapping[str, str] | Callable[[str, Collection[str]], str | None] | None
+SourcesOption = (
+    Mapping[str, str | Source] | Callable[[str, Collection[str]], str | Source | None] | None
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +20,7 @@ class Options:
 
     sources: SourcesOption = None
     keep: Iterable[str] = ()
+    grow: Iterable[str] = ()
     unexpected: Unexpected = "error"
     cast: bool | Literal["saved"] = False
     trainable: Iterable[str] | None = None

@@ -22,6 +22,7 @@ from relume._data.values import (
     remake,
     shallow_copy,
 )
+from relume._formats.reshaping.derived import require_one_dtype
 from relume._formats.saved_tree import Entry
 from relume._live.constructors import beyond_making, constructor, object_from_framework
 from relume._live.node import Node
@@ -168,6 +169,7 @@ class Replacer:
             findings.refuse(place, "it was omitted from the checkpoint, so the target must hold it")
             return Keep(None)
         if owner not in self._made:
+            require_one_dtype(leaf, "give the target an array, and pass cast=True")
             array = new_array(leaf, present.array if present else None, _create_in_framework)
             if objection := array.objection(leaf):
                 findings.refuse(place, objection)

@@ -25,6 +25,7 @@ def restore(
     *,
     sources: SourcesOption = None,
     keep: Iterable[str] = (),
+    grow: Iterable[str] = (),
     unexpected: Unexpected = "error",
     cast: bool | Literal["saved"] = False,
     trainable: Iterable[str] | None = None,
@@ -41,8 +42,10 @@ def restore(
         path: A checkpoint in any format.
         target: A tree like the one saved. Any part of it may be a `Build`.
         sources: `{target prefix: saved prefix}`, or `f(target_path, saved_paths)` that gives a
-            saved path, or None for the default.
+            saved path, or None for the default. For one leaf, a `Source` may stand for the path.
         keep: Patterns of target leaves that keep their values and are not read.
+        grow: Patterns of target leaves that may be larger than the saved ones, which fill their
+            leading corner. The rest of a weight keeps its values, and that of its slots is zero.
         unexpected: What to do about saved leaves, under the items in use, that nothing takes.
         cast: True converts to the target's dtype. "saved" gives immutable targets the saved one.
         trainable: Patterns that say which leaves train, for trees that do not know.
@@ -60,6 +63,7 @@ def restore(
         options = Options(
             sources=sources,
             keep=keep,
+            grow=grow,
             unexpected=unexpected,
             cast=cast,
             trainable=trainable,

@@ -9,6 +9,7 @@ from relume._data.errors import about
 from relume._data.leaf import Array
 from relume._data.paths import Keys
 from relume._formats.saved_tree import ABSENT, Entry, SavedTree
+from relume._restore.following import Following
 from relume._restore.parameters import Parameters
 
 
@@ -22,19 +23,23 @@ class RestoreScope:
     _saved_path: str
     _entry: Entry | None
     _parameters: Parameters
+    _following: Following
+    _has_companions: bool
+    """True for an optimizer, and for gradients."""
     _kept: list[object]
     _warn: Callable[[str], None]
     restoring: bool = True
 
     @cached_property
     def saved(self) -> Any:
-        if self._entry:
-            return self._entry.value
         # A flat file has no entry for an object, and may still hold its parts under dotted keys.
-        found = self._tree.subtree(self._saved_path)
-        return None if found is ABSENT else found
+        found = self._entry.value if self._entry else self._tree.subtree(self._saved_path)
+        if found is ABSENT:
+            return None
+        return self._following.as_followed(found) if self._has_companions else found
 
     def id_of(self, parameter: object, among: object = None) -> Keys | None:
+        self._following.require_one_state(parameter)
         return self._parameters.id_of(parameter, among)
 
     def arrays(self) -> list[Array]:

@@ -9,6 +9,7 @@ from relume._data.digests import checksum
 from relume._data.leaf import Leaf
 from relume._formats.codec import encode
 from relume._formats.reader import Reader, read_boxes
+from relume._formats.reshaping.derived import derivation_of
 
 _ELEMENTS_AT_ONCE = 1 << 22
 
@@ -51,6 +52,9 @@ class Sharing:
             # A foreign file may hold values that have no JSON form.
             return False
 
+    def are_equal(self, one: Leaf, other: Leaf) -> bool:
+        return one.shape == other.shape and self.content(one) == self.content(other)
+
     def content(self, leaf: Leaf) -> tuple[str, str]:
         """Give what is equal for leaves of one shape exactly when their data is."""
         owner = self._reader.record.owner(leaf)
@@ -60,8 +64,8 @@ class Sharing:
 
     def _signature(self, saved: Any, by_value: bool) -> bytes:
         def identify(leaf: Leaf) -> dict[str, object]:
-            return {
-                "leaf": self.content(leaf) if by_value else self._reader.record.owner(leaf).name
-            }
+            if by_value or derivation_of(leaf):
+                return {"leaf": self.content(leaf)}
+            return {"leaf": self._reader.record.owner(leaf).name}
 
         return msgspec.json.encode(encode(saved, identify))

@@ -15,6 +15,7 @@ from relume._data.casts import cast, holds_every_value
 from relume._data.errors import ContractError
 from relume._data.leaf import Leaf
 from relume._formats.reader import Reader, Request, read_boxes
+from relume._formats.reshaping.derived import Derivation, derivation_of, nowhere
 from relume._restore.plan import Fill
 
 
@@ -37,7 +38,9 @@ def transfer(
     """Carry out the fills, and give each one's restored object."""
     restored: dict[Fill, object] = {}
     reading: deque[tuple[_Batch, Future[None]]] = deque()
-    with ThreadPoolExecutor(2 if reader.concurrent else 1) as pool:
+    # Two batches of derived leaves would each take their own scratch memory.
+    is_concurrent = reader.concurrent and not any(derivation_of(fill.source) for fill in fills)
+    with ThreadPoolExecutor(2 if is_concurrent else 1) as pool:
         # One batch is read while the one before it goes to its devices. Frameworks keep their
         # settings per thread, so they are called only from this one.
         for batch in _batches(fills):
@@ -62,21 +65,47 @@ def source_values(reader: Reader, fill: Fill, box: Box) -> NDArray[Any]:
 def cast_problems(reader: Reader, fills: Sequence[Fill]) -> Iterator[str]:
     """Try each cast that may lose a value, while the target is still untouched."""
     for fill in fills:
-        saved, own = fill.source.dtype, fill.array.dtype
-        if saved == own or holds_every_value(own, saved):
-            continue
         try:
-            for box, _ in boxes_to_fill(fill.array, saved):
-                cast(source_values(reader, fill, box), own, fill.label)
+            if derivation := derivation_of(fill.source):
+                _try_derived_casts(reader, fill, derivation)
+            elif _may_lose(fill.source.dtype, fill.array.dtype):
+                for box, _ in boxes_to_fill(fill.array, fill.source.dtype):
+                    cast(source_values(reader, fill, box), fill.array.dtype, fill.label)
         except ContractError as error:
             yield str(error)
+
+
+def _may_lose(saved: np.dtype[Any], own: np.dtype[Any]) -> bool:
+    return saved != own and not holds_every_value(own, saved)
+
+
+def _try_derived_casts(reader: Reader, fill: Fill, derivation: Derivation) -> None:
+    assert isinstance(fill.source, Leaf)
+    own, parts = fill.array.dtype, (*derivation.leaves, derivation.kept)
+    if any(_may_lose(part.dtype, own) for part in parts if part):
+        boxes = [box for box in fill.array.boxes if box.size]
+        try:
+            reader.read([(fill.source, box, nowhere(box.shape, own)) for box in boxes])
+        except ContractError as error:
+            raise ContractError(f"{fill.label}: {error}") from error
+
+
+def _boxes(fill: Fill) -> list[tuple[Box, int]]:
+    """Cut a derived leaf as its parts lie in the file. Rows of `.T` would each need all of it."""
+    array, derivation = fill.array, derivation_of(fill.source)
+    if derivation is None or array.staging != "chunks":
+        return boxes_to_fill(array, fill.source.dtype)
+    width = array.dtype.itemsize
+    boxes = [box for box in array.boxes if box.size]
+    parts = [part for box in boxes for part in derivation.view.split(box, STAGED_BYTES // width)]
+    return [(part, part.size * width) for part in parts]
 
 
 def _batches(fills: Sequence[Fill]) -> Iterator[_Batch]:
     batch = _Batch()
     for fill in fills:
         array, source = fill.array, fill.source
-        for box, nbytes in boxes_to_fill(array, source.dtype):
+        for box, nbytes in _boxes(fill):
             if nbytes and batch.staged_bytes and batch.staged_bytes + nbytes > STAGED_BYTES:
                 yield batch
                 batch = _Batch()

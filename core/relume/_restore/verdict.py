@@ -80,6 +80,7 @@ class Verdict:
             report.problems += overlap_problems(self._reader, plan.fills, findings.unwritten)
         self._exchange_problems()
         report.redirected = self._context.sources.redirected
+        report._sources = self._context.sources.named
         return any_left
 
     def _exchange_claims(
