@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo lint wheel bench faults
+.PHONY: demo test zoo cluster lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -15,6 +15,9 @@ test: .venv/ready
 
 zoo: .venv/zoo-ready
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/zoo $(ARGS)
+
+cluster: .venv/ready
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs tests/cluster $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
