@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
+from relume._data.errors import Error
 from relume._data.warn import warn
 from relume._formats.detect import DEFAULT_FORMAT, recognise
 from relume._formats.format import LifeCycle
@@ -15,12 +18,16 @@ from relume._storage.location import Location
 LISTINGS_TRIED = 20
 """How often a reader lists a run again, because a job has pruned what it was about to look at."""
 
-_OWN_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
+NOTES_KEY = "relume.run"
+"""Where a run keeps its notes in a step's metadata."""
+Prefix = Literal["step", "checkpoint"]
+
+_OWN_NAME = re.compile(r"(step|checkpoint)-(0|[1-9][0-9]*)")
 _DIGITS = re.compile(r"[0-9]+")
 
 
-def own_name(step: int) -> str:
-    return f"step-{step}"
+def own_name(prefix: Prefix, step: int) -> str:
+    return f"{prefix}-{step}"
 
 
 def life_cycle() -> LifeCycle:
@@ -47,9 +54,31 @@ class Listing:
     So the cost of a question does not grow with the length of the run.
     """
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, prefix: Prefix | None = None) -> None:
         self.folder, self.names = folder, folder.names
-        self._own = {int(found[1]) for found in map(_OWN_NAME.fullmatch, self.names) if found}
+        self.prefix: Prefix = prefix or self._noted_prefix()
+        self._own = self._numbered(self.prefix)
+
+    def own_name(self, step: int) -> str:
+        return own_name(self.prefix, step)
+
+    def _numbered(self, prefix: Prefix) -> set[int]:
+        matches = filter(None, map(_OWN_NAME.fullmatch, self.names))
+        return {int(found[2]) for found in matches if found[1] == prefix}
+
+    def _noted_prefix(self) -> Prefix:
+        """Anyone may save a `checkpoint-5`. It is a step only where a run has noted that prefix."""
+        numbers = () if self._numbered("step") else self._numbered("checkpoint")
+        for step in sorted(numbers, reverse=True):
+            place = self.folder / own_name("checkpoint", step)
+            format = registry.implementation(registry.format_named(DEFAULT_FORMAT))
+            with (
+                suppress(Error, FileNotFoundError, PermissionError, KeyError, TypeError),
+                closing(format.open(place, trust=False)) as reader,
+            ):
+                if reader.record.metadata[NOTES_KEY]["prefix"] == "checkpoint":
+                    return "checkpoint"
+        return "step"
 
     @cached_property
     def abandoned(self) -> dict[str, int]:
@@ -64,7 +93,7 @@ class Listing:
     @property
     def own_line(self) -> list[int]:
         """Those of `own_numbers` that are not abandoned."""
-        return [step for step in self.own_numbers if own_name(step) not in self.abandoned]
+        return [step for step in self.own_numbers if self.own_name(step) not in self.abandoned]
 
     @property
     def numbers(self) -> list[int]:
@@ -73,17 +102,17 @@ class Listing:
     def entries(self, step: int) -> Iterator[Entry]:
         """Give a step's checkpoints, abandoned or not. Beside another tool's, ours comes first."""
         if step in self._own:
-            name = own_name(step)
+            name = self.own_name(step)
             if life_cycle().is_committed(self.folder / name):
                 yield Entry(step, name, DEFAULT_FORMAT)
-            elif entry := self._foreign_entry(name):
+            elif entry := self._foreign_entry(name) or self._predecessor(step):
                 yield entry
         if step in self.foreign:
             yield self.foreign[step]
 
     def live(self, step: int) -> Entry | None:
         """Give a step's checkpoint, unless it has none or a rewind has abandoned it."""
-        if step not in self.foreign and own_name(step) in self.abandoned:
+        if step not in self.foreign and self.own_name(step) in self.abandoned:
             return None
         return next((each for each in self.entries(step) if each.name not in self.abandoned), None)
 
@@ -97,12 +126,19 @@ class Listing:
     @cached_property
     def foreign(self) -> dict[int, Entry]:
         """Other tools' steps, apart from any that are named as ours are."""
-        names = [name for name in self.names if not _OWN_NAME.fullmatch(name)]
+        own = set(map(self.own_name, self._own))
+        names = [name for name in self.names if name not in own]
         entries = list(filter(None, map(self._foreign_entry, filter(_DIGITS.search, names))))
         # With two series, such as `best-7` and `ckpt-9`, nothing says which one is the run.
         if len({_DIGITS.sub("", entry.name) for entry in entries}) > 1:
             return {}
         return {entry.step: entry for entry in entries}
+
+    def _predecessor(self, step: int) -> Entry | None:
+        """A run that names its steps as trainers do counts those that a trainer left before it."""
+        name = self.own_name(step)
+        spec = recognise(self.folder / name) if self.prefix == "checkpoint" else None
+        return Entry(step, name, spec.name) if spec and spec.name != DEFAULT_FORMAT else None
 
     def _foreign_entry(self, name: str) -> Entry | None:
         place = self.folder / name

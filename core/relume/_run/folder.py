@@ -5,20 +5,27 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from relume import _api as relume
 from relume._data.warn import warn
 from relume._formats.detect import DEFAULT_FORMAT, recognise
-from relume._formats.steps import LISTINGS_TRIED, Entry, Listing, life_cycle, own_name
+from relume._formats.steps import (
+    LISTINGS_TRIED,
+    NOTES_KEY,
+    Entry,
+    Listing,
+    Prefix,
+    life_cycle,
+    own_name,
+)
 from relume._plugins import registry
 from relume._storage.location import is_link
 from relume.plugin import Location, Record
 
 FORMAT = DEFAULT_FORMAT
-NOTES_KEY = "relume.run"
 Status = Literal["complete", "incomplete", "damaged", "unknown", "abandoned"]
 
 T = TypeVar("T")
@@ -35,6 +42,8 @@ class Notes(msgspec.Struct, omit_defaults=True):
     """The metrics that this save lacks, and that were not finite when they were last given."""
     job: tuple[int, str] | None = None
     """When the job began, and its process. A job that began in an empty folder notes nothing."""
+    prefix: Prefix = "step"
+    """How the run names its steps, for a reader that was not told."""
 
 
 @dataclass(frozen=True)
@@ -69,19 +78,24 @@ def verify_files(checkpoint: relume.Checkpoint) -> None:
 
 
 class Folder:
-    """The steps under one path. It remembers nothing, and leaves their files to the formats."""
+    """The steps under one path. It remembers only how they are named, and knows no files."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.location = Location(path)
+    def __init__(self, path: str | os.PathLike[str], prefix: Prefix | None = None) -> None:
+        if prefix is not None and prefix not in get_args(Prefix):
+            raise ValueError(f"prefix must be None, 'step' or 'checkpoint', not {prefix!r}")
+        self.location, self._prefix = Location(path), prefix
         # A URL may name a host or a user, which the location's own text leaves out.
         self._url = os.fspath(path).removesuffix("/") if self.location.fs else None
 
     def __str__(self) -> str:
         return str(self.location)
 
+    def own_name(self, step: int) -> str:
+        return own_name(self._prefix or "step", step)
+
     def at(self, step: int) -> Location:
         """Give the place where relume saves a step."""
-        return self.location / own_name(step)
+        return self.location / self.own_name(step)
 
     def path(self, name: str) -> str:
         return f"{self._url}/{name}" if self._url else (self.location / name).path
@@ -89,12 +103,15 @@ class Folder:
     def name_of(self, step: int) -> str:
         """Name a step's checkpoint, which on a disk may be another tool's."""
         if self.location.fs or self.is_committed(step):
-            return own_name(step)
+            return self.own_name(step)
         entry = self.list().find(step)
-        return entry.name if entry else own_name(step)
+        return entry.name if entry else self.own_name(step)
 
     def list(self) -> Listing:
-        return Listing(Location(self.location))
+        listing = Listing(Location(self.location), self._prefix)
+        if listing.prefix != "step":
+            self._prefix = listing.prefix
+        return listing
 
     def survey(self, look: Callable[[Listing], T], is_settled: Callable[[T], object]) -> T:
         """Look at a listing, and at a new one for as long as a job's pruning may have misled it."""
@@ -118,7 +135,7 @@ class Folder:
 
     def examine(self, step: int) -> Step:
         """Describe what relume has saved as a step."""
-        return self.describe(Entry(step, own_name(step), FORMAT))
+        return self.describe(Entry(step, self.own_name(step), FORMAT))
 
     def describe(self, entry: Entry) -> Step:
         step, path, place = entry.step, self.path(entry.name), self.location / entry.name

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from relume._formats.steps import Listing, own_name
+from relume._formats.steps import Listing
 from relume._run.folder import Folder, Step
 
 
@@ -25,6 +25,7 @@ def describe_steps(folder: Folder) -> list[Step]:
 
 def _describe(folder: Folder, listing: Listing, step: int) -> Step:
     if (entry := listing.find(step)) is None:
-        return Step(step, folder.path(own_name(step)), "incomplete", "its save has not finished")
+        path = folder.path(listing.own_name(step))
+        return Step(step, path, "incomplete", "its save has not finished")
     found = folder.describe(entry)
     return replace(found, status="abandoned") if entry.name in listing.abandoned else found

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from relume import _api as relume
 from relume._data.warn import warn
-from relume._formats.steps import Entry, Listing, own_name
+from relume._formats.steps import Entry, Listing
 from relume._run.fence import FencedError, Job, claims_in
 from relume._run.folder import Folder, Notes, Step
 from relume._run.omitted import Parts, refuse_changes
@@ -78,8 +78,10 @@ class Keeper:
         self.resumed = None
         return Admission(
             step=step,
-            overwrite=overwrite or step in skipped or own_name(step) in listing.abandoned,
-            notes=replace(notes, skipped=sorted(skipped), job=self.job.stamp),
+            overwrite=overwrite or step in skipped or folder.own_name(step) in listing.abandoned,
+            notes=replace(
+                notes, skipped=sorted(skipped), job=self.job.stamp, prefix=listing.prefix
+            ),
             listing=listing,
             previous=previous.step if previous else None,
         )
@@ -90,7 +92,7 @@ class Keeper:
 
     def _require_order(self, listing: Listing, step: int, newest: Entry, overwrite: bool) -> None:
         # While a program moves over, it may save each step with its old manager too.
-        is_beside = newest.step == step and newest.name != own_name(step)
+        is_beside = newest.step == step and newest.name != listing.own_name(step)
         if newest.step < step or is_beside or (overwrite and newest.step == step):
             return
         earlier = (entry.step for entry in listing.newest_first() if entry.step < step)
@@ -131,10 +133,10 @@ class Keeper:
     def _is_in_the_way(self, listing: Listing, step: int) -> bool:
         """Say whether a step's place on a disk holds something that a save must not replace."""
         folder = self._folder
-        if folder.location.fs or own_name(step) not in listing.names:
+        if folder.location.fs or folder.own_name(step) not in listing.names:
             return False
         if folder.is_committed(step):
-            return folder.is_linked(step) and own_name(step) in listing.abandoned
+            return folder.is_linked(step) and folder.own_name(step) in listing.abandoned
         return folder.holds_other_format(step) or is_orphan(folder, listing, step)
 
     def prepare(self, admission: Admission) -> None:
@@ -161,16 +163,16 @@ class Keeper:
                 self.pruner.suspects.add(step)
         for step in sorted(set(listing.own_numbers) - claimed - busy, reverse=True):
             if self.pruner.is_known(step) or folder.is_committed(step):
-                if folder.location.fs and own_name(step) not in listing.abandoned:
+                if folder.location.fs and folder.own_name(step) not in listing.abandoned:
                     # Each look is a request. Debris further back goes when pruning reaches it.
                     break
-            elif folder.is_debris(own_name(step)) or not folder.at(step).listing():
+            elif folder.is_debris(folder.own_name(step)) or not folder.at(step).listing():
                 folder.clear_debris(step)
 
     def finish(self, admission: Admission) -> None:
         """Follow a commit. A job that was fenced off meanwhile prunes nothing."""
         folder, step = self._folder, admission.step
-        name = own_name(step)
+        name = folder.own_name(step)
         self.pruner.remember(Step(step, folder.path(name), "complete", _notes=admission.notes))
         self.job.committed(step)
         # Until this, a step that has taken an abandoned number still counts as abandoned.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import inf
 
-from relume._formats.steps import Listing, own_name
+from relume._formats.steps import Listing
 from relume._run.fence import claims_in
 from relume._run.folder import Folder, Step
 from relume._run.retention import Retention, best_first, diverged, last_finite
@@ -56,7 +56,7 @@ class Pruner:
         if dry_run:
             return [step.step for step in superseded if step.status != "incomplete"]
         removed = [step.step for step in superseded if self._remove(step)]
-        names = set(map(own_name, removed))
+        names = set(map(listing.own_name, removed))
         gone = {name for name in listing.abandoned if name in names or name not in listing.names}
         strike_off(self._folder, gone)
         return removed
@@ -82,7 +82,7 @@ class Pruner:
         going += [
             self._folder.examine(step)
             for step in listing.own_numbers
-            if step not in busy and listing.abandoned.get(own_name(step), inf) < horizon
+            if step not in busy and listing.abandoned.get(listing.own_name(step), inf) < horizon
         ]
         return sorted(filter(self._may_remove, going), key=lambda step: step.step)
 

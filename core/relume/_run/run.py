@@ -13,12 +13,12 @@ from typing import Any, Self, SupportsFloat, SupportsIndex
 import msgspec
 
 from relume import _api as relume
-from relume._formats.steps import own_name
+from relume._formats.steps import NOTES_KEY, Prefix
 from relume._plugins import registry
 from relume._ranks.groups import with_tags_under
 from relume._run import arguments
 from relume._run.background import Pending
-from relume._run.folder import FORMAT, NOTES_KEY, Folder, Notes, Step
+from relume._run.folder import FORMAT, Folder, Notes, Step
 from relume._run.history import describe_steps, live_steps
 from relume._run.keeper import Keeper
 from relume._run.omitted import gather_parts
@@ -57,6 +57,8 @@ class Run:
         keep_every: Also keep each step that is a multiple of this.
         every: A step is `due` if it is a multiple of this.
         every_seconds: A step is also `due` once so long has passed since the last save or resume.
+        prefix: Name the steps `step-N` or `checkpoint-N`. None is as the run has named them so far,
+            or else `step-N`.
         background: Have `save` return once it owns a host copy of the state.
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step.
@@ -71,11 +73,12 @@ class Run:
         keep_every: int | None = None,
         every: int | None = None,
         every_seconds: float | None = None,
+        prefix: Prefix | None = None,
         background: bool = True,
         group: object = None,
         timeout: float = 600,
     ) -> None:
-        self._folder = Folder(path)
+        self._folder = Folder(path, prefix)
         self._keeper = Keeper(self._folder, Retention(keep_last, keep_best, keep_every))
         self._pruner = self._keeper.pruner
         self._schedule = Schedule(every, every_seconds)
@@ -286,12 +289,12 @@ class Run:
                     notes, overwrite = admission.notes, admission.overwrite
                 if self._background:
                     self._staging.fill(snapshot)
-                terms = self._channel, bool(overwrite)
-                name, overwrite = team.exchange("admitted", terms, tuple[str, bool])[0]
+                terms = self._channel, bool(overwrite), self._folder.own_name(step)
+                name, overwrite, entry = team.exchange("admitted", terms, tuple[str, bool, str])[0]
             if notes != Notes():
                 own[NOTES_KEY] = msgspec.to_builtins(notes)
             write = Write(
-                place=self._folder.at(step),
+                place=self._folder.location / entry,
                 step=step,
                 snapshot=snapshot,
                 options={"metadata": own, "files": contents, "overwrite": overwrite},
@@ -306,7 +309,7 @@ class Run:
 
     def _start(self, write: Write) -> None:
         if self._background:
-            self._pending = Pending(write, self._folder.path(own_name(write.step)))
+            self._pending = Pending(write, self._folder.path(write.place.name))
             self._pending.start()
         else:
             write()

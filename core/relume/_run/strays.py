@@ -6,7 +6,7 @@ from contextlib import suppress
 from relume import _api as relume
 from relume._data.errors import listing as enumeration
 from relume._formats.detect import recognise
-from relume._formats.steps import Listing, life_cycle, own_name
+from relume._formats.steps import Listing, life_cycle
 from relume._plugins import registry
 from relume._run.fence import claims_in
 from relume._run.folder import FORMAT, Folder
@@ -42,7 +42,7 @@ def _is_one_checkpoint(location: Location) -> bool:
 
 def is_orphan(folder: Folder, listing: Listing, step: int) -> bool:
     """Say whether a step has data and no manifest, with nothing to prove that its save failed."""
-    name = own_name(step)
+    name = listing.own_name(step)
     if name in listing.abandoned or any(claim.step == step for claim in claims_in(listing)):
         return False
     has_data = registry.format_named(FORMAT).recognise(folder.at(step)) > 0
@@ -70,7 +70,7 @@ def passed_over(folder: Folder, listing: Listing, resumed: int | None) -> str:
     # One checkpoint may be several files with one stem.
     known = {_stem(name) for name in (*listing.abandoned, *(entry.name for entry in later))}
     names = [name for name in listing.names if resumed is None or _number_in(name) > resumed]
-    own = {own_name(step): step for step in listing.own_numbers}
+    own = {listing.own_name(step): step for step in listing.own_numbers}
     found = []
     for name in [name for name in names if _stem(name) not in known][-_ENTRIES_TRIED:]:
         format = _format_of(folder.location / name)
