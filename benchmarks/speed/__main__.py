@@ -13,6 +13,7 @@ SECTIONS = {
     "small": "blocking:small",
     "background": "background:measure",
     "fsdp": "fsdp:measure",
+    "replicas": "fsdp:replicas",
     "scale": "scale:measure",
     "ranks": "ranks:measure",
 }

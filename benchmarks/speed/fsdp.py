@@ -1,7 +1,9 @@
-"""The large state under FSDP2 on two ranks, against DCP."""
+"""The large state on two ranks: under FSDP2 against DCP, and what comparing replicas costs."""
 
 import json
 import socket
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import states
@@ -12,26 +14,65 @@ from timing import Timings, emptied, evict, sync
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
 
 import relume
 
 
 def measure(folder: Path, rounds: int, device: str) -> Timings:
+    return _launch(_sharded, folder, rounds)
+
+
+def replicas(folder: Path, rounds: int, device: str) -> Timings:
+    return _launch(_replicated, folder, rounds)
+
+
+def _launch(work: Callable[[Path, int], Timings], folder: Path, rounds: int) -> Timings:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    torch.multiprocessing.spawn(_rank, (port, folder, rounds), nprocs=2)
+    torch.multiprocessing.spawn(_rank, (port, work, folder, rounds), nprocs=2)
     timings = Timings()
     timings.seconds.update(json.loads(store.get("seconds")))
     timings.show()
     return timings
 
 
-def _rank(rank: int, port: int, folder: Path, rounds: int) -> None:
+def _rank(rank: int, port: int, work: Callable, folder: Path, rounds: int) -> None:
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    timings = work(folder, rounds)
+    if rank == 0:
+        store.set("seconds", json.dumps(timings.seconds))
+    dist.destroy_process_group()
+
+
+def _time_together(
+    timings: Timings, work: str, name: str, folder: Path, action: Callable, prepare: Callable
+) -> None:
+    if dist.get_rank() == 0:
+        prepare(folder)
+    dist.barrier()
+    timings.time(work, name, lambda: (action(folder / "state"), sync(folder), dist.barrier()))
+
+
+def _replicated(folder: Path, rounds: int) -> Timings:
+    """Plain tensors are compared in full, as under DDP. As DTensors, the same ones need not be."""
+    mesh, timings = init_device_mesh("cpu", (2,)), Timings()
+    plain = {name: torch.from_numpy(values) for name, values in states.large().items()}
+    vouched = {name: DTensor.from_local(own, mesh, [Replicate()]) for name, own in plain.items()}
+    for _ in range(rounds):
+        for name, state in {"relume": plain, "with no comparison": vouched}.items():
+            save = partial(relume.save, state=state)
+            _time_together(
+                timings, "Replicas on 2 ranks, durable save", name, folder, save, emptied
+            )
+    return timings
+
+
+def _sharded(folder: Path, rounds: int) -> Timings:
     model = torch.nn.ParameterDict(
         {name: torch.rand(shape) for name, shape in states.GPT2_SHAPES.items()}
     )
@@ -66,24 +107,12 @@ def _rank(rank: int, port: int, folder: Path, rounds: int) -> None:
     }
     expected, timings = [shard.clone() for shard in shards()], Timings()
 
-    def timed(work: str, name: str, action, prepare) -> None:
-        if rank == 0:
-            prepare(folder)
-        dist.barrier()
-        timings.time(
-            f"FSDP2 on 2 ranks, {work}",
-            name,
-            lambda: (action(folder / "state"), sync(folder), dist.barrier()),
-        )
-
     for _ in range(rounds):
         for name, (save, restore) in contenders.items():
-            timed("durable save", name, save, emptied)
+            _time_together(timings, "FSDP2 on 2 ranks, durable save", name, folder, save, emptied)
             for shard in shards():
                 shard.fill_(-1)
-            timed("cold restore", name, restore, evict)
+            _time_together(timings, "FSDP2 on 2 ranks, cold restore", name, folder, restore, evict)
             if not all(map(torch.equal, shards(), expected)):
                 raise SystemExit(f"{name} restored wrong values")
-    if rank == 0:
-        store.set("seconds", json.dumps(timings.seconds))
-    dist.destroy_process_group()
+    return timings

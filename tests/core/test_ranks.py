@@ -164,6 +164,24 @@ def test_copies_that_differ_in_one_element_are_kept_per_rank(path, role, size, p
     assert [state["table"].values[place] for state in states] == [0, 1]
 
 
+def test_a_difference_that_shows_only_while_writing_leaves_nothing_of_the_first_attempt(path):
+    job = Job(2)
+    for step in range(3):
+
+        def work(rank, group, step=step):
+            table = np.zeros(1 << 18)
+            table[5000] = rank * step
+            state = {"table": table, "same": np.ones(1 << 18)}
+            relume.save(path, state, overwrite=True, files={"note": b"%d" % step}, group=group)
+            found = relume.restore(path, {"table": np.ones(1 << 18)}, group=group)
+            return found["table"][5000]
+
+        assert job.run(work) == [0, step]
+        with relume.open(path) as checkpoint:
+            assert checkpoint.verify() and len(checkpoint.record.stored) == (3 if step else 2)
+        assert len([*path.glob("*.safetensors")]) == 2
+
+
 def test_equal_copies_are_one_whatever_their_order_in_memory(path):
     save(path, 2, lambda rank: {"w": np.asarray(WHOLE, order="CF"[rank])})
     assert_exact(relume.restore(path, {"w": 0 * WHOLE}), {"w": WHOLE})

@@ -80,7 +80,11 @@ class FormatSpec(Spec):
     is_debris: Callable[[Location], bool] | None = None
     """Whether a path certainly holds only a save that never finished, and no lost checkpoint."""
     writes_by_share: bool = False
-    """Give a rank other than 0 only the leaves that it writes, in a record with no tree."""
+    """Give a rank other than 0 only the leaves that it writes, in a record with no tree.
+
+    Its ranks must then `gather` once their data is written, and before the commit. That is where
+    the core finishes comparing replicas. If they differ, it raises, and `write` is called anew.
+    """
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

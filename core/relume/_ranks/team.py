@@ -48,6 +48,8 @@ class Team:
         self._tag = tag
         self._all_know = False
         """True after a round has failed, since the other ranks have then seen that too."""
+        self._before_commit: Callable[[], None] | None = None
+        """The core's last check of a save. A format's `gather` runs it, before the commit."""
         self._memory = self.group.memory(tag) if isinstance(self.group, MailboxGroup) else {}
         """What this rank has kept from the earlier operations with this tag."""
 
@@ -60,6 +62,8 @@ class Team:
 
         A part that is the same as at this step of the last operation is not sent again.
         """
+        if self._before_commit:
+            self._before_commit()
         return self._gather(step, step, parts)
 
     @contextmanager

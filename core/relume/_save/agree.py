@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from relume._data.errors import ContractError
+from relume._data.leaf import Leaf
 from relume._data.record import Record, variant_name
 from relume._formats.codec import Decoder, encode
 from relume._ranks.team import Team
@@ -34,7 +35,9 @@ class _Summary(msgspec.Struct, array_like=True):
     tree: bytes
 
 
-def agree_on_record(snapshot: Snapshot, team: Team, step: str, *, whole: bool) -> Agreement:
+def agree_on_record(
+    snapshot: Snapshot, digests: dict[Leaf, str], team: Team, step: str, *, whole: bool
+) -> Agreement:
     """With `whole`, every rank gets the whole record, and not rank 0 alone."""
     used = [text for patterns in snapshot._patterns for text in patterns.used()]
     if team.size == 1:
@@ -42,7 +45,8 @@ def agree_on_record(snapshot: Snapshot, team: Team, step: str, *, whole: bool) -
         assign_only_writer(record)
         nbytes = _nbytes(record)
     else:
-        record, summary = _agree(snapshot, team, step, used, whole)
+        offer = make_offer(snapshot, digests, team, used)
+        record, summary = _agree(snapshot, offer, team, step, whole)
         used, nbytes = summary.used_patterns, summary.nbytes
     if problems := [text for patterns in snapshot._patterns for text in patterns.problems(used)]:
         raise ContractError("; ".join(problems))
@@ -50,9 +54,9 @@ def agree_on_record(snapshot: Snapshot, team: Team, step: str, *, whole: bool) -
 
 
 def _agree(
-    snapshot: Snapshot, team: Team, step: str, used: list[str], whole: bool
+    snapshot: Snapshot, offer: Offer, team: Team, step: str, whole: bool
 ) -> tuple[Record, _Summary]:
-    gathered = team._gather(step, "offer", make_offer(snapshot, team, used).parts())
+    gathered = team._gather(step, "offer", offer.parts())
     record, told, shares = None, b"", []
     if team.rank == 0:
         offers = [Offer.of_parts(parts) for parts in gathered]

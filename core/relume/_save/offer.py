@@ -17,7 +17,6 @@ from relume._data.record import Ranked, Resize
 from relume._data.values import SEQUENCES, is_plain
 from relume._formats.codec import LeafJson, container_extras, encode, leaf_json
 from relume._ranks.team import Team
-from relume._save.replicas import digests_of_copies
 from relume._save.snapshot import Snapshot
 
 
@@ -92,8 +91,10 @@ decode_skeleton = msgspec.msgpack.Decoder(Part).decode
 decode_layout = msgspec.msgpack.Decoder(Layout).decode
 
 
-def make_offer(snapshot: Snapshot, team: Team, used_patterns: list[str]) -> Offer:
-    record, parts = snapshot.record, _Parts(snapshot, team)
+def make_offer(
+    snapshot: Snapshot, digests: dict[Leaf, str], team: Team, used_patterns: list[str]
+) -> Offer:
+    record, parts = snapshot.record, _Parts(snapshot, digests, team)
     arrays = {name: leaf.array for name, leaf in record.leaves.items() if leaf.array}
     layout = Layout(list(arrays), [tuple(a.boxes) for a in arrays.values()], snapshot.partials)
     return Offer(
@@ -107,11 +108,11 @@ def make_offer(snapshot: Snapshot, team: Team, used_patterns: list[str]) -> Offe
 class _Parts:
     """Turns one snapshot's tree into a skeleton, and collects what goes in its blanks."""
 
-    def __init__(self, snapshot: Snapshot, team: Team) -> None:
+    def __init__(self, snapshot: Snapshot, digests: dict[Leaf, str], team: Team) -> None:
         self.values: list[bytes] = []
         self._snapshot, self._team = snapshot, team
         self._per_rank = {id(node) for node in snapshot._per_rank}
-        self._digests = digests_of_copies(snapshot.record.leaves.values())
+        self._digests = digests
 
     def of(self, node: Any) -> Part:
         if type(node) is Leaf:

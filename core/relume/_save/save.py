@@ -9,6 +9,7 @@ from typing import Any
 
 from relume._data.collector import collecting
 from relume._data.errors import ExistsError, UnsupportedError
+from relume._data.leaf import Leaf
 from relume._data.values import is_plain
 from relume._formats.detect import format_to_write, recognise, require
 from relume._live.limits import Sizes
@@ -18,6 +19,7 @@ from relume._ranks.team import Team
 from relume._save.agree import agree_on_record
 from relume._save.capture import capture, unpacked
 from relume._save.files import Files, take_files
+from relume._save.replicas import with_replicas_proved
 from relume._save.snapshot import Snapshot
 from relume._storage.location import Location, PathLike
 
@@ -95,16 +97,22 @@ def _write(
     if team.rank == 0:
         _check_vacant(location, spec, overwrite)
     where = str(location) if location.fs else os.path.realpath(location.path)
-    step = f"saving to {where!a}"
-    record, nbytes = agree_on_record(snapshot, team, step, whole=not spec.writes_by_share)
-    record.metadata = deepcopy(metadata)
-    writer = registry.implementation(spec)
-    if contents:
-        writer.write_with_files(location, record, contents, overwrite=overwrite, team=team)
-    else:
-        writer.write(location, record, overwrite=overwrite, team=team)
-    team.exchange("committed")
-    return nbytes
+
+    def attempt(digests: dict[Leaf, str]) -> int:
+        step, whole = f"saving to {where!a}", not spec.writes_by_share
+        record, nbytes = agree_on_record(snapshot, digests, team, step, whole=whole)
+        record.metadata = deepcopy(metadata)
+        writer = registry.implementation(spec)
+        if contents:
+            writer.write_with_files(location, record, contents, overwrite=overwrite, team=team)
+        else:
+            writer.write(location, record, overwrite=overwrite, team=team)
+        team.exchange("committed")
+        return nbytes
+
+    if team.size == 1:
+        return attempt({})
+    return with_replicas_proved(attempt, snapshot.record, team, may_guess=spec.writes_by_share)
 
 
 def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
