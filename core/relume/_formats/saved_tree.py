@@ -12,6 +12,11 @@ from relume._data.values import MAPPINGS, SEQUENCES, entries, is_plain, remake
 ABSENT: Any = object()
 
 
+def loosen_foreign(path: str) -> str:
+    """Loosen a path, and take a slash inside a key for a boundary too, as Haiku's keys have."""
+    return loosen(path.replace("%2F", "/"))
+
+
 class Entry(Struct):
     """A saved container, leaf or plain value, and its path."""
 
@@ -36,6 +41,8 @@ class SavedTree:
         self._by_loose_path: dict[str, list[Entry]] = {}
         self._keys: dict[int, _LooseKeys] = {}
         """By the ID of each container that `subtree` has searched."""
+        self._split: Any = None
+        """The tree with dots for the slashes in its keys, once that has been needed."""
         self.root = self._index(tree, "", None)
 
     def _index(self, node: Any, path: str, resized: Ranked | None) -> Any:
@@ -83,8 +90,10 @@ class SavedTree:
                 self.open_list(holder)
         if not self._by_loose_path:
             for entry in self.entries.values():
-                self._by_loose_path.setdefault(loosen(entry.path), []).append(entry)
-        found = self._by_loose_path.get(loosen(path), [])
+                self._by_loose_path.setdefault(loosen_foreign(entry.path), []).append(entry)
+        found = self._by_loose_path.get(loosen_foreign(path), [])
+        if len(found) > 1:
+            found = [entry for entry in found if loosen(entry.path) == loosen(path)] or found
         exact = [entry for entry in found if entry.path.endswith(tail)]
         if len(found) > 1 and len(exact) != 1:
             raise ContractError(f"{path!r} is ambiguous: it names {listing(e.path for e in found)}")
@@ -94,10 +103,17 @@ class SavedTree:
         """Give what is under a prefix, which may end inside dotted keys, or else ABSENT."""
         if entry := self.entries.get(prefix):
             return entry.value
-        found = self._under(self.root, loosen(prefix))
+        found = self._under(self.root, loosen(prefix)) or self._under_slashes(prefix)
         if len(found) > 1:
             raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
         return found[0] if found else ABSENT
+
+    def _under_slashes(self, prefix: str) -> list[Any]:
+        """Give `{"mlp": x}` for the prefix `layer_0` of `{"layer_0/mlp": x}`."""
+        if self._split is None:
+            has_slashes = any("%2F" in path for path in self.entries)
+            self._split = _slashes_as_dots(self.root) if has_slashes else {}
+        return self._under(self._split, loosen_foreign(prefix))
 
     def _under(self, node: Any, prefix: str) -> list[Any]:
         """Give each part of a tree that a loose prefix names.
@@ -122,6 +138,13 @@ class SavedTree:
             {key.split(".", depth)[-1]: node[key] for key in keys.below.get(prefix, ())}
         )
         return [*found, dotted] if dotted else found
+
+
+def _slashes_as_dots(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    dotted = {key.replace("/", ".") if type(key) is str else key: node[key] for key in node}
+    return remake(node, {key: _slashes_as_dots(part) for key, part in dotted.items()})
 
 
 class _LooseKeys:

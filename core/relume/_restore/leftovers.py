@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from relume._data.paths import loosen, prefixes_of
+from relume._formats.saved_tree import loosen_foreign
 from relume._live.node import Node
 from relume._restore.context import Context
 from relume._restore.plan import Findings
@@ -54,14 +55,14 @@ class Leftovers:
     def find(self, unbuilt: Unbuilt) -> list[str]:
         context, sources = self._context, self._context.sources
         # A foreign file's names match the target's loosely. Those of sources always do.
-        spelling = loosen if context.record.foreign else str
+        spelling = loosen_foreign if context.record.foreign else str
         taken_whole = set(map(spelling, self._taken_whole))
         items = {spelling(item) for item in self._items if not sources.wanted(item, ask=False)}
         prefixes = set(map(loosen, sources.in_use))
         awaited = self._awaited(unbuilt)
 
         def is_left(path: str) -> bool:
-            if _is_within(spelling(path), taken_whole) or _is_within(loosen(path), awaited):
+            if _is_within(spelling(path), taken_whole) or _is_within(loosen_foreign(path), awaited):
                 return False
             is_in_use = _is_within(spelling(path), items) or _is_within(loosen(path), prefixes)
             return is_in_use and context.keeping.keep.match(path) is None
@@ -75,7 +76,11 @@ class Leftovers:
     def _awaited(self, unbuilt: Sequence[tuple[str, str]]) -> set[str]:
         """Give the saved prefixes that a Build may yet take."""
         below = self._context.sources.below
-        return {loosen(prefix) for path, saved in unbuilt for prefix in (path, saved, *below(path))}
+        return {
+            loosen_foreign(prefix)
+            for path, saved in unbuilt
+            for prefix in (path, saved, *below(path))
+        }
 
 
 def _is_within(path: str, prefixes: set[str]) -> bool:
