@@ -12,7 +12,13 @@ from relume._data import packed
 from relume._data.dtypes import name_of
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
-from relume._formats.reshaping.derived import derivation_of, grown, parts_of, require_one_dtype
+from relume._formats.reshaping.derived import (
+    converted,
+    derivation_of,
+    grown,
+    parts_of,
+    require_one_dtype,
+)
 from relume._formats.saved_tree import Entry
 from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
@@ -113,7 +119,7 @@ class ArrayMatcher:
         if self._claim_storage(node, array, owner) is not node:
             return Keep(node.value)
         if derivation_of(source):
-            source = replace(source, dtype=array.dtype)  # It is converted as it is read.
+            source = converted(source, array.dtype)
         return Fill(node.value, node.label, node.stage, array, source)
 
     def _stay(self, plan: Plan, node: Node, array: Array) -> Keep:
