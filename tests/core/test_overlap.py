@@ -56,3 +56,19 @@ def test_a_sliding_window_is_replaced_and_not_written(path):
     window = np.lib.stride_tricks.sliding_window_view(base, 2, writeable=True)
     assert relume.restore(path, window).ravel().tolist() == [0, 1, 2, 3, 4, 5]
     assert not base.any()
+
+
+@pytest.mark.parametrize("is_built_too", [False, True])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_build_cannot_write_over_what_is_restored_already(path, view, is_built_too):
+    w = np.zeros((4, 4))
+    target = {
+        "w": relume.Build(lambda state, saved: w) if is_built_too else w,
+        "view": relume.Build(lambda state, saved: view(state["w"])),
+    }
+    relume.save(path, {"w": values(), "view": view(values())})
+    relume.restore(path, dict(target))
+    relume.save(path, {"w": values(), "view": view(values() + 100)}, overwrite=True)
+    with pytest.raises(relume.ContractError, match="shares memory"):
+        relume.restore(path, dict(target))
+    np.testing.assert_array_equal(w, values())

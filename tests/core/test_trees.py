@@ -229,6 +229,49 @@ def test_a_defaultdict_keeps_the_factory_of_its_target(path):
     assert (seen["a"], seen["new"]) == (1, 7)
 
 
+@pytest.mark.parametrize("empty", [None, {}, []])
+@pytest.mark.parametrize("wrap", [lambda seen: seen, lambda seen: [seen]])
+def test_a_factory_that_neither_side_has_is_named(path, empty, wrap):
+    relume.save(path, {"seen": wrap(defaultdict(lambda: 7, a=1)), "lists": defaultdict(list)})
+    with pytest.warns(relume.InexactWarning, match=r"defaultdicts seen(/0)? come back with no"):
+        relume.restore(path, {"seen": type(empty)(), "lists": None})
+    target = {"seen": wrap(defaultdict(lambda: 7))}
+    assert not relume.check(path, target).warnings
+    seen = relume.restore(path, target)["seen"]
+    assert (seen[0] if isinstance(seen, list) else seen)["new"] == 7
+
+
+class Split(enum.StrEnum):
+    TRAIN = "train"
+
+
+class Table(dict):
+    pass
+
+
+@pytest.mark.parametrize("kind", [dict, Table, lambda items: defaultdict(list, items)])
+@pytest.mark.parametrize("present", [{}, {Phase.DECAY: 0}, None])
+def test_members_of_an_enum_come_back_as_keys(path, kind, present):
+    saved = {Phase.WARMUP: 1, "train": 2, Phase.DECAY: {Split.TRAIN: 3}}
+    relume.save(path, {"best": kind(saved), "own": Stateful(kind(saved))})
+    empty = None if present is None else kind(present)
+    state = relume.restore(path, {"best": empty, "own": Stateful(kind(present or {}))})
+    for found in (state["best"], state["own"].state):
+        assert list(found.items()) == list(saved.items())
+        assert next(iter(found[Phase.DECAY])) is Split.TRAIN
+    assert empty is None or state["best"] is empty
+
+
+def test_arrays_under_members_are_matched_by_name(path):
+    relume.save(path, {Phase.WARMUP: np.ones(2), Phase.DECAY: np.full(2, 2.0)})
+    decay = np.zeros(2)
+    state = relume.restore(path, {Phase.DECAY: decay, Phase.WARMUP: np.zeros(2)})
+    assert state[Phase.DECAY] is decay and decay[0] == 2
+    assert "Phase.WARMUP" in str(relume.check(path, {Phase.DECAY: decay}).problems)
+    with pytest.raises(relume.UnsupportedError, match="both be stored as"):
+        relume.save(path, {Phase.DECAY: 1, "Phase.DECAY": 2}, overwrite=True)
+
+
 class Opaque:
     pass
 

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from relume._data.record import Fields
-from relume._data.values import SEQUENCES, entries, is_plain
+from relume._data.values import SEQUENCES, entries, is_plain, remake
 from relume._live.attributes import can_gain, set_attributes
+from relume._live.members import ITEMS, MEMBERS, with_members
 from relume._plugins import registry
 from relume._plugins.roles import Branch
 
@@ -18,6 +19,8 @@ def constructor(saved: Fields) -> Callable[[Any], object] | None:
     """Give a way to make what was saved from its restored fields, or None."""
     if not saved.kind:
         return dict
+    if saved.keys() == {ITEMS, MEMBERS}:
+        return lambda fields: remake(fields[ITEMS], with_members(fields[ITEMS], fields[MEMBERS]))
     kind: Any = saved.imported_class()
     if kind in (Namespace, SimpleNamespace) and all(type(name) is str for name in saved):
         return lambda fields: kind(**fields)

@@ -16,6 +16,7 @@ from relume._data.values import COLLECTIONS, MAX_DEPTH, entries, is_atom, shallo
 from relume._live.attributes import every_attribute, is_frozen, set_attributes
 from relume._live.constructors import has_member
 from relume._live.extras import with_extras
+from relume._live.members import has_member_keys
 from relume._live.random import describe_generator, describe_global
 from relume._live.stateful import describe_by_get_state, describe_by_state_dict
 from relume._live.subclasses import (
@@ -53,7 +54,8 @@ def describe_object(value: Any) -> Branch | None:
 def describe_by_target(value: Any) -> Branch | None:
     """Describe, as a last resort, an object whose class only a target can give back."""
     if isinstance(value, COLLECTIONS):
-        return describe_container(value) if has_public_attributes(value) else None
+        is_object = has_public_attributes(value) or has_member_keys(value)
+        return describe_container(value) if is_object else None
     if is_atom(value) or isinstance(value, type):
         return None
     if base := scalar_base(value):

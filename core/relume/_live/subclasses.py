@@ -6,10 +6,8 @@ from relume._data.record import Fields
 from relume._data.values import COLLECTIONS, CONTAINERS, built_in, entries, refill
 from relume._live.attributes import attributes_of, every_attribute, set_attributes
 from relume._live.extras import warn_of_lacking, with_extras
+from relume._live.members import ITEMS, MEMBERS, spell_members, was_saved_with_members, with_members
 from relume._plugins.roles import Branch, Scope
-
-ITEMS = "__items__"
-"""The key of a container's items, where it is stored with its attributes."""
 
 _SCALARS: dict[type, Any] = {
     str: str.__str__,
@@ -52,8 +50,9 @@ def was_saved_with_attributes(saved: object) -> bool:
 
 
 def describe_container(container: Any) -> Branch:
-    """Describe a container as its items and its attributes."""
-    items = built_in(container, dict(entries(container)))
+    """Describe a container as its items and its attributes. See `members` for enums as keys."""
+    spelt, members = spell_members(dict(entries(container)))
+    items = built_in(container, spelt)
     with_items_alone = False
 
     def content(scope: Scope) -> object:
@@ -62,14 +61,18 @@ def describe_container(container: Any) -> Branch:
         if with_items_alone:
             warn_of_lacking(container_attributes(container), scope)
             return items
-        return with_extras(Fields({ITEMS: items}), container, scope, _mirrored(container))
+        fields = Fields({ITEMS: items})
+        if was_saved_with_members(scope.saved) if scope.restoring else members:
+            fields[MEMBERS] = dict(members)
+        return with_extras(fields, container, scope, _mirrored(container))
 
     def rebuild(restored: Any) -> object:
         parts = {ITEMS: restored} if with_items_alone else dict(restored)
         taken = parts.pop(ITEMS)
         if not isinstance(taken, COLLECTIONS):
             return taken
-        return set_attributes(refill(container, dict(entries(taken))), parts)
+        children = with_members(dict(entries(taken)), members | parts.pop(MEMBERS, {}))
+        return set_attributes(refill(container, children), parts)
 
     return Branch(content, rebuild)
 

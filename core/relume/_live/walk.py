@@ -28,6 +28,7 @@ from relume._data.values import (
 )
 from relume._live.extras import ExtraNames
 from relume._live.limits import Sizes, too_deep
+from relume._live.members import has_member_keys
 from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
 from relume._live.objects import describe_by_target, describe_object
@@ -127,6 +128,8 @@ class Walk:
             node.children = {
                 rank: self._visit(part, keys, path, stage) for rank, part in value.values.items()
             }
+        elif kind in MAPPINGS and has_member_keys(value):
+            node.branch = describe_container(value)
         elif kind in MAPPINGS or kind is Fields:
             self.descend(node)
         elif kind in CONTAINERS:

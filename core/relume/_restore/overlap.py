@@ -4,14 +4,17 @@ The writes are tried out on a copy of that memory. Ties, which are the very same
 settled by then.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import combinations
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from relume._contracts.reconstruction import Stage
 from relume._data.casts import cast
 from relume._data.leaf import Array
 from relume._formats.reader import Reader
@@ -24,6 +27,7 @@ _COMPARED_IN_PAIRS = 64
 class _View(NamedTuple):
     """An array's place in its device's memory, and what it is to hold. With no fill, it stays."""
 
+    device: Hashable
     low: int
     high: int
     start: int
@@ -61,39 +65,77 @@ class _View(NamedTuple):
         return np.dtype((np.void, self.array.dtype.itemsize))
 
 
-def overlap_problems(
-    reader: Reader, fills: Sequence[Fill], staying: Sequence[tuple[str, Array]]
-) -> Iterator[str]:
-    arrays: list[tuple[str, Array, Fill | None]] = [(f.label, f.array, f) for f in fills]
-    arrays += [(label, array, None) for label, array in staying]
-    by_device: dict[Hashable, list[_View]] = {}
-    for label, array, fill in arrays:
-        if len(array.boxes) == 1 and array.boxes[0].size and (address := array.address()):
-            device, start, strides = address
-            steps = [s * (n - 1) for s, n in zip(strides, array.boxes[0].shape, strict=True)]
-            low = start + sum(step for step in steps if step < 0)
-            high = start + sum(step for step in steps if step > 0) + array.dtype.itemsize
-            view = _View(low, high, start, strides, label, array, fill)
-            by_device.setdefault(device, []).append(view)
-    for views in by_device.values():
-        for group in _groups(views):
-            if any(view.fill for view in group) and not _only_interleave(group):
-                yield from _conflicts(reader, group)
+class _Stretch(NamedTuple):
+    """A range of addresses, and the views whose own ranges make it up with no gap."""
+
+    low: int
+    high: int
+    views: list[_View]
 
 
-def _groups(views: list[_View]) -> Iterator[list[_View]]:
-    """Give each run of two or more views whose ranges of addresses meet."""
-    group: list[_View] = []
-    high = 0
-    for view in sorted(views, key=lambda view: view.low):
-        if view.low >= high:
-            if len(group) > 1:
-                yield group
-            group = []
-        group.append(view)
-        high = max(high, view.high)
-    if len(group) > 1:
-        yield group
+class Overlaps:
+    """Where the arrays of one restore lie, so that each round is compared with the earlier ones."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._by_device: dict[Hashable, list[_Stretch]] = {}
+        """In the order of their addresses."""
+
+    def problems(
+        self, fills: Sequence[Fill], staying: Sequence[tuple[str, Array]]
+    ) -> Iterator[str]:
+        arrays: list[tuple[str, Array, Fill | None]] = [(f.label, f.array, f) for f in fills]
+        arrays += [(label, array, None) for label, array in staying]
+        new: dict[Hashable, list[_View]] = {}
+        for label, array, fill in arrays:
+            if view := _view_of(label, array, fill):
+                new.setdefault(view.device, []).append(view)
+        for device, views in new.items():
+            stretches = self._by_device.setdefault(device, [])
+            views.sort(key=attrgetter("low"))
+            for view in views:
+                _insert(stretches, view)
+            own = set(map(id, views))
+            places = {bisect_right(stretches, view.low, key=attrgetter("high")) for view in views}
+            for place in sorted(places):
+                if len(met := stretches[place].views) > 1:
+                    now = (view if id(view) in own else _as_it_is_now(view) for view in met)
+                    yield from self._judge([view for view in now if view])
+
+    def _judge(self, views: list[_View]) -> Iterator[str]:
+        views.sort(key=attrgetter("low"))
+        if any(view.fill for view in views) and not _only_interleave(views):
+            yield from _conflicts(self._reader, views)
+
+
+def _view_of(label: str, array: Array, fill: Fill | None) -> _View | None:
+    if len(array.boxes) != 1 or not array.boxes[0].size or not (address := array.address()):
+        return None
+    device, start, strides = address
+    steps = [s * (n - 1) for s, n in zip(strides, array.boxes[0].shape, strict=True)]
+    low = start + sum(step for step in steps if step < 0)
+    high = start + sum(step for step in steps if step > 0) + array.dtype.itemsize
+    return _View(device, low, high, start, strides, label, array, fill)
+
+
+def _as_it_is_now(view: _View) -> _View | None:
+    """Since its round, a model's array has been loaded, and a Build may have moved it."""
+    if view.array.address() != (view.device, view.start, view.strides):
+        return None
+    is_loaded = view.fill and view.fill.stage is Stage.MODEL
+    return view._replace(fill=None) if is_loaded else view
+
+
+def _insert(stretches: list[_Stretch], view: _View) -> None:
+    first = bisect_right(stretches, view.low, key=attrgetter("high"))
+    stop = bisect_left(stretches, view.high, key=attrgetter("low"))
+    if not (met := stretches[first:stop]):
+        stretches.insert(first, _Stretch(view.low, view.high, [view]))
+        return
+    views = met[0].views
+    views += [*(other for stretch in met[1:] for other in stretch.views), view]
+    low, high = min(view.low, met[0].low), max(view.high, met[-1].high)
+    stretches[first:stop] = [_Stretch(low, high, views)]
 
 
 def _only_interleave(group: list[_View]) -> bool:

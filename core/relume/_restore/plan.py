@@ -101,6 +101,8 @@ class Findings:
     unchecked: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     cast: list[str] = field(default_factory=list)
+    without_factory: list[str] = field(default_factory=list)
+    """The defaultdicts that get a factory from neither the checkpoint nor the target."""
     missing: list[Missing] = field(default_factory=list)
     resized: list[Resized] = field(default_factory=list)
     omitted: list[Omitted] = field(default_factory=list)

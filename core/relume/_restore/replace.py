@@ -13,6 +13,7 @@ from relume._data.leaf import Array, Leaf
 from relume._data.paths import join
 from relume._data.record import Fields
 from relume._data.values import (
+    COLLECTIONS,
     CONTAINERS,
     IMMUTABLE,
     SEQUENCES,
@@ -25,6 +26,7 @@ from relume._data.values import (
 from relume._formats.reshaping.derived import require_one_dtype
 from relume._formats.saved_tree import Entry
 from relume._live.constructors import beyond_making, constructor, object_from_framework
+from relume._live.members import was_saved_with_members
 from relume._live.node import Node
 from relume._live.walk import Walk, as_saved
 from relume._plugins import registry
@@ -55,7 +57,7 @@ class Replacer:
 
     def replace(self, place: Node, entry: Entry, present: Node | None) -> Step:
         self.plan.findings.taken_whole.add(entry.path)
-        is_object = present is not None and present.branch is not None
+        is_object = bool(present and present.branch) or was_saved_with_members(entry.value)
         if type(entry.value) is Fields and not self.in_place and not is_object:
             # These are the fields of the very object that is about to load them.
             entry = Entry(entry.path, dict(entry.value), entry.resized)
@@ -82,6 +84,8 @@ class Replacer:
             return self._create(place, saved, present)
         container = self._container_for(saved, present)
         if isinstance(saved, dict) or self._goes_by_item(saved, container):
+            if container is None and _lacks_factory(saved):
+                self.plan.findings.without_factory.append(place.label)
             parts = self._mirror_parts(place, entry, present)
             rebuild = self._builder(place, saved, container)
             return Descend(None, place.stage, parts, rebuild, always=True)
@@ -100,9 +104,11 @@ class Replacer:
         return present.value if isinstance(present.value, tuple) else shallow_copy(present.value)
 
     def _goes_by_item(self, saved: Any, container: Any) -> bool:
-        """A plain list is one value, unless `keep` may name a part of it."""
+        """A plain list is one value, unless `keep` or a defaultdict needs the target's parts."""
         may_keep_items = bool(self.context.keeping.keep) and container is not None
-        return type(saved) in SEQUENCES and (may_keep_items or not is_plain(saved))
+        if type(saved) not in SEQUENCES:
+            return False
+        return may_keep_items or not is_plain(saved) or _holds_one_without_factory(saved)
 
     def _mirror_parts(self, place: Node, entry: Entry, present: Node | None) -> dict[Any, Step]:
         held: dict[Any, Node] = {}
@@ -184,6 +190,22 @@ def _create_in_framework(leaf: Leaf) -> Array | None:
             array: Array = registry.implementation(spec).create(leaf)
             return array
     return None
+
+
+def _lacks_factory(saved: object) -> bool:
+    """Only a factory that is a built-in type is stored."""
+    return type(saved) is defaultdict and saved.default_factory is None
+
+
+def _holds_one_without_factory(saved: Any) -> bool:
+    if not isinstance(saved, COLLECTIONS):
+        return False
+    parts = saved.values() if isinstance(saved, dict) else saved
+    if _lacks_factory(saved):
+        return True
+    return not IMMUTABLE.issuperset(map(type, parts)) and any(
+        map(_holds_one_without_factory, parts)
+    )
 
 
 def _can_hold(container: object, saved: Any) -> bool:

@@ -14,10 +14,10 @@ from relume._ranks.team import Team
 from relume._restore.bases import Partials, base_problems, partials_of
 from relume._restore.context import Context
 from relume._restore.leftovers import Leftovers, Unbuilt
-from relume._restore.overlap import overlap_problems
+from relume._restore.overlap import Overlaps
 from relume._restore.plan import Construct, Findings, Plan
 from relume._restore.transfer import cast_problems
-from relume._restore.wording import missing_problems, resize_problems
+from relume._restore.wording import factory_warnings, missing_problems, resize_problems
 
 _ROUNDS_ALWAYS_AUDITED = 16
 
@@ -50,6 +50,7 @@ class Verdict:
         self.report = Report(path)
         self._context, self._reader, self._team = context, reader, team
         self._leftovers = Leftovers(context, target)
+        self._overlaps = Overlaps(reader)
         self._round = 0
 
     def judge(self, plan: Plan, unbuilt: Sequence[Construct]) -> bool:
@@ -63,6 +64,7 @@ class Verdict:
 
         check_trainable = self._context.options.check_trainable
         report.warnings += findings.warnings
+        report.warnings += factory_warnings(findings.without_factory)
         report.unchecked += findings.unchecked
         report.kept += findings.kept
         report.cast += findings.cast
@@ -77,7 +79,7 @@ class Verdict:
             self._probe(plan)
             report.problems += cast_problems(self._reader, plan.fills)
         if report.ok:
-            report.problems += overlap_problems(self._reader, plan.fills, findings.unwritten)
+            report.problems += self._overlaps.problems(plan.fills, findings.unwritten)
         self._exchange_problems()
         report.redirected = self._context.sources.redirected
         report._sources = self._context.sources.named

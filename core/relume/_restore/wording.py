@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from relume._data.errors import listing, nearest
-from relume._data.paths import join, loosen
-from relume._formats.saved_tree import SavedTree
+from relume._data.paths import join
+from relume._formats.saved_tree import SavedTree, loosen_foreign
 from relume._restore.plan import Missing, Resized
 
 _MISSING_NAMED_ALONE = 20
@@ -13,10 +13,10 @@ _MISSING_NAMED_ALONE = 20
 def missing_problems(missing: Sequence[Missing], saved: SavedTree) -> Iterator[str]:
     if not missing:
         return
-    saved_items = {_item_of(loosen(path)) for path in saved.entries}
+    saved_items = {_item_of(loosen_foreign(path)) for path in saved.entries}
     wanted_by_label: dict[str, str] = {}
     for node, wanted in missing:
-        if _item_of(loosen(wanted)) in saved_items:
+        if _item_of(loosen_foreign(wanted)) in saved_items:
             wanted_by_label[node.label] = wanted
         else:
             # A whole item is missing, which says more than a line for each of its leaves.
@@ -50,6 +50,14 @@ def resize_problems(resized: Sequence[Resized], size: int) -> Iterator[str]:
         yield (
             f"the number of ranks changed for the per-rank values {listing(to_settle)}; "
             "pass on_resize='keep' or 'first'"
+        )
+
+
+def factory_warnings(labels: Sequence[str]) -> Iterator[str]:
+    if labels:
+        yield (
+            f"the defaultdicts {listing(labels)} come back with no factory, since only a built-in "
+            "type is stored as one; put each in the target, or set its default_factory afterwards"
         )
 
 
