@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -34,9 +33,27 @@ def test_torch_weights_give_the_same_logits_in_jax(tmp_path):
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(config).eval()
     model.save_pretrained(tmp_path)
+    assert_same_logits(model, tmp_path, shards=2)
+
+
+def test_distilgpt2_gives_the_same_logits_when_scanned_and_sharded():
+    transformers = pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        files = ["config.json", "model.safetensors"]
+        folder = Path(snapshot_download("distilbert/distilgpt2", allow_patterns=files))
+    except OSError as error:
+        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+    assert_same_logits(transformers.GPT2LMHeadModel.from_pretrained(folder), folder, shards=4)
+
+
+def assert_same_logits(model, folder, shards):
+    torch = pytest.importorskip("torch")
     example = runpy.run_path(str(EXAMPLES / "torch_to_jax.py"))
-    params, _ = example["load"](tmp_path)
-    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params))
+    params = example["load"](folder)
+    layers, _, heads, _ = params["blocks"]["key"]["kernel"].addressable_data(0).shape
+    assert (layers, heads) == (model.config.n_layer, model.config.n_head // shards)
     ids = np.array([3, 1, 41, 5, 9])
     expected = model(torch.tensor(ids)[None]).logits[0].detach().numpy()
-    np.testing.assert_allclose(example["logits"](params, ids, 2), expected, atol=1e-4)
+    np.testing.assert_allclose(example["logits"](params, ids), expected, rtol=1e-5, atol=1e-4)
