@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from relume import GroupError
 from relume.plugin import Group
 from relume_torch._mailbox import TorchMailbox
+from relume_torch._private.stores import store_of
 
 
 class TorchEngine:
@@ -39,7 +40,7 @@ class TorchEngine:
         else:
             return None
         assert native is not None
-        store = dist.PrefixStore(f"relume/{name}", native.get_group_store())  # type: ignore[attr-defined]
+        store = dist.PrefixStore(f"relume/{name}", store_of(native))
         known = self._mailboxes.setdefault(native, {})
         return known.setdefault(name, TorchMailbox(store, rank, size)).group(timeout)
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from relume import GroupError
 from relume.plugin import Mailbox
+from relume_torch._private.stores import second_connection
 
 # A TCPStore drops a client that sends it more than 8 MiB at once.
 _PART_BYTES = 4 << 20
@@ -107,7 +108,7 @@ class TorchMailbox(Mailbox):
 
     def _wait_for_tally(self, tag: str, key: str, timeout: float) -> int | None:
         if tag not in self._waiting_stores:
-            self._waiting_stores[tag] = _second_connection(self._store)
+            self._waiting_stores[tag] = second_connection(self._store)
         if (store := self._waiting_stores[tag]) is None:
             found = self._await([key], timeout)[0]
             return None if found is None else int(found)
@@ -210,13 +211,6 @@ class TorchMailbox(Mailbox):
         while (waited := time.monotonic() - began) < timeout:
             time.sleep(min(longest, 0.0005 + waited / 4))
             yield
-
-
-def _second_connection(store: Any) -> Any:
-    """Give None for a store that cannot make one, as before torch 2.8."""
-    with suppress(AttributeError, RuntimeError):
-        return store.clone()
-    return None
 
 
 @contextmanager

@@ -32,6 +32,7 @@ from relume_torch._framework.unreduced import (
 from relume_torch._framework.values import constant
 from relume_torch._framework.wrappers import named_modules
 from relume_torch._items import Gradients
+from relume_torch._private.tensors import gradient_dtype
 
 _WINDOW = ("microbatches", "weight", "scale")
 
@@ -183,7 +184,7 @@ class _GradientTarget:
         if not isinstance(saved, Leaf):
             return None
         shape = saved.shape if member.shape is None else member.shape
-        dtype = parameter.grad_dtype or dtype_of(saved)
+        dtype = gradient_dtype(parameter) or dtype_of(saved)
         return self._companions.new(member, "grad", saved, shape, dtype)
 
 

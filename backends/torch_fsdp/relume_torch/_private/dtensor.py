@@ -35,7 +35,9 @@ def sharding_of(placement: Any) -> Sharding | None:
 def reorders(tensor: Any) -> bool:
     """Say whether a DTensor's mesh dimensions shard it in another order than left to right."""
     spec = tensor._spec
-    return bool(spec.shard_order) and not spec.is_default_device_order(spec.shard_order)
+    # Before torch 2.10 there is no other order.
+    order = getattr(spec, "shard_order", None)
+    return bool(order) and not spec.is_default_device_order(order)
 
 
 def assemble(

@@ -82,8 +82,11 @@ class UnshardedGradients(NamedTuple):
 
     def template(self) -> Any:
         """Give an empty DTensor like the unsharded parameter under tensor parallelism, or None."""
-        if (spec := self.record._unsharded_dtensor_spec) is None:
+        record = self.record
+        if not record.is_dtensor:
             return None
+        # torch 2.11 and older call it `_tp_spec`.
+        spec = record._tp_spec if hasattr(record, "_tp_spec") else record._unsharded_dtensor_spec
         return assemble(torch.empty(0, device="meta"), spec.mesh, spec.placements, spec.shape)
 
     def put(self, place: str, gradient: torch.Tensor) -> None:
@@ -112,6 +115,13 @@ def unsharded_gradients(model: nn.Module) -> dict[int, UnshardedGradients]:
     return {
         id(record.sharded_param): UnshardedGradients(group, record)
         for module in fsdp_modules(model, "FSDPModule")
-        for group in module._get_fsdp_state()._fsdp_param_groups
+        for group in _parameter_groups(module._get_fsdp_state())
         for record in group.fsdp_params
     }
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    # In torch 2.11 and older, a module has one group at most.
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]

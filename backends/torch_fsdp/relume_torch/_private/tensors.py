@@ -102,13 +102,19 @@ def can_swap(tensor: Any) -> bool:
     return bool(tensor._use_count() <= allowed_holders)
 
 
+def gradient_dtype(leaf: torch.Tensor) -> torch.dtype | None:
+    """Give the dtype that a leaf's gradient must have, or None if any will do."""
+    # Before torch 2.10 it is always the leaf's own.
+    return getattr(leaf, "grad_dtype", leaf.dtype)
+
+
 def swap_in(tensor: Any, values: torch.Tensor) -> None:
     """Give a tensor other values, on any device, while it stays the same object.
 
     `swap_tensors` would drop its hooks, and refuses the weak references that an RNN holds.
     """
     hooks = {name: getattr(tensor, name) for name in _TENSOR_HOOKS}
-    grad_dtype = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+    grad_dtype = gradient_dtype(tensor) if tensor.is_leaf else tensor.dtype
     values = _as_class_of(values, tensor)
     for slot in copyreg._slotnames(type(tensor)):  # type: ignore[attr-defined]
         if hasattr(values, slot):
