@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from relume_torch._mailbox import TorchMailbox
+from relume_torch._private.stores import LIBUV_TAKES_A_SOCKET
 
 
 @dataclass
@@ -48,9 +49,8 @@ class StoreJob:
         listener = socket.create_server(("127.0.0.1", 0), backlog=size)
         port = listener.getsockname()[1]
         self.size, self.traffic = size, []
-        self.server = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
-        )
+        server = {"master_listen_fd": listener.detach(), "use_libuv": LIBUV_TAKES_A_SOCKET}
+        self.server = dist.TCPStore("127.0.0.1", port, is_master=True, **server)
         self.mailboxes = [
             TorchMailbox(_CountedStore(dist.TCPStore("127.0.0.1", port), self, rank), rank, size)
             for rank in range(size)

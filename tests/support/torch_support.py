@@ -12,6 +12,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from relume_torch._private.stores import LIBUV_TAKES_A_SOCKET
+
 
 def bits(value):
     """Give a copy of a tree that compares equal only if every type and bit is."""
@@ -88,9 +90,8 @@ def _run(rank, size, port, listener, sender, file, name, arguments):
     patience = timedelta(seconds=200)
     try:
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(
-            "127.0.0.1", port, size, rank == 0, patience, master_listen_fd=descriptor
-        )
+        server = {"master_listen_fd": descriptor, "use_libuv": LIBUV_TAKES_A_SOCKET}
+        store = dist.TCPStore("127.0.0.1", port, size, rank == 0, patience, **server)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
         result = runpy.run_path(file)[name](*arguments)
     except BaseException:

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from relume_torch import Gradients
+from relume_torch._private.stores import LIBUV_TAKES_A_SOCKET
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 "
@@ -148,6 +149,7 @@ class TorchGroupKit:
             is_master=rank == 0,
             timeout=timedelta(seconds=120),
             master_listen_fd=listener,
+            use_libuv=LIBUV_TAKES_A_SOCKET,
         )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 

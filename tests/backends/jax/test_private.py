@@ -1,8 +1,11 @@
 """These fail when JAX or Flax moves a private part that the backend uses."""
 
+from collections import namedtuple
+
 import jax
 import numpy as np
 from flax import nnx
+from flax.training.train_state import TrainState
 
 from jax_support import assert_same, sharding
 from relume_jax import _private
@@ -25,7 +28,21 @@ def test_default_sharding():
 
 
 def test_key_algorithm():
-    assert _private.key_algorithm(jax.random.key_dtype("rbg")) == ("rbg", (4,))
+    key = jax.random.key(3, impl="rbg")
+    assert _private.key_algorithm(key.dtype) == ("rbg", (4,))
+    assert _private.key_dtype("rbg") == key.dtype
+    assert_same(_private.wrap_key(jax.random.key_data(key), key.dtype), key)
+
+
+def test_current_mesh():
+    with jax.set_mesh(mesh := sharding((2,), "x").mesh):
+        assert _private.current_mesh() == mesh
+
+
+def test_is_tree_node():
+    nodes = [dict, type(None), namedtuple("Pair", "a b"), nnx.Linear, TrainState]
+    assert all(map(_private.is_tree_node, nodes))
+    assert not any(map(_private.is_tree_node, [set, np.ndarray, type("Own", (tuple,), {})]))
 
 
 def test_array_in():

@@ -103,7 +103,8 @@ class JaxArray(Array):
     def get(self, box: Box) -> NDArray[Any]:
         if self._data.is_deleted():
             raise UnsupportedError("an array was deleted or donated while it was being saved")
-        if self.boxes[0].shape == self.shape and not self.distributed:
+        # Replicas are read as shards too: JAX 0.11 could not donate them after a look at the whole.
+        if len(self._shards.devices) == 1 and not self.distributed:
             held, values = self.boxes[0], np.asarray(self._data)
         else:
             held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
@@ -150,11 +151,7 @@ class JaxArray(Array):
         if isinstance(self._layout, Layout) and shards and made.format.layout != self._layout:
             made = jax.device_put(made, Format(self._layout, self._sharding))
         self._data = made
-        return (
-            made
-            if self._key_dtype is None
-            else jax.random.wrap_key_data(made, dtype=self._key_dtype)
-        )
+        return made if self._key_dtype is None else _private.wrap_key(made, self._key_dtype)
 
     def like(self, leaf: Leaf) -> JaxArray:
         other = copy(self)
@@ -168,7 +165,7 @@ class JaxArray(Array):
         other._key_dtype, other.variant = None, variant
         if variant.startswith(KEY):
             try:
-                other._key_dtype = jax.random.key_dtype(variant.removeprefix(KEY))
+                other._key_dtype = _private.key_dtype(variant.removeprefix(KEY))
             except ValueError:
                 other._unusable = f"JAX knows no {variant!a}; put such a key in the target"
         return other
@@ -279,7 +276,7 @@ def _on_real_mesh(sharding: Any) -> Any:
         return sharding
     if mesh.empty:
         return None
-    current = jax.sharding.get_mesh()
+    current = _private.current_mesh()
     if current.shape_tuple != mesh.shape_tuple:
         raise UnsupportedError(
             f"its sharding is on the abstract mesh {dict(mesh.shape)}, which names no devices; "

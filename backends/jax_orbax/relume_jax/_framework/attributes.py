@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from relume_jax import _private
+
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum)
 
 
@@ -26,7 +28,7 @@ def is_array(value: object) -> bool:
 
 def is_function(value: Any) -> bool:
     """Say whether this is code alone. An object that can be called may well have state."""
-    if jax.tree_util.is_tree_node(type(value)):
+    if _private.is_tree_node(type(value)):
         return False
     if isinstance(value, partial):
         bound = jax.tree.leaves((value.args, value.keywords))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from relume.plugin import Array, Branch, Leaf
+from relume_jax import _private
 from relume_jax._framework import arrays, optimizers, trees
 
 
@@ -23,7 +24,7 @@ class JaxFramework:
             return optimizers.describe_optax_state(value)
         kind = type(value)
         # A `state_dict` may hold more than the node's children, so the core uses that instead.
-        if jax.tree_util.is_tree_node(kind) and not hasattr(kind, "load_state_dict"):
+        if _private.is_tree_node(kind) and not hasattr(kind, "load_state_dict"):
             return trees.describe_node(value)
         return None
 

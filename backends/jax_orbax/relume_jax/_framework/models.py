@@ -1,6 +1,7 @@
 """Flax NNX: variables, and the modules, optimizers, `Rngs` and `State`s that hold them."""
 
 import random
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from relume_jax._framework.attributes import attributes_of, is_function, notes_o
 from relume_jax._framework.trees import describe_box, flatten
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
+_FLAT_STATE = _private.flat_state_class()
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MODES = frozenset({"deterministic", "use_running_average", "decode", "train", "training"})
 """The attributes that tell training from evaluation, and so are no state."""
@@ -29,7 +31,7 @@ def describe_nnx(value: Any) -> Branch | None:
         return _module(value, ancestors=())
     if isinstance(value, nnx.State):
         return _state(value)
-    if isinstance(value, nnx.FlatState):
+    if isinstance(value, _FLAT_STATE):
         return _flat_state(value)
     return None
 
@@ -58,10 +60,10 @@ def _variable(variable: Any) -> Branch:
 
     # Raw values bypass a variable's hooks, which would otherwise be applied twice.
     def content(scope: Scope) -> object:
-        raw = variable.get_raw_value()
+        raw = _private.raw_value(variable)
         if isinstance(raw, _ARRAYS):
             require_values(raw, scope)
-            array: Any = HeldArray(variable, raw, variable.set_raw_value)
+            array: Any = HeldArray(variable, raw, partial(_private.set_raw_value, variable))
         elif isinstance(raw, jax.Ref):
             array = RefArray(raw)
         else:
@@ -74,18 +76,19 @@ def _variable(variable: Any) -> Branch:
     def rebuild(restored: object) -> object:
         # An array has put itself in the variable by now. A plain value, such as a count, has not.
         if restored is not variable and not isinstance(restored, HeldArray | RefArray):
-            variable.set_raw_value(restored)
+            _private.set_raw_value(variable, restored)
         return variable
 
     return describe_box(content, rebuild, role)
 
 
 def _role_and_trainable(variable: Any) -> tuple[Any, bool | None]:
-    if issubclass(variable.type, nnx.OptState):
+    kind = _private.variable_class(variable)
+    if issubclass(kind, nnx.OptState):
         return "slot", None
-    if (marked := variable.get_metadata("trainable", None)) is not None:
+    if (marked := variable.get_metadata().get("trainable")) is not None:
         return "parameter", bool(marked)
-    if issubclass(variable.type, nnx.Param):
+    if issubclass(kind, nnx.Param):
         return "parameter", True
     return "buffer", False
 
@@ -123,7 +126,7 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
     def rebuild(restored: Fields) -> object:
         for name, part in parts.items():
             if restored[name] is not part and not isinstance(part, HeldArray):
-                vars(module)[str(name)] = restored[name]
+                _private.set_attribute(module, name, restored[name])
         return module
 
     return Branch(content, rebuild, role="buffer")
@@ -134,7 +137,7 @@ def _static_attributes(module: Any, data: dict[Any, Any]) -> dict[str, Any]:
     names = {str(name) for name, value in data.items() if not _is_code(value)}
     return {
         name: value
-        for name, value in vars(module).items()
+        for name, value in _private.attributes(module).items()
         if name not in names and not _private.is_nnx_bookkeeping(name)
     }
 
@@ -179,21 +182,18 @@ def _is_from_library(value: object) -> bool:
 
 def _attribute_array(module: Any, name: object, value: Any) -> HeldArray:
     """Describe an array that a module holds with no variable around it."""
-
-    def assign(restored: Any) -> None:
-        vars(module)[str(name)] = restored
-
-    array = HeldArray(module, value, assign)
+    array = HeldArray(module, value, partial(_private.set_attribute, module, name))
     array.storage = id(module), name
     return array
 
 
 def _attributes(module: Any) -> dict[Any, Any]:
     """Give the attributes that NNX counts as data, and not as static."""
-    if jax.tree_util.is_tree_node(type(module)):
+    if _private.is_tree_node(type(module)):
         found, _ = flatten(module)
     else:
-        found = {k: v for k, v in vars(module).items() if any(map(nnx.is_data, _leaves(v)))}
+        attributes = _private.attributes(module)
+        found = {k: v for k, v in attributes.items() if any(map(nnx.is_data, _leaves(v)))}
     return {name: value for name, value in found.items() if not _private.is_nnx_bookkeeping(name)}
 
 
@@ -207,7 +207,7 @@ def _is_nnx(value: object) -> bool:
 
 
 def _is_code(value: object) -> bool:
-    return callable(value) and not _is_nnx(value) and not jax.tree_util.is_tree_node(type(value))
+    return callable(value) and not _is_nnx(value) and not _private.is_tree_node(type(value))
 
 
 def _without_code(value: Any) -> object:

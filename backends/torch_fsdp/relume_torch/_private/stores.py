@@ -3,7 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
+"""Whether the default server can listen on a socket that it is given. In torch 2.7 it cannot."""
 
 
 def store_of(group: Any) -> Any:

@@ -32,7 +32,11 @@ def test_orbax_opens_it_with_and_without_a_target(path):
 
     plain = {"w": [GRID, np.ones((0, 2))], "n": 3, "x": 0.5, "name": "run", "none": None, "e": {}}
     relume.save(other := path.with_name("plain"), plain, format="orbax")
-    for found in (ocp.PyTreeCheckpointer().restore(other), ocp.v1.load(other)):
+    loaders = [ocp.PyTreeCheckpointer().restore]
+    if hasattr(ocp.v1, "load"):  # Orbax 0.11 has none.
+        loaders.append(ocp.v1.load)
+    for load in loaders:
+        found = load(other)
         assert_same(found, plain)
         assert (type(found["n"]), found["e"]) == (int, {})
 

@@ -116,14 +116,15 @@ def test_the_steps_of_a_manager(path):
 
 
 def test_the_one_tree_of_the_newer_interface(path):
-    ocp.v1.save(path, {"w": GRID})
+    save = getattr(ocp.v1, "save", None) or ocp.v1.save_pytree  # its name in Orbax 0.11
+    save(path, {"w": GRID})
     assert_same(relume.load(path), {"w": GRID})
 
 
 def test_an_unfinished_save_is_refused(path):
     write(path, {"w": GRID})
     temporary = shutil.copytree(path, path.with_name("3.orbax-checkpoint-tmp-0"))
-    (path / "commit_success.txt").unlink()
+    (path / "commit_success.txt").unlink(missing_ok=True)  # Orbax 0.11 writes none.
     facts = json.loads((step := path / "_CHECKPOINT_METADATA").read_text())
     step.write_text(json.dumps(facts | {"commit_timestamp_nsecs": None}))
     for folder in (temporary, path):

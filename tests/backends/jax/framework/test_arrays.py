@@ -112,7 +112,8 @@ def test_a_key_of_another_algorithm_is_refused(path):
 
 
 def test_64_bit_values_are_never_truncated(path):
-    with jax.enable_x64():
+    # JAX 0.7 has it among the experiments.
+    with jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
         state = {"n": jnp.asarray([2**40])}
         assert_same(round_trip(path, state, {"n": None}), state)
     narrow = jnp.zeros(1, jnp.int32)

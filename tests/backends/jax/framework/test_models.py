@@ -1,5 +1,6 @@
 import weakref
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,8 @@ from flax import nnx
 
 import relume
 from jax_support import assert_same, round_trip, sharding
+
+IS_FIRST_FLAX = flax.__version__ == "0.12.0"
 
 
 class Net(nnx.Module):
@@ -127,6 +130,9 @@ def test_all_that_a_module_may_hold(path):
         def set_value(self, value, **options):
             super().set_value(2 * value, **options)
 
+        def on_set_value(self, value):
+            return 2 * value
+
     class Graph(nnx.Module, pytree=False):
         def __init__(self, value):
             self.parts, self.name = [nnx.Param(full(value)), nnx.relu], "graph"
@@ -139,7 +145,7 @@ def test_all_that_a_module_may_hold(path):
             hooked=Doubling(full(value)),
             named=nnx.Dict(a=nnx.Param(full(value))),
             mixed=nnx.data([nnx.relu, full(value), (nnx.Param(full(value)), nnx.gelu)]),
-            ref=nnx.Param(full(value), ref=True),
+            ref=nnx.Param(full(value), **{"use_ref" if IS_FIRST_FLAX else "ref": True}),
             graph=nnx.data(Graph(value)),
         )
 
@@ -154,13 +160,23 @@ def test_all_that_a_module_may_hold(path):
         target.graph.parts[0][...],
     ]
     assert_same(arrays, [full(1)] * 8)
-    assert (target.count.get_value(), target.mixed[0]) == (1, nnx.relu)
+    assert (jax.tree.leaves(target.count), target.mixed[0]) == ([1], nnx.relu)
     assert target.named.owner is target
 
     kept = make(0)
     relume.restore(path, kept, keep=["mixed", "named", "ref"])
     assert_same([kept.raw, kept.mixed[1], kept.named["a"][...]], [full(1), full(0), full(0)])
-    assert isinstance(kept.ref.get_raw_value(), jax.Ref)
+    assert isinstance(*jax.tree.leaves(kept.ref), jax.Ref)
+
+
+def test_the_items_of_a_list_are_replaced_in_it(path):
+    def make(value):
+        return nnx.List([full(value), nnx.data([full(value)]), np.random.default_rng(value)])
+
+    restored = round_trip(path, saved := make(1), make(0))
+    assert_same([restored[0], *restored[1]], [full(1)] * 2)
+    assert restored[2].random() == saved[2].random()
+    assert vars(restored).keys() == vars(saved).keys()
 
 
 def test_a_variable_keeps_its_sharding_and_lets_go_of_its_old_array(path):
@@ -188,6 +204,7 @@ def test_a_flat_state_is_matched_by_path(path):
     assert_same(nnx.from_flat_state(found), nnx.state(Net(0)))
 
 
+@pytest.mark.skipif(IS_FIRST_FLAX, reason="Flax 0.12.0 has no hijax variables")
 def test_a_hijax_variable(path):
     saved, target = (Holder(w=nnx.Param(full(value), hijax=True)) for value in (1, 0))
     assert_same(round_trip(path, saved, target).w[...], full(1))

@@ -224,9 +224,11 @@ def test_a_flipped_bit_in_our_own_file_never_gives_a_wrong_value(tmp_path):
         assert_exact_or_refused(file, state)
 
 
-@pytest.mark.parametrize(
-    "values", [np.zeros(1, ml_dtypes.int4), torch.zeros(1, dtype=torch.float4_e2m1fn_x2)]
-)
+# torch 2.7 has no float4.
+RAW_DTYPE = getattr(torch, "float4_e2m1fn_x2", torch.uint4)
+
+
+@pytest.mark.parametrize("values", [np.zeros(1, ml_dtypes.int4), torch.empty(1, dtype=RAW_DTYPE)])
 def test_a_dtype_that_it_cannot_keep_is_refused_by_path(tmp_path, values):
     with pytest.raises(relume.UnsupportedError, match="layer/w"):
         relume.save(tmp_path / "a.pt", {"layer": {"w": values}})

@@ -31,8 +31,9 @@ def test_every_dtype_keeps_its_bits_in_place_and_in_a_new_tensor(path):
 
 
 def test_raw_bits_are_not_taken_for_another_dtype(path):
-    relume.save(path, {"x": noise(torch.float4_e2m1fn_x2, 0)})
-    with pytest.raises(relume.ContractError, match="float4_e2m1fn_x2"):
+    name = "float4_e2m1fn_x2" if torch.__version__ >= "2.8" else "uint4"
+    relume.save(path, {"x": noise(getattr(torch, name), 0)})
+    with pytest.raises(relume.ContractError, match=name):
         relume.restore(path, {"x": noise(torch.uint8, 0)}, cast=True)
 
 
