@@ -54,10 +54,17 @@ class Listing:
     So the cost of a question does not grow with the length of the run.
     """
 
-    def __init__(self, folder: Location, prefix: Prefix | None = None) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        prefix: Prefix | None = None,
+        examined: dict[str, Entry | None] | None = None,
+    ) -> None:
         self.folder, self.names = folder, folder.names
         self.prefix: Prefix = prefix or self._noted_prefix()
         self._own = self._numbered(self.prefix)
+        self.examined = {} if examined is None else examined
+        """The step, if any, that each name has turned out to be for another tool. It only grows."""
 
     def own_name(self, step: int) -> str:
         return own_name(self.prefix, step)
@@ -141,6 +148,11 @@ class Listing:
         return Entry(step, name, spec.name) if spec and spec.name != DEFAULT_FORMAT else None
 
     def _foreign_entry(self, name: str) -> Entry | None:
+        if name not in self.examined:
+            self.examined[name] = self._ask_formats(name)
+        return self.examined[name]
+
+    def _ask_formats(self, name: str) -> Entry | None:
         place = self.folder / name
         for spec in registry.formats():
             is_readable = not place.fs or "remote" in spec.capabilities

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -50,13 +51,29 @@ class Claim:
         return f".relume-saving-{self.step}-{self.began}-{self.process}"
 
     @property
+    def is_ours(self) -> bool:
+        return self.process == _process()
+
+    @property
     def is_in_flight_here(self) -> bool:
-        return self.process == _process() and any(job.claim == self for job in list(_saving))
+        return self.is_ours and any(job.claim == self for job in list(_saving))
 
 
 def claims_in(listing: Listing) -> list[Claim]:
     found = filter(None, map(_CLAIM.fullmatch, listing.names))
     return [Claim(int(match[1]), int(match[2]), match[3]) for match in found]
+
+
+@dataclass(frozen=True)
+class _Resume:
+    """Where a job took up the run. What is saved beyond that, and not by it, is a rival's."""
+
+    is_newest: bool
+    """It was not told which step to take, and there was one."""
+    follows_first_job: bool
+    abandoned: Collection[str]
+    time: int
+    """By the monotonic clock, which orders the runs of one process."""
 
 
 class Job:
@@ -74,11 +91,13 @@ class Job:
         self._is_first = True
         self._tip = -1
         """The step that this job last saved or resumed."""
+        self._highest = -1
+        """The highest that it has."""
         self._seen: set[int] = set()
         """The steps that are known not to be a later job's."""
-        # These two order the runs of one process, which share a clock.
-        self._resumed_at: int | None = None
+        self._resume: _Resume | None = None
         self._first_saved_at: int | None = None
+        """By the monotonic clock."""
 
     @property
     def has_begun(self) -> bool:
@@ -89,20 +108,25 @@ class Job:
         """What this job notes in its steps. The first job of a run has nobody to stop."""
         return None if self._is_first or self._began is None else (self._began, _process())
 
-    def begin(
-        self, listing: Listing, tip: int | None, notes: Notes | None, *, resumed: bool
-    ) -> None:
+    def begin(self, listing: Listing, tip: int | None, notes: Notes) -> None:
         """Begin at a step, if there is one, and after every job that has left a sign."""
-        self._tip = -1 if tip is None else tip
+        self._tip = self._highest = -1 if tip is None else tip
         self._note_seen(listing)
-        stamps = [notes.job if notes else None, self._latest_stamp(listing, self._seen)]
         earlier = [claim.began for claim in claims_in(listing)]
-        earlier += [stamp[0] for stamp in stamps if stamp]
+        earlier += [stamp[0] for stamp in (notes.job, self._rivals_stamp(listing)) if stamp]
         self._began = max(time.time_ns(), max(earlier, default=0) + 1)
         self._is_first = not earlier and tip is None
-        self._resumed_at = time.monotonic_ns() if resumed else None
-        self._first_saved_at = None
+        self._resume = self._first_saved_at = None
         _saving.discard(self)
+
+    def resume(self, listing: Listing, tip: int | None, notes: Notes, *, is_named: bool) -> None:
+        self.begin(listing, tip, notes)
+        self._resume = _Resume(
+            is_newest=tip is not None and not is_named,
+            follows_first_job=notes.job is None,
+            abandoned=listing.abandoned,
+            time=time.monotonic_ns(),
+        )
 
     def close(self) -> None:
         _saving.discard(self)
@@ -113,24 +137,46 @@ class Job:
             raise self._fenced()
         if any(map(self._was_taken_over_by, list(_saving))):
             raise self._fenced()
-        if stamp := self._latest_stamp(listing, self._seen):
+        if stamp := self._rivals_stamp(listing):
             self._is_first = False
             if self._yields_to(*stamp):
                 raise self._fenced()
         self._note_seen(listing)
 
+    def check_own_step(self, listing: Listing) -> None:
+        """Raise if a later job has replaced this one's newest step, which no listing shows."""
+        if listing.own_line[-1:] == [self._tip]:
+            stamp = self._folder.examine(self._tip)._notes.job
+            if stamp and self._yields_to(*stamp):
+                raise self._fenced()
+
+    def supersedes(self, step: int) -> bool:
+        """Say whether an older job has saved this step since this one resumed."""
+        resume = self._resume
+        if not (resume and resume.is_newest) or step <= self._highest:
+            return False
+        found = self._folder.examine(step)
+        if found.status != "complete" or self._folder.own_name(step) in resume.abandoned:
+            return False
+        stamp = found._notes.job
+        if not (stamp[0] < (self._began or 0) if stamp else resume.follows_first_job):
+            return False
+        if neighbours := [job for job in list(_saving) if self._shares_folder_with(job)]:
+            return all(job._was_taken_over_by(self) for job in neighbours)
+        return stamp is None or stamp[1] != _process()
+
     def committed(self, step: int) -> None:
-        self._tip = step
+        self._tip, self._highest = step, max(step, self._highest)
         self._seen.add(step)
 
-    def _latest_stamp(self, listing: Listing, seen: set[int]) -> tuple[int, str] | None:
+    def _rivals_stamp(self, listing: Listing) -> tuple[int, str] | None:
         """Give the stamp of the highest step that another job may have saved, if there is one.
 
         The newest step may be such a one even if its number is known: a rewind frees numbers.
         """
         live = listing.own_line
         for step in reversed(live):
-            if step != self._tip and (step not in seen or step == live[-1]):
+            if step != self._tip and (step not in self._seen or step == live[-1]):
                 found = self._folder.examine(step)
                 if found.status == "complete":
                     return found._notes.job or (0, "")
@@ -163,9 +209,12 @@ class Job:
 
     def _was_taken_over_by(self, other: "Job") -> bool:
         """Runs of one process may take turns, unless one has resumed what the other had saved."""
-        if self._first_saved_at is None or other._resumed_at is None:
+        if self._first_saved_at is None or other._resume is None:
             return False
-        return str(other._folder) == str(self._folder) and other._resumed_at > self._first_saved_at
+        return self._shares_folder_with(other) and other._resume.time > self._first_saved_at
+
+    def _shares_folder_with(self, other: "Job") -> bool:
+        return other is not self and str(other._folder) == str(self._folder)
 
     def _fenced(self) -> relume.Error:
         return FencedError(

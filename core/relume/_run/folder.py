@@ -40,6 +40,8 @@ class Notes(msgspec.Struct, omit_defaults=True):
     """The steps that were known to be damaged."""
     diverged: list[str] = []
     """The metrics that this save lacks, and that were not finite when they were last given."""
+    orphans: list[int] = []
+    """The steps that had data and no manifest before the run had any other. They are not pruned."""
     job: tuple[int, str] | None = None
     """When the job began, and its process. A job that began in an empty folder notes nothing."""
     prefix: Prefix = "step"
@@ -78,7 +80,7 @@ def verify_files(checkpoint: relume.Checkpoint) -> None:
 
 
 class Folder:
-    """The steps under one path. It remembers only how they are named, and knows no files."""
+    """The steps under one path. It remembers only what their names mean, and knows no files."""
 
     def __init__(self, path: str | os.PathLike[str], prefix: Prefix | None = None) -> None:
         if prefix is not None and prefix not in get_args(Prefix):
@@ -86,6 +88,8 @@ class Folder:
         self.location, self._prefix = Location(path), prefix
         # A URL may name a host or a user, which the location's own text leaves out.
         self._url = os.fspath(path).removesuffix("/") if self.location.fs else None
+        self._examined: dict[str, Entry | None] = {}
+        """What the names that are not relume's turned out to be, when they were last examined."""
 
     def __str__(self) -> str:
         return str(self.location)
@@ -101,17 +105,26 @@ class Folder:
         return f"{self._url}/{name}" if self._url else (self.location / name).path
 
     def name_of(self, step: int) -> str:
-        """Name a step's checkpoint, which on a disk may be another tool's."""
-        if self.location.fs or self.is_committed(step):
-            return self.own_name(step)
-        entry = self.list().find(step)
-        return entry.name if entry else self.own_name(step)
+        """Name a step's checkpoint, which may be another tool's."""
+        # A place that is out of reach still has paths.
+        with suppress(OSError, relume.Error):
+            if not self.is_committed(step) and (entry := self.list().find(step)):
+                return entry.name
+        return self.own_name(step)
 
-    def list(self) -> Listing:
-        listing = Listing(Location(self.location), self._prefix)
+    def list(self, examined: dict[str, Entry | None] | None = None) -> Listing:
+        listing = Listing(Location(self.location), self._prefix, examined)
         if listing.prefix != "step":
             self._prefix = listing.prefix
         return listing
+
+    def list_for_save(self) -> Listing:
+        """In a store, other tools' steps would cost each save some requests apiece."""
+        return self.list(self._examined if self.location.fs else None)
+
+    def remember(self, listing: Listing) -> None:
+        """Spare the coming saves what this listing has found out about other tools' steps."""
+        self._examined = listing.examined
 
     def survey(self, look: Callable[[Listing], T], is_settled: Callable[[T], object]) -> T:
         """Look at a listing, and at a new one for as long as a job's pruning may have misled it."""
@@ -186,13 +199,21 @@ class Folder:
             life_cycle().clear_debris(self.at(step))
 
     def set_aside(self, step: int) -> None:
-        """Free a step's place on a disk, and keep what was there under another name."""
-        place = self.at(step)
+        """Free a step's place, and keep what was there under another name."""
+        place, taken = self.at(step), self.location.listing()
         names = (f"{place.name}.aside-{count}" for count in itertools.count(1))
-        name = next(name for name in names if not os.path.lexists((self.location / name).path))
-        warn(f"{place} is not this run's to replace, so it moves to {name}", UserWarning)
-        os.rename(place.path, (self.location / name).path)
-        self.location.sync()
+        aside = self.location / next(name for name in names if name not in taken)
+        warn(f"{place} is not this run's to replace, so it moves to {aside.name}", UserWarning)
+        if not place.fs:
+            os.rename(place.path, aside.path)
+            self.location.sync()
+            return
+        with place.store() as fs:
+            files = fs.find(place.path)
+            for file in files:
+                fs.cp_file(file, aside.path + file.removeprefix(place.path))
+            for file in files:
+                fs.rm_file(file)
 
 
 def _record(format: str, place: Location) -> Record:

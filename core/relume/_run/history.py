@@ -1,6 +1,7 @@
 """What a reader sees of a run, even while a job saves and prunes."""
 
 from dataclasses import replace
+from itertools import islice
 
 from relume._formats.steps import Listing
 from relume._run.folder import Folder, Step
@@ -13,14 +14,27 @@ def live_steps(folder: Folder) -> list[int]:
     return folder.survey(look, is_settled=bool)
 
 
-def describe_steps(folder: Folder) -> list[Step]:
+def describe_steps(folder: Folder, last: int | None) -> list[Step]:
     def look(listing: Listing) -> list[Step]:
-        return [_describe(folder, listing, step) for step in listing.numbers]
+        numbers = listing.numbers if last is None else _reaching_back(listing, last)
+        return [_describe(folder, listing, step) for step in numbers]
 
     def is_settled(steps: list[Step]) -> bool:
         return any(step.status == "complete" for step in steps)
 
     return folder.survey(look, is_settled)
+
+
+def _reaching_back(listing: Listing, count: int) -> list[int]:
+    """Give the numbers from the oldest of the `count` newest steps on, and any abandoned ones."""
+    newest = [entry.step for entry in islice(listing.newest_first(), count)]
+    start = newest[-1] if len(newest) == count else 0
+    names = {step: entry.name for step, entry in listing.foreign.items()}
+    return [
+        step
+        for step in listing.numbers
+        if step >= start or listing.abandoned.keys() & {listing.own_name(step), names.get(step)}
+    ]
 
 
 def _describe(folder: Folder, listing: Listing, step: int) -> Step:

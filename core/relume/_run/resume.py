@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from relume import _api as relume
 from relume._data.balance import Balance
 from relume._data.paths import is_under
 from relume._data.warn import warn
+from relume._formats.reshaping.source import saved_paths
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
 from relume._plugins import registry
 from relume._run.folder import Folder, Notes, confirmed, notes_in, verify_files
@@ -217,8 +218,9 @@ def require_items(
     if unexpected == "ignore" or not missing:
         return
     if callable(sources):
-        sources = relume.check(path, target, **options).redirected
-    mine = [*sources.values()] if isinstance(sources, Mapping) else []
+        mine = sorted(relume.check(path, target, **options)._sources)
+    else:
+        mine = [saved for source in (sources or {}).values() for saved in saved_paths(source)]
     read = {source for paths in team.exchange("sources", mine, list[str]) for source in paths}
     if missing := [item for item in missing if not any(_overlap(item, path) for path in read)]:
         text = f"{path} holds items that the target lacks: {', '.join(missing)}"

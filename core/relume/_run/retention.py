@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import isfinite, isnan
+from math import isnan
 from numbers import Integral
 from typing import Literal
 
-from relume._run.folder import Notes, Step
+from relume._run.folder import Step
 
 Mode = Literal["min", "max"]
 
@@ -19,29 +19,6 @@ def best_first(steps: Iterable[Step], metric: str, mode: Mode) -> list[int]:
         (score, step) for score, step in scores if isinstance(score, int) or not isnan(score)
     ]
     return [step for _, step in sorted(numbers)]
-
-
-def diverged(notes: Notes) -> set[str]:
-    """Name the metrics whose latest value, as of one step, is not finite."""
-    return {*notes.diverged, *(name for name, x in notes.metrics.items() if not _is_finite(x))}
-
-
-def last_finite(steps: Iterable[Step], metrics: set[str]) -> int | None:
-    """Give the last step that has some of these metrics, and only finite values for them.
-
-    A metric that was never finite is no sign of divergence, and would hide those that are.
-    """
-    steps = list(steps)
-    finite = {name for step in steps for name, x in step.metrics.items() if _is_finite(x)}
-    telling = metrics & finite
-    sound = [
-        s.step for s in steps if telling & s.metrics.keys() and not telling & diverged(s._notes)
-    ]
-    return max(sound, default=None)
-
-
-def _is_finite(value: int | float) -> bool:
-    return isinstance(value, int) or isfinite(value)
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,15 @@ from relume._plugins import registry
 from relume._ranks.groups import with_tags_under
 from relume._run import arguments
 from relume._run.background import Pending
+from relume._run.fence import Job
 from relume._run.folder import FORMAT, Folder, Notes, Step
+from relume._run.gate import Gate
 from relume._run.history import describe_steps, live_steps
 from relume._run.keeper import Keeper
+from relume._run.ledger import Ledger
 from relume._run.omitted import gather_parts
 from relume._run.resume import choose, resume
-from relume._run.retention import Mode, Retention, best_first
+from relume._run.retention import Mode, Retention, best_first, require_count
 from relume._run.rewind import rewind
 from relume._run.schedule import Schedule
 from relume._run.turn import Turn
@@ -40,7 +43,7 @@ class _Intent(msgspec.Struct, array_like=True):
 
     omits: bool
     patterns_used: list[str]
-    is_signal_unheeded: bool
+    ends_program: bool
 
 
 class Run:
@@ -79,8 +82,10 @@ class Run:
         timeout: float = 600,
     ) -> None:
         self._folder = Folder(path, prefix)
-        self._keeper = Keeper(self._folder, Retention(keep_last, keep_best, keep_every))
-        self._pruner = self._keeper.pruner
+        self._ledger, self._job = Ledger(self._folder), Job(self._folder)
+        self._gate = Gate(self._folder, self._ledger, self._job)
+        retention = Retention(keep_last, keep_best, keep_every)
+        self._keeper = Keeper(self._folder, retention, self._ledger, self._job)
         self._schedule = Schedule(every, every_seconds)
         self._best_by = (keep_best[0], keep_best[1]) if keep_best else None
         self._background, self._group, self._timeout = background, group, timeout
@@ -116,9 +121,8 @@ class Run:
                 self.wait()
             finally:
                 self._staging.release()
-                self._schedule.listener.stop()
-                self._schedule.holds_off = False
-                self._keeper.job.close()
+                self._schedule.close()
+                self._job.close()
 
     def wait(self) -> None:
         """Wait for the save in flight and the pruning after it, and raise its failure."""
@@ -146,17 +150,19 @@ class Run:
         entry = choose(self._folder, Team(False, 0, "run"), skipped=set()).entry
         return entry.step if entry else None
 
-    def history(self) -> list[Step]:
+    def history(self, *, last: int | None = None) -> list[Step]:
         """Describe each step's folder in order, from its manifest alone.
 
         An entry has `step`, `path`, `format`, `nbytes`, `metrics`, `best`, `problem`, and a
-        `status` of `complete`, `incomplete`, `abandoned`, `damaged` or `unknown`.
+        `status` of `complete`, `incomplete`, `abandoned`, `damaged` or `unknown`. With `last`, it
+        goes back only as far as so many of `steps()`, apart from the abandoned ones.
         """
-        steps = describe_steps(self._folder)
+        require_count("last", last)
+        steps = describe_steps(self._folder, last)
         # A reader that was given no rule goes by the one that the writer noted last.
         rules = [self._best_by, *(step._notes.best_by for step in reversed(steps))]
         rule = next(filter(None, rules), None)
-        sound = [s for s in steps if s.status == "complete" and s.step not in self._pruner.skipped]
+        sound = [s for s in steps if s.status == "complete" and s.step not in self._ledger.skipped]
         best = best_first(sound, *rule)[:1] if rule else []
         return [replace(step, best=step.step in best) for step in steps]
 
@@ -196,14 +202,18 @@ class Run:
                 # A mistyped option shows on the first start, and not only after the first crash.
                 inspect.signature(relume.restore).bind("", target, **options)
                 number = None if step is None else arguments.step_number(step)
-            self._pruner.forget()
+            # A restore may start a loader's workers, and a loop does before its first question.
+            self._schedule.listener.shield_workers()
+            self._ledger.forget()
             choice, state = resume(
-                self._folder, team, self._pruner.skipped, number, target, options
+                self._folder, team, self._ledger.skipped, number, target, options
             )
             found = choice.entry.step if choice.entry else None
-            if choice.listing:
-                self._keeper.job.begin(choice.listing, found, choice.notes, resumed=True)
-            self._keeper.resumed = number
+            if listing := choice.listing:
+                notes = choice.notes or Notes()
+                self._job.resume(listing, found, notes, is_named=number is not None)
+                self._keeper.follow_resume(listing, found)
+            self._gate.named_step = number
             self._schedule.restart_clock()
             return found or 0, state
 
@@ -230,14 +240,9 @@ class Run:
         """
         with self._turn:
             self.wait()
-            team, removed = self._team(None, None)[0], []
+            team = self._team(None, None)[0]
             with team.failing_together():
-                if team.rank == 0:
-                    self._pruner.forget()
-                    listing = self._folder.list()
-                    removed = self._pruner.prune(
-                        listing, spare=None, thorough=True, dry_run=dry_run
-                    )
+                removed = self._keeper.prune(dry_run=dry_run) if team.rank == 0 else []
                 steps: list[int] = team.exchange("pruned", removed, list[int])[0]
             return steps
 
@@ -263,8 +268,8 @@ class Run:
         Paths in `files` are read before it returns.
 
         Raises:
-            SystemExit: This is the second save since a signal, in a program that never calls
-                `stop_requested`. The step is committed first.
+            SystemExit: This is the second save since a signal, in a program that does not call
+                `stop_requested`, or no longer does. The step is committed first.
         """
         accepted_before = len(self._accepted)
         with self._turn:
@@ -277,7 +282,7 @@ class Run:
                 contents = take_files(files, registry.format_named(FORMAT), copy=self._background)
                 snapshot = capture(state, trainable=trainable, omit=omit)
                 used = arguments.patterns_used(snapshot)
-                mine = _Intent(bool(snapshot.partials), used, self._schedule.is_signal_unheeded)
+                mine = _Intent(bool(snapshot.partials), used, self._schedule.count_save())
                 intents = team.exchange(f"saving step {step}", mine, _Intent)
                 used = [text for intent in intents for text in intent.patterns_used]
                 arguments.refuse_faulty_patterns(snapshot, used)
@@ -285,7 +290,7 @@ class Run:
                 admission = None
                 if team.rank == 0:
                     peers = self._accepted[accepted_before:]
-                    admission = self._keeper.admit(step, notes, overwrite, omitted, peers)
+                    admission = self._gate.admit(step, notes, overwrite, omitted, peers)
                     notes, overwrite = admission.notes, admission.overwrite
                 if self._background:
                     self._staging.fill(snapshot)
@@ -304,7 +309,7 @@ class Run:
                 timeout=timeout,
             )
             self._start(write)
-            if self._schedule.must_end(unheeded=any(each.is_signal_unheeded for each in intents)):
+            if any(intent.ends_program for intent in intents):
                 self._end_program(step)
 
     def _start(self, write: Write) -> None:
@@ -320,7 +325,7 @@ class Run:
         """Do what the signal would have done, now that the step is safe."""
         self.wait()
         _log.warning(
-            "step %d is saved, and the program ends: it had a signal to stop, and never calls "
+            "step %d is saved, and the program ends: it had a signal to stop, and does not call "
             "stop_requested()",
             step,
         )

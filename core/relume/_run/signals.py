@@ -27,8 +27,17 @@ class Listener:
         self.has_started = False
         self._earlier: dict[int, Any] = {}
 
+    @property
+    def is_listening(self) -> bool:
+        return self in _listening
+
+    def shield_workers(self) -> None:
+        """Shield the workers that start from now on, even if listening begins only later."""
+        _shield.holders.add(self)
+        _shield.install()
+
     def start(self) -> None:
-        if self in _listening:
+        if self.is_listening:
             return
         self.has_started = True
         _listening.append(self)
@@ -37,10 +46,12 @@ class Listener:
             for number in _SIGNALS:
                 if (earlier := signal.signal(number, _hear)) is not _hear:
                     self._earlier[number] = signal.SIG_DFL if earlier is None else earlier
-            _shield.start()
+            self.shield_workers()
+            _shield.adopt_early_workers()
 
     def stop(self) -> None:
-        if self not in _listening:
+        _shield.holders.discard(self)
+        if not self.is_listening:
             return
         if later := _listening[_listening.index(self) + 1 :]:
             later[0]._earlier = self._earlier | later[0]._earlier
@@ -51,13 +62,12 @@ class Listener:
                         signal.signal(number, earlier)
         self._earlier = {}
         _listening.remove(self)
-        if not _listening:
-            _shield.stop()
 
 
 def _stop_all() -> None:
     for listener in _listening[::-1]:
         listener.stop()
+    _shield.holders.clear()
 
 
 if hasattr(os, "register_at_fork"):

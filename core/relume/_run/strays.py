@@ -53,14 +53,18 @@ def is_orphan(folder: Folder, listing: Listing, step: int) -> bool:
     return name in now.names and not claims_in(now)
 
 
-def refuse_lost_manifests(folder: Folder, listing: Listing) -> None:
-    """One orphan may be a first save that was killed. With several, the run was once whole."""
+def refuse_lost_manifests(folder: Folder, listing: Listing) -> list[int]:
+    """Refuse a run that has no step and several orphans. Give its one orphan, if it has one.
+
+    One may be a first save that was killed. With several, the run was once whole.
+    """
     orphans = [step for step in listing.own_numbers if is_orphan(folder, listing, step)]
     if len(orphans) > 1:
         raise relume.CorruptError(
             f"the steps in {folder} have data and no manifest: {enumeration(orphans, _NAMED)}. "
             "If this is a copy, copy the manifests too; to start afresh, use another folder"
         )
+    return orphans
 
 
 def passed_over(folder: Folder, listing: Listing, resumed: int | None) -> str:

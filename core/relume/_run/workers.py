@@ -13,54 +13,47 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 _WORKER_MODULES = {"torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker"}
 """A process is a loader's worker if the function that it runs is from one of these."""
+_WORKER_NAME = b"pt_data_worker\n"
+"""What one that is running calls itself, from just after its start."""
+_NAMING_SECONDS = 1
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 5
 _log = logging.getLogger("relume")
 
 
 class Shield:
-    """Between `start` and `stop`, each worker that is started is shielded for its whole life."""
+    """While it has `holders`, each worker that is started is shielded for its whole life."""
 
     def __init__(self, signals: list[int]) -> None:
+        self.holders: weakref.WeakSet[object] = weakref.WeakSet()
         self._signals = signals
-        self._is_on = False
         self._is_installed = False
-        self._shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+        """The processes that are shielded, or that nothing more can be done for."""
 
-    def start(self) -> None:
-        if self._is_on or not hasattr(signal, "pthread_sigmask"):
-            return
-        self._is_on = True
-        if not self._is_installed:
-            self._install()
-        children = multiprocessing.active_children()
-        if any(child.daemon and child not in self._shielded for child in children):
-            _log.warning(
-                "worker processes were started before the run began to listen. If they are a "
-                "DataLoader's, a preemption may kill them, and the loop with them; iterate the "
-                "loader inside the run's `with` block, or call run.stop_requested() first"
-            )
-
-    def stop(self) -> None:
-        self._is_on = False
-
-    def _install(self) -> None:
+    def install(self) -> None:
         """Wrap `Process.start` for good, since others may wrap it in turn."""
+        if self._is_installed or not hasattr(signal, "pthread_sigmask"):
+            return
         plain_start = BaseProcess.start
 
         def start(process: Any) -> None:
-            if self._is_on and getattr(process._target, "__module__", None) in _WORKER_MODULES:
+            target = getattr(process, "_target", None)
+            if self.holders and getattr(target, "__module__", None) in _WORKER_MODULES:
                 self._start_worker(process, plain_start)
             else:
                 plain_start(process)
@@ -68,16 +61,31 @@ class Shield:
         BaseProcess.start = start  # type: ignore[method-assign, assignment]
         self._is_installed = True
 
+    def adopt_early_workers(self) -> None:
+        """A running worker's mask is out of reach, but a forked one can leave the process group."""
+        if not self._is_installed or not _WORKER_MODULES & sys.modules.keys():
+            return
+        children = multiprocessing.active_children()
+        early = [child for child in children if child.daemon and child not in self._seen]
+        self._seen.update(early)
+        deadline = time.monotonic() + _NAMING_SECONDS
+        for child in early:
+            with suppress(OSError):
+                if child.pid and _is_named_as_worker(child.pid, deadline):
+                    os.setpgid(child.pid, child.pid)
+        if early:
+            _log.warning(
+                "worker processes were started before the run began to listen. If they are a "
+                "DataLoader's, a preemption may kill them, and the loop with them; iterate the "
+                "loader after run.resume, or inside the run's `with` block"
+            )
+
     def _start_worker(self, process: Any, plain_start: Callable[[BaseProcess], None]) -> None:
         method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
         if method == "forkserver":
-            # The server would pass a mask on to every process that it ever starts.
-            _log.warning(
-                "a preemption may kill a DataLoader's workers that a fork server starts, and the "
-                'loop with them; give the loader multiprocessing_context="spawn" or "fork"'
-            )
-            plain_start(process)
-            return
+            # The signal would kill the server too, and a worker ends with it. A spawned worker is
+            # given the same pickled arguments, and needs no server.
+            process._Popen = multiprocessing.get_context("spawn").Process._Popen
         dismissal, dismiss = multiprocessing.Pipe(duplex=False)
         process._target = partial(_work, process._target, os.getpid(), dismissal, self._signals)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
@@ -89,7 +97,15 @@ class Shield:
         # The loader, and multiprocessing at exit, end a worker with this. SIGTERM no longer would.
         child = process._popen
         child.terminate = partial(_terminate, weakref.proxy(child), dismiss, dismissal)
-        self._shielded.add(process)
+        self._seen.add(process)
+
+
+def _is_named_as_worker(process_id: int, deadline: float) -> bool:
+    while Path(f"/proc/{process_id}/comm").read_bytes() != _WORKER_NAME:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def _terminate(child: Any, dismiss: Connection, dismissal: Connection) -> None:

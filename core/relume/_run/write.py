@@ -5,7 +5,8 @@ from typing import Any
 
 from relume import _api as relume
 from relume._run.folder import FORMAT
-from relume._run.keeper import Admission, Keeper
+from relume._run.gate import Admission
+from relume._run.keeper import Keeper
 from relume.plugin import Group, Location, Snapshot, Team
 
 
@@ -34,7 +35,7 @@ class Write:
                 team.exchange("prepared")
             self._save(group)
             committed = True
-            keeper.pruner.skipped.discard(self.step)
+            keeper.ledger.skipped.discard(self.step)
             with team.failing_together():
                 if admission:
                     keeper.finish(admission)
