@@ -421,3 +421,71 @@ def test_the_debris_of_failed_first_saves_blocks_nothing_and_a_rewind_holds(url,
         run.rewind(1)
     assert Location(url).listing() == ["relume-rewind.json", "step-1", "step-2"]
     assert relume.Run(url).resume(small(0))[0] == 1
+
+
+def copy_steps(store, source, url, steps):
+    files = {file.name: file.read_bytes() for file in source.iterdir()}
+    copies = {f"{url}/step-{step}/{name}": data for step in steps for name, data in files.items()}
+    store.pipe(copies, batch_size=8)
+
+
+def after_a_kill_before_pruning(store, source, url):
+    copy_steps(store, source, url, range(37, 41))
+    store.pipe_file(f"{url}/.relume-saving-40-1-dead", b"")
+    return {}
+
+
+def after_a_kill_before_the_commit(store, source, url):
+    copy_steps(store, source, url, range(38, 41))
+    store.pipe_file(f"{url}/.relume-saving-41-1-dead", b"")
+    store.pipe_file(f"{url}/step-41/relume-{'0' * 16}-00000.safetensors", b"x")
+    return {}
+
+
+def with_many_best_steps(store, source, url):
+    copy_steps(store, source, url, range(18, 41))
+    return {"keep_best": ("loss", "min", 20)}
+
+
+def with_the_users_files_in_pruned_steps(store, source, url):
+    copy_steps(store, source, url, range(38, 41))
+    store.pipe({f"{url}/step-{step}/samples.txt": b"" for step in range(1, 41)}, batch_size=8)
+    return {}
+
+
+def with_many_abandoned_steps(store, source, url):
+    copy_steps(store, source, url, [40, *range(50, 80)])
+    relume.Run(url).rewind(40)
+    return {"keep_last": None}
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        after_a_kill_before_pruning,
+        after_a_kill_before_the_commit,
+        with_many_best_steps,
+        with_the_users_files_in_pruned_steps,
+        with_many_abandoned_steps,
+    ],
+)
+def test_the_first_saves_of_a_restarted_job_make_few_requests(url, store, proxy, tmp_path, scene):
+    with relume.Run(tmp_path) as run:
+        run.save(0, small(0), metrics={"loss": 0})
+    options = {"keep_last": 3} | scene(store, tmp_path / "step-0", url)
+    with relume.Run(url, **options) as run:
+        assert run.resume(small(0))[0] == 40
+        counts = [requests_of_a_save(proxy, run, step) for step in (41, 42, 43)]
+    assert max(counts) <= 40, counts
+    best = range(18, 38) if "keep_best" in options else []
+    assert run.steps() == [*best, *([] if options["keep_last"] else [40]), 41, 42, 43]
+
+
+def test_a_step_with_no_manifest_is_moved_aside_and_not_replaced(url, store):
+    relume.save(f"{url}/step-2", small(7))
+    manifest = store.cat_file(f"{url}/step-2/manifest.json")
+    store.rm_file(f"{url}/step-2/manifest.json")
+    with pytest.warns(UserWarning, match="moves to step-2.aside-1"), relume.Run(url) as run:
+        run.save(2, small(2))
+    store.pipe_file(f"{url}/step-2.aside-1/manifest.json", manifest)
+    assert relume.load(f"{url}/step-2.aside-1")["w"][0] == 7 and relume.load(url)["w"][0] == 2
