@@ -13,7 +13,7 @@ from relume import ContractError, Source
 from relume.plugin import Box
 from relume_safetensors._formats.relume.disk import DiskSource
 from thread_ranks import Job
-from toy_framework import Immutable, Model, Optimizer, Tensor, parameter, shard
+from toy_framework import Immutable, Model, Optimizer, Stateful, Tensor, parameter, shard
 
 MB = 1 << 20
 
@@ -311,6 +311,27 @@ def test_slots_cannot_follow_parameters_that_are_joined_or_divided(path):
         assert "joined or divided" in refusal(path, target, sources=sources)
         relume.restore(path, target, sources=sources, keep=["optimizer"])
     assert joined[0]["model"].qk.values.tolist() == [2, 3, 0, 1]
+
+
+def test_an_object_that_loads_itself_is_told_of_a_weight_that_changes(path):
+    relume.save(path, {"average": Stateful([numbers(2, 2), numbers(3)]), "w": numbers(2, 2)})
+    target = {"average": Stateful(), "w": numbers(2, 2)}
+    (warning,) = relume.check(path, target, sources={"w": W.T}).warnings
+    assert warning.startswith("average/0 is loaded as it was saved; if it goes with w,")
+    assert not relume.check(path, target, sources={"w": W.T}, keep=["average"]).warnings
+
+
+def test_slots_cannot_follow_a_weight_that_is_built_after_them(path):
+    def slots():
+        return {"w": Tensor(numbers(2, 2), role="slot")}
+
+    relume.save(path, {"model": {"w": numbers(2, 2)}, "mu": slots()})
+    model = relume.Build(lambda state, saved: {"w": numbers(2, 2)})
+    sources = {"model/w": Source("model/w").T}
+    with pytest.raises(ContractError, match="make the optimizer a Build too"):
+        relume.restore(path, {"model": model, "mu": slots()}, sources=sources)
+    target = {"model": model, "mu": relume.Build(lambda state, saved: slots())}
+    assert relume.restore(path, target, sources=sources)["mu"]["w"].values[0].tolist() == [0, 2]
 
 
 @pytest.fixture(scope="module")

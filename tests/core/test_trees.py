@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import struct
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 from types import SimpleNamespace
@@ -120,7 +121,10 @@ def test_any_tree_comes_back_exactly(tmp_path_factory, tree):
 def test_a_plain_value_keeps_its_type_and_bits(path, value):
     relume.save(path, {"value": value})
     assert portrait(relume.load(path)["value"]) == portrait(value)
-    assert portrait(relume.restore(path, {"value": None})["value"]) == portrait(value)
+    with warnings.catch_warnings():
+        # A defaultdict with no factory is stored as one that has lost it.
+        warnings.filterwarnings("ignore", ".*come back with no factory")
+        assert portrait(relume.restore(path, {"value": None})["value"]) == portrait(value)
 
 
 def test_keys_that_look_alike_stay_apart(path):

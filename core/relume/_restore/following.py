@@ -78,6 +78,9 @@ class Following:
         self._by_ending: dict[tuple[str, ...], list[_Weight]] = {}
         self._by_shape: dict[Shape, list[_Weight]] = {}
         self._by_object: dict[int, _Weight] = {}
+        self._as_saved: list[tuple[Node, Leaf]] = []
+        """The companions that were given no steps, whose weights a Build may yet make."""
+        self._has_new_source = False
         self._readers: dict[Leaf, set[int]] = {}
         """For each saved leaf, the IDs of the live objects that are read from it."""
 
@@ -87,9 +90,11 @@ class Following:
         self._unindexed.append((node, leaf))
         if leaf and (derivation_of(leaf) or leaf.shape != node.array.shape):
             self._is_any_changed = True
+            self._has_new_source |= derivation_of(leaf) is not None
 
     def clear(self) -> None:
         self._unindexed.clear()
+        self._as_saved.clear()
 
     def require_one_state(self, parameter: object) -> None:
         """Refuse to find saved state for a parameter that is not made of one leaf of its own."""
@@ -123,7 +128,10 @@ class Following:
         """Give a companion's leaf the steps that its weight's went through."""
         weights = self._weights_of_node(node, leaf)
         weight = next((weight for weight in weights if weight.source), None)
-        if weight is None or weight.source is None or derivation_of(leaf):
+        if derivation_of(leaf):
+            return leaf
+        if weight is None or weight.source is None:
+            self._as_saved.append((node, leaf))
             return leaf
         if any(other.steps != weight.steps for other in weights):
             problem = "and it may as well go with an array that does not"
@@ -152,6 +160,25 @@ class Following:
         if all(w.growth and not set(leaf.shape) <= {1, *w.shape} for w in weights):
             return weights[0].label
         return None
+
+    def unfollowed(self, place: Node, leaf: Leaf) -> str | None:
+        """Name a changed weight that goes with a leaf which an object is handed as it was saved."""
+        if not self._is_any_changed or place.stage is Stage.MODEL:
+            return None
+        weights = self._weights_of(place.path, leaf.shape, at_end=False)
+        changed = (w for w in weights if w.saved_shape == leaf.shape and (w.source or w.growth))
+        return next((weight.label for weight in changed), None)
+
+    def too_early(self) -> Iterator[str]:
+        """Refuse each companion of an earlier round whose weight now comes through a `Source`."""
+        waiting, self._has_new_source = self._as_saved if self._has_new_source else [], False
+        for node, leaf in waiting:
+            for weight in self._weights_of_node(node, leaf):
+                if weight.source:
+                    yield (
+                        f"{node.label}: it goes with {weight.label}, which a later Build takes "
+                        f"from {weight.source!r}; make the optimizer a Build too, after that one"
+                    )
 
     def _weights_of_node(self, node: Node, leaf: Leaf) -> list[_Weight]:
         if not self._is_any_changed:

@@ -89,6 +89,7 @@ class Matcher:
         plan.root = top[_ONLY]
         plan.findings.taken |= self._context.sources.newly_taken()
         self._arrays.refuse_unnamed_growth(plan)
+        plan.findings.problems += self._following.too_early()
 
         if self._context.record.foreign:
             # Other tools store only one name of a tied array.
@@ -111,18 +112,21 @@ class Matcher:
     ) -> dict[Any, Step]:
         steps: dict[Any, Step] = {}
         for key, node in nodes.items():
-            if node.branch and around.anchor is None and self._must_wait(node.branch, around):
+            if around.anchor is None and self._must_wait(node, around):
                 steps[key] = Keep(node.value)  # It holds the place, so that the order is kept.
                 self._later.append((steps, key, node, around))
             else:
                 steps[key] = self._match(node, around, by_key=by_key)
         return steps
 
-    def _must_wait(self, branch: Branch, around: _Around) -> bool:
-        if branch.stage != Stage.MODEL:
+    def _must_wait(self, node: Node, around: _Around) -> bool:
+        if node.branch and node.branch.stage != Stage.MODEL:
             return True
         # Slots that load with the models, as optax's do, must still know how their weights change.
-        return branch.role == "slot" and self._context.may_reshape and not around.has_waited
+        if around.has_waited or not self._context.may_reshape:
+            return False
+        described = node.array or node.branch
+        return described is not None and described.role in ("slot", "gradient")
 
     def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
         resized_before = len(self._plan.findings.resized)
@@ -351,6 +355,7 @@ class Matcher:
             plan=self._plan,
             walk=self._walk,
             sharing=self._sharing,
+            following=self._following,
             match_object=lambda node, entry: self._match(node, _Around((node.path, entry.path))),
             in_place=in_place,
             check=check,

@@ -31,6 +31,7 @@ from relume._live.node import Node
 from relume._live.walk import Walk, as_saved
 from relume._plugins import registry
 from relume._restore.context import Context
+from relume._restore.following import Following
 from relume._restore.loaded import LoadCheck
 from relume._restore.plan import Descend, Fill, Keep, Omitted, Plan, Replace, Step
 from relume._restore.sharing import Sharing
@@ -48,6 +49,7 @@ class Replacer:
     plan: Plan
     walk: Walk
     sharing: Sharing
+    following: Following
     match_object: Callable[[Node, Entry], Step]
     in_place: bool
     """True for the target's own containers. An object's state is put together in new ones."""
@@ -174,6 +176,11 @@ class Replacer:
         if leaf.omitted:
             findings.refuse(place, "it was omitted from the checkpoint, so the target must hold it")
             return Keep(None)
+        if weight := self.following.unfollowed(place, leaf):
+            findings.warnings.append(
+                f"{place.label} is loaded as it was saved; if it goes with {weight}, which grows "
+                "or comes through a Source, name its object in keep="
+            )
         if owner not in self._made:
             require_one_dtype(leaf, "give the target an array, and pass cast=True")
             array = new_array(leaf, present.array if present else None, _create_in_framework)

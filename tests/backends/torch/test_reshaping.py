@@ -155,3 +155,23 @@ def test_a_sharded_model_grows(path):
     for found, new_rows in launch(3, grow_sharded, path):
         found = {name: torch.tensor(values) for name, values in found.items()}
         assert_grown(expected, found, torch.tensor(new_rows))
+
+
+def grow_flattened(path):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    torch.manual_seed(8)
+    model = FullyShardedDataParallel(Language(8), device_id=torch.device("cpu"))
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    relume.restore(path, state, grow=["model/embed.weight"], sources=TURNED)
+    relume.save(path, state, overwrite=True)
+
+
+def test_a_model_that_fsdp1_has_flattened_grows(path):
+    before, after = training(5, steps=2), training(8)
+    relume.save(path, before)
+    expected = training(8)
+    relume.restore(path, expected, grow=["model/embed.weight"], sources=TURNED)
+    launch(2, grow_flattened, path)
+    del after["gradients"], expected["gradients"]
+    assert bits(relume.restore(path, after)) == bits(expected)

@@ -79,7 +79,7 @@ def _strides(shape: Shape) -> Shape:
 
 
 def _index(view: View, key: Any) -> View:
-    items = list(key) if ... in key else [*key, ...]
+    items: list[Any] = list(key) if ... in key else [*key, ...]
     spare = len(view.shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0:
         raise _MisfitError(f"there are too many indices for the shape {view.shape}")

@@ -116,13 +116,14 @@ def _several(sources: Iterable[Source]) -> tuple[Source, ...]:
 
 def _basic_index(item: Any) -> Index:
     if item is None or item is ...:
-        return item  # type: ignore[no-any-return]
+        return item
     if isinstance(item, slice):
         ends = [None if end is None else index(end) for end in (item.start, item.stop, item.step)]
         if ends[2] == 0:
             raise ValueError("the step of a slice cannot be zero")
         return slice(*ends)
-    if isinstance(item, bool) or getattr(item, "ndim", 0) or not isinstance(item, SupportsIndex):
+    is_array = getattr(item, "ndim", 0) > 0
+    if isinstance(item, bool) or is_array or not isinstance(item, SupportsIndex):
         raise TypeError(
             f"a Source takes integers, slices, ... and None as indices, not {item!r}; to pick "
             "several rows, stack or concatenate them"

@@ -78,7 +78,10 @@ class Strided(View):
         self.shape = tuple(size for group in groups for size in group.shape)
         self.dtype, self._inner, self._groups = inner.dtype, inner, groups
         strides = [step for group in groups for step in group.strides]
-        self._forwards = (*(slice(None, None, -1 if step < 0 else 1) for step in strides), ...)
+        self._forwards: tuple[Any, ...] = (
+            *(slice(None, None, -1 if step < 0 else 1) for step in strides),
+            ...,
+        )
 
     def needs(self, box: Box) -> Iterator[tuple[Leaf, Box]]:
         for _, inside in _combine([group.with_gaps() for group in self._groups_of(box)]):
@@ -128,15 +131,15 @@ class Strided(View):
     def _read_pieces(self, pieces: list[_Pieces], flat: NDArray[Any], gather: Gather) -> None:
         """Fill an array that has one axis for each group. Splitting an axis never copies."""
         for places, inside in _combine(pieces):
-            self._inner.read(inside, flat[(*places, ...)].reshape(inside.shape), gather)
+            self._inner.read(inside, flat[places].reshape(inside.shape), gather)
 
 
-def _combine(pieces: Sequence[_Pieces]) -> Iterator[tuple[list[slice], Box]]:
+def _combine(pieces: Sequence[_Pieces]) -> Iterator[tuple[tuple[Any, ...], Box]]:
     """Give each way to take one piece from every group."""
     for chosen in product(*pieces):
         offset = tuple(start for _, box in chosen for start in box.offset)
         shape = tuple(size for _, box in chosen for size in box.shape)
-        yield [place for place, _ in chosen], Box(offset, shape)
+        yield (*(place for place, _ in chosen), ...), Box(offset, shape)
 
 
 def _can_flatten(array: NDArray[Any], groups: Sequence[Axes]) -> bool:
