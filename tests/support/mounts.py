@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from thread_ranks import PATIENCE, Job
@@ -124,3 +125,14 @@ def _mounted(command, point):
                 _call("umount2", bytes(point), _DETACH)
         finally:
             daemon.kill()
+
+
+def look_for(cluster, *paths):
+    """Have every machine look, so that it remembers what it found."""
+    for machine in range(len(cluster.points)):
+        cluster.on(machine, lambda: [os.path.exists(path) for path in paths])
+
+
+def numbered_state(number):
+    """Two ranks write an array each, and the manifest's length depends on the number."""
+    return {"a": np.full(40_000, number), "b": np.full(40_000, -number), "text": "x" * number}

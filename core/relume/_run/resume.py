@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from relume import _api as relume
-from relume._data.balance import Balance
 from relume._data.paths import is_under
 from relume._data.warn import warn
 from relume._formats.reshaping.source import saved_paths
@@ -16,8 +15,9 @@ from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
 from relume._plugins import registry
 from relume._run.folder import Folder, Notes, confirmed, notes_in, verify_files
 from relume._run.rewind import no_such_step
+from relume._run.shares import verify_share
 from relume._run.strays import passed_over, refuse_lost_manifests, refuse_other_uses
-from relume.plugin import Leaf, Location, Ranked, Record, Team, build_fresh, spell
+from relume.plugin import Location, Ranked, Record, Team, build_fresh, spell
 
 _log = logging.getLogger("relume")
 
@@ -173,7 +173,7 @@ def _verify(
 
     def verify() -> Record:
         with relume.open(folder.location / entry.name, trust=trust) as checkpoint:
-            checkpoint.verify(_share(checkpoint.record.stored, team))
+            verify_share(checkpoint, team)
             if team.rank == 0:
                 verify_files(checkpoint)
             return checkpoint.record
@@ -191,15 +191,6 @@ def _verify(
 
 def _saved_items(record: Record) -> list[str]:
     return _items(record.tree.first if isinstance(record.tree, Ranked) else record.tree)
-
-
-def _share(leaves: list[Leaf], team: Team) -> list[Leaf]:
-    """Give the leaves that this rank verifies."""
-    if team.size == 1:
-        return leaves
-    balance, ranks = Balance(team.size), range(team.size)
-    largest_first = sorted(leaves, key=lambda leaf: -leaf.nbytes)
-    return [leaf for leaf in largest_first if balance.assign(leaf.nbytes, ranks) == team.rank]
 
 
 def _items(tree: object) -> list[str]:

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, TypeVar
@@ -70,8 +71,10 @@ class DiskPlace:
 
     def sync(self) -> None:
         is_folder = os.path.isdir(self.path)
+        # Only Windows needs the right to write, which a mounted bucket gives for new files alone.
+        flags = os.O_RDWR if sys.platform == "win32" and not is_folder else os.O_RDONLY
         try:
-            descriptor = os.open(self.path, os.O_RDONLY if is_folder else os.O_RDWR)
+            descriptor = os.open(self.path, flags)
             try:
                 os.fsync(descriptor)
             finally:

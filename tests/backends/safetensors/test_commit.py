@@ -151,7 +151,7 @@ def test_a_failed_sync_of_data_is_never_ridden_out(path):
 
 def test_a_failure_to_read_stays_an_oserror(path):
     relume.save(path, OLD)
-    failing = refusing(lambda op: op.name == "read" and "safetensors" in op.path, errno.EIO)
+    failing = refusing(lambda op: op.name == "preadv" and "safetensors" in op.path, errno.EIO)
     for use in (relume.load, lambda path: relume.open(path).verify()):
         with intercepted(path, failing), pytest.raises(OSError, match="Input/output"):
             use(path)

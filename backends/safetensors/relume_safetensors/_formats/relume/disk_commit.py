@@ -1,13 +1,16 @@
-"""Committing on a local disk or NFS."""
+"""Committing on a disk or a mount."""
 
 import os
+import secrets
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
 from relume import ExistsError
+from relume.plugin import Location
 from relume_safetensors._formats.relume.commit import Commit
+from relume_safetensors._formats.relume.file_system import Kind, kind_of
 from relume_safetensors._formats.relume.names import pending_name, token_of
 
 
@@ -19,21 +22,47 @@ class DiskCommit(Commit):
     """
 
     _pending: BinaryIO | None = None
+    _kind: Kind = "disk"
 
     def begin(self) -> None:
         super().begin()
-        self._pending = open((self._folder / pending_name(self._token)).path, "xb", buffering=0)
+        pending, self._kind = self._folder / pending_name(self._token), kind_of(self._folder.path)
+        if self._kind == "fuse":
+            self._rehearse(pending)
+        self._pending = open(pending.path, "rb" if self._kind == "fuse" else "xb", buffering=0)
         _lock(self._pending)
+
+    def _rehearse(self, pending: Location) -> None:
+        """Make the pending file as a commit makes the manifest, in case this is a mounted bucket.
+
+        Such a mount shows other machines only closed files. One that cannot rename refuses here,
+        before any data is written.
+        """
+        draft = self._folder / pending_name(secrets.token_hex(8))
+        try:
+            with open(draft.path, "xb") as file:
+                # An empty file may still be on its way to the bucket when `close` returns.
+                file.write(b"\n")
+            pending.publish(draft.path, overwrite=True)
+        except BaseException:
+            with suppress(OSError):
+                draft.remove()
+            raise
 
     def _publish(self, manifest: bytes) -> Callable[[], list[str]]:
         assert self._pending
+        if self._kind == "fuse":
+            self.close()
+            self._pending = open(self._pending.name, "wb", buffering=0, opener=_open_existing)
         rest = memoryview(manifest)
         while rest:
             rest = rest[self._pending.write(rest) :]
         os.fsync(self._pending.fileno())
         # The data files' names must be durable before a manifest that needs them can be.
         self._folder.sync()
-        if sys.platform == "win32":
+        # Only a disk moves an open file cleanly. NFS would keep it under a hidden name, and a
+        # bucket has it only once it is closed.
+        if sys.platform == "win32" or self._kind != "disk":
             self.close()
         try:
             self._manifest.publish(self._pending.name, overwrite=self._overwrite)
@@ -59,17 +88,28 @@ class DiskCommit(Commit):
         return True
 
     def lost(self) -> bool:
-        revoked = self._pending and not os.path.exists(self._pending.name) and self._seal is None
-        return super().lost() or bool(revoked and self._manifest.size())
+        with suppress(OSError):
+            is_waiting = self._pending is not None and self._seal is None
+            is_revoked = is_waiting and (self._folder / pending_name(self._token)).size() is None
+            if is_revoked and self._manifest.size():
+                return True
+        return super().lost()
 
     def _withdraw(self) -> bool:
-        self.close()
+        # A mount may report only now that the file is gone, which is what this is for.
+        with suppress(OSError):
+            self.close()
         (self._folder / pending_name(self._token)).remove()
         return True
 
     def close(self) -> None:
         if self._pending:
             self._pending.close()
+
+
+def _open_existing(path: str, flags: int) -> int:
+    """A pending file that another save has removed must stay so."""
+    return os.open(path, flags & ~os.O_CREAT)
 
 
 def _lock(file: BinaryIO) -> bool:

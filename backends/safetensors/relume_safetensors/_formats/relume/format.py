@@ -20,6 +20,7 @@ from relume_safetensors._formats.relume.names import (
 from relume_safetensors._formats.relume.reader import RelumeReader
 from relume_safetensors._formats.relume.remote_commit import RemoteCommit
 from relume_safetensors._formats.relume.reports import Report, storage_of
+from relume_safetensors._formats.relume.visibility import require_visible
 from relume_safetensors._formats.relume.writer import write_data
 
 
@@ -65,8 +66,8 @@ class RelumeFormat(RelumeLifeCycle):
                 )
                 offers = team.exchange("begin", offer, tuple[str, list[Attachment]])
                 token = offers[0][0]
-                if not location.fs and (location / pending_name(token)).size() is None:
-                    raise _not_shared(location, team.rank)
+                if not location.fs:
+                    require_visible(location / pending_name(token), None, team.rank)
                 claim, writers = unite_files(token, [offered for _, offered in offers])
                 if commit:
                     commit.claim(claim)
@@ -80,7 +81,9 @@ class RelumeFormat(RelumeLifeCycle):
                     commit.commit(_manifest(record, reports, claim), files)
         except BaseException as error:
             # A save that finishes removes the files of any that it cannot tell from debris.
-            vanished = isinstance(error, FileNotFoundError | GroupError)
+            # NFS calls a file stale if it is open here and another machine has removed it.
+            is_stale = isinstance(error, OSError) and error.errno == errno.ESTALE
+            vanished = is_stale or isinstance(error, FileNotFoundError | GroupError)
             overtaken = vanished and commit and commit.lost()
             if commit:
                 commit.abandon()
@@ -115,15 +118,8 @@ def _read_manifest(location: Location) -> bytes:
 
 def _check_visible(location: Location, reports: list[Report]) -> None:
     for rank, report in enumerate(reports):
-        if (file := report.data_file) and (location / file.name).size() != file.size:
-            raise _not_shared(location, rank)
-
-
-def _not_shared(location: Location, rank: int) -> GroupError:
-    return GroupError(
-        f"the files of rank {rank} and of rank 0 are not together in {location}: the ranks do not "
-        "share that file system, or something else removed files during the save"
-    )
+        if file := report.data_file:
+            require_visible(location / file.name, file.size, rank)
 
 
 def _manifest(record: Record, reports: list[Report], claim: Claim) -> bytes:

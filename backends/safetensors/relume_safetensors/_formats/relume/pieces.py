@@ -43,30 +43,43 @@ class PieceIndex:
         self._tables: dict[Leaf, tuple[np.ndarray, np.ndarray, str]] = {}
 
     def overlapping(self, leaf: Leaf, box: Box) -> list[Piece]:
-        if only := self._only.get(leaf):
-            return [only] if 0 not in box.shape else []
+        if 0 in box.shape:
+            return []
+        if only := self._only.get(leaf) or self._load(leaf, box):
+            return [only]
         if (found := self._found.get((leaf, box))) is None:
-            try:
-                found = self._search(leaf, box) if 0 not in box.shape else []
-            except (ValueError, IndexError, msgspec.MsgspecError) as error:
-                raise self._malformed(f"where {leaf.name} is") from error
-            if leaf in self._tables:
-                self._found[leaf, box] = found
+            rows, axes = self._tables[leaf][0], len(leaf.shape)
+            offsets, shapes = rows[:, 2 : 2 + axes], rows[:, 2 + axes :]
+            overlap = (offsets < np.add(box.offset, box.shape)) & (offsets + shapes > box.offset)
+            found = self._found[leaf, box] = self._chosen(leaf, overlap.all(axis=1))
         return found
 
-    def _search(self, leaf: Leaf, box: Box) -> list[Piece]:
-        axes = len(leaf.shape)
-        if leaf not in self._tables:
+    def in_files(self, leaf: Leaf, files: range) -> list[Piece]:
+        if 0 in leaf.shape:
+            return []
+        if only := self._only.get(leaf) or self._load(leaf, Box.whole(leaf.shape)):
+            return [only] if only.file in files else []
+        numbers = self._tables[leaf][0][:, 0]
+        return self._chosen(leaf, (numbers >= files.start) & (numbers < files.stop))
+
+    def _load(self, leaf: Leaf, wanted: Box) -> Piece | None:
+        """Give a leaf's piece if it has only one, and otherwise see that it has its table."""
+        if leaf in self._tables:
+            return None
+        try:
             pieces = _decode(self._raw[leaf])
-            if len(pieces.rows) == 2 + 2 * axes:
-                only = self._only[leaf] = self._only_piece(leaf, pieces, box)
-                return [only]
+            if len(pieces.rows) == 2 + 2 * len(leaf.shape):
+                only = self._only[leaf] = self._only_piece(leaf, pieces, wanted)
+                return only
             self._tables[leaf] = self._table(leaf, pieces)
-        rows, ends, checksums = self._tables[leaf]
-        offsets, shapes = rows[:, 2 : 2 + axes], rows[:, 2 + axes :]
-        overlap = (offsets < np.add(box.offset, box.shape)) & (offsets + shapes > box.offset)
+        except (ValueError, IndexError, msgspec.MsgspecError) as error:
+            raise self._malformed(f"where {leaf.name} is") from error
+        return None
+
+    def _chosen(self, leaf: Leaf, is_chosen: np.ndarray) -> list[Piece]:
+        (rows, ends, checksums), axes = self._tables[leaf], len(leaf.shape)
         found = []
-        for index in np.flatnonzero(overlap.all(axis=1)).tolist():
+        for index in np.flatnonzero(is_chosen).tolist():
             file, start, *place = rows[index].tolist()
             held = Box(tuple(place[:axes]), tuple(place[axes:]))
             stop = start + held.size * leaf.dtype.itemsize

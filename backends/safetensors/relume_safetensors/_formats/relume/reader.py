@@ -1,6 +1,7 @@
 """Reads boxes out of the data files, and verifies every block that it reads."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +13,6 @@ from xxhash import xxh3_64_hexdigest
 from relume import CorruptError, NotFoundError
 from relume.plugin import Box, Leaf, Location, Reader, Request, decode_manifest, run_in_threads
 from relume_safetensors._formats.relume.buffers import Buffers
-from relume_safetensors._formats.relume.disk import DiskSource
 from relume_safetensors._formats.relume.files.saved import SavedFiles
 from relume_safetensors._formats.relume.layout import (
     CHECKSUM_DIGITS,
@@ -23,7 +23,7 @@ from relume_safetensors._formats.relume.layout import (
 )
 from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES, claim_name
 from relume_safetensors._formats.relume.pieces import Piece, PieceIndex
-from relume_safetensors._formats.relume.remote import RemoteSource
+from relume_safetensors._formats.relume.sources import Sources
 
 Report = Callable[[Exception], None]
 _PLACED_FROM = 64 << 10
@@ -60,7 +60,6 @@ class RelumeReader(Reader):
         self._index = PieceIndex(record, storage, self._manifest)
         self._buffers = Buffers()
         self._sound: set[int] = set()
-        self._source = RemoteSource if folder.fs else DiskSource
 
     def own_files(self) -> list[str]:
         # The claim goes first, so that an unfinished copy can be cleared like any debris.
@@ -84,10 +83,32 @@ class RelumeReader(Reader):
         self._run([block for request in requests for block in self._blocks(request)], _raise)
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
+        whole = [(leaf, Box.whole(leaf.shape), None) for leaf in leaves]
+        return self._verify([block for request in whole for block in self._blocks(request)])
+
+    def verify_share(self, rank: int, ranks: int) -> list[str]:
+        """Verify one rank's share of the data, so that the ranks together verify it all.
+
+        Each file has an equal stretch of a line, which is cut into one part for each rank. So a
+        rank reads few files, and on as many ranks as saved, the one that it is about to restore.
+        """
+        count = len(self._files)
+        files = range(rank * count // ranks, -(-(rank + 1) * count // ranks))
+
+        def is_mine(block: _Block) -> bool:
+            windows = -(-self._files[block.file].size // WINDOW)
+            place = block.file * windows + block.start // WINDOW
+            return place * ranks // (count * windows) == rank
+
+        blocks: list[_Block] = []
+        for leaf in self.record.stored:
+            request = leaf, Box.whole(leaf.shape), None
+            for piece in self._index.in_files(leaf, files):
+                blocks += _cut(piece.file, piece.start, piece.stop, piece.checksums, piece, request)
+        return self._verify(list(filter(is_mine, blocks)))
+
+    def _verify(self, todo: list[_Block]) -> list[str]:
         damage: list[Exception] = []
-        todo = [
-            block for leaf in leaves for block in self._blocks((leaf, Box.whole(leaf.shape), None))
-        ]
         usable = set()
         for file, block in {block.file: block for block in todo}.items():
             try:
@@ -145,30 +166,32 @@ class RelumeReader(Reader):
             stop = max(stop, block.stop)
         # Small blocks keep the interpreter busy, and more threads would only fight over it.
         crowded = len(todo) > _CROWDED * len(runs) and not self._folder.fs
-        threads = 2 if crowded else self._source.threads
+        sources = Sources(self._folder, self._files, [run[0].file for run in runs])
 
         def read_run(run: list[_Block]) -> None:
             with self._buffers.borrowed() as scratch:
-                self._read_run(report, again, run, scratch)
+                self._read_run(sources, report, again, run, scratch)
 
-        run_in_threads(read_run, runs, threads)
+        with closing(sources):
+            run_in_threads(read_run, runs, 2 if crowded else sources.threads)
 
     def _read_run(
         self,
+        sources: Sources,
         report: Report,
         again: bool,
         run: list[_Block],
         scratch: memoryview,
     ) -> None:
         file, base = run[0].file, run[0].start
-        source = self._source(self._folder / self._files[file].name)
         places = _places(run)
-        try:
-            stop = max(block.stop for block in run)
-            data, placed = source.read(base, stop, scratch, places, again=again)
-        except (FileNotFoundError, EOFError):
-            report(self._damage(file, "has been removed or cut short"))
-            return
+        stop = max(block.stop for block in run)
+        with sources.using(file) as source:
+            try:
+                data, placed = source.read(base, stop, scratch, places, again=again)
+            except (FileNotFoundError, EOFError):
+                report(self._damage(file, "has been removed or cut short"))
+                return
         for block in run:
             place = places.get(block.start) if placed else None
             values = place or data[block.start - base : block.stop - base]
