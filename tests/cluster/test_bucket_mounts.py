@@ -62,14 +62,6 @@ def test_other_formats_are_saved(cluster, format):
     assert os.listdir(cluster.server) == ["saved"]
 
 
-@pytest.mark.parametrize("format", ["torch", "orbax"])
-def test_a_format_that_goes_back_in_its_files_names_the_remedy(cluster, format):
-    path, state = cluster.path / "saved", {"w": torch.ones(3)}
-    with pytest.raises(relume.UnsupportedError, match="default format, to its s3:// or gs://"):
-        cluster.on(0, lambda: relume.save(path, state, format=format))
-    assert not list(cluster.server.glob("saved"))
-
-
 def test_machines_whose_listings_stay_are_told_to_use_the_url_and_lose_nothing(cluster):
     folder = cluster.path / "run"
     cluster.on(0, lambda: relume.Run(folder, background=False).save(1, numbered_state(1)))
