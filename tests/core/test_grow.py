@@ -112,3 +112,16 @@ def test_a_slot_that_stays_at_the_old_size_is_named(path):
     relume.save(path, before)
     with pytest.warns(relume.InexactWarning, match="though model/embed has grown"):
         relume.restore(path, after, grow=["model"])
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_run_resumes_through_a_source_and_grows(tmp_path, as_function):
+    table = {"new": Source.concatenate([Source("a"), Source("b")])}
+    sources = (lambda target, saved: table.get(target)) if as_function else table
+    with relume.Run(tmp_path) as run:
+        run.save(1, {"a": np.int64([1]), "b": np.int64([2])})
+        step, state = run.resume({"new": np.int64([9, 9, 9])}, sources=sources, grow=["new"])
+        assert (step, state["new"].tolist()) == (1, [1, 2, 9])
+        run.save(2, {"a": np.int64([1]), "b": np.int64([2]), "c": 3})
+        with pytest.raises(ContractError, match="items that the target lacks: c;"):
+            run.resume(state, sources=sources, grow=["new"])

@@ -381,15 +381,27 @@ def test_a_rank_reads_only_what_it_needs(large, monkeypatch, source, shape, axis
     ],
 )
 def test_extra_memory_stays_within_the_largest_leaf(large, source, shape, dtype):
-    """This leaves out the buffers that the reader maps, with or without a Source."""
-    target = {"x": np.empty(shape, dtype)}
+    target = np.empty(shape, dtype)
+    assert peak_memory(large, target, source) <= 16 * MB and target.max() == 3
+
+
+def test_another_tools_leaves_are_copied_one_at_a_time(path):
+    from safetensors.numpy import save_file
+
+    save_file({str(i): np.full((1024, 1024), i, np.float32) for i in range(4)}, path)
+    target, source = np.empty((4, 1024, 1024), np.float32), Source.stack(x.T for x in LEAVES)
+    assert peak_memory(path, target, source) <= 4.2 * MB and target.max() == 3
+
+
+def peak_memory(path, target, source):
+    """This leaves out the buffers that a reader maps, with or without a Source."""
+    assert relume.check(path, {"x": target}, sources={"x": source}, cast=True)
     tracemalloc.start()
     try:
-        relume.restore(large, target, sources={"x": source}, cast=True)
-        _, peak = tracemalloc.get_traced_memory()
+        relume.restore(path, {"x": target}, sources={"x": source}, cast=True)
+        return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= 16 * MB and target["x"].max() == 3
 
 
 def test_the_lazy_view_reads_a_slice(path):

@@ -136,6 +136,15 @@ def test_a_source_is_frozen_as_it_was_saved(path):
     assert not model.weight.requires_grad and not model.weight.is_meta
 
 
+def test_a_tensor_that_is_filled_in_chunks_grows(path):
+    """A conjugate view passes through host memory as a tensor on a device does."""
+    saved = torch.arange(2200 * 2000.0).reshape(2200, 2000) * 1j
+    relume.save(path, {"w": saved})
+    target = torch.ones(2100, 2200, dtype=saved.dtype).conj()
+    relume.restore(path, {"w": target}, sources={"w": Source("w").T}, grow=["w"])
+    assert torch.equal(target[:2000], saved.T) and (target[2000:] == 1).all()
+
+
 def grow_sharded(path):
     from torch.distributed.fsdp import fully_shard
 
