@@ -107,7 +107,7 @@ class Array:
     - "chunks": host memory for any part of a box, which `put` copies into place. This suits a
       device that takes partial writes, and bounds the host memory that a restore needs.
 
-    When the dtype is converted, `buffer` and `put` are called for parts of a box under "none" too.
+    When the dtype is converted, `buffer` and `put` are called for parts of a box in every mode.
     """
 
     shape: Shape

@@ -13,7 +13,6 @@ from relume._data.dtypes import name_of
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
 from relume._formats.reshaping.derived import (
-    converted,
     derivation_of,
     grown,
     parts_of,
@@ -119,7 +118,7 @@ class ArrayMatcher:
         if self._claim_storage(node, array, owner) is not node:
             return Keep(node.value)
         if derivation_of(source):
-            source = converted(source, array.dtype)
+            source = replace(source, dtype=array.dtype)  # It is converted as it is read.
         return Fill(node.value, node.label, node.stage, array, source)
 
     def _stay(self, plan: Plan, node: Node, array: Array) -> Keep:

@@ -15,7 +15,7 @@ from relume._data.casts import cast, holds_every_value
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
 from relume._formats.reader import Reader, Request, read_boxes
-from relume._formats.reshaping.derived import Derivation, converted, derivation_of, nowhere
+from relume._formats.reshaping.derived import Derivation, derivation_of, nowhere
 from relume._restore.plan import Fill
 
 
@@ -90,15 +90,6 @@ def _try_derived_casts(reader: Reader, fill: Fill, derivation: Derivation) -> No
             raise ContractError(f"{fill.label}: {error}") from error
 
 
-def _source_to_read(fill: Fill) -> Leaf | NDArray[Any]:
-    """An array that takes only whole boxes must not get them in parts because of a cast."""
-    array, source = fill.array, fill.source
-    if type(source) is not Leaf or array.staging != "whole" or source.dtype == array.dtype:
-        return source
-    is_cut = any(box not in array.boxes for box, _ in boxes_to_fill(array, source.dtype))
-    return converted(source, array.dtype) if is_cut else source
-
-
 def _boxes(array: Array, source: Leaf | NDArray[Any]) -> list[tuple[Box, int]]:
     """Cut a derived leaf as its parts lie in the file. Rows of `.T` would each need all of it."""
     derivation = derivation_of(source)
@@ -113,7 +104,7 @@ def _boxes(array: Array, source: Leaf | NDArray[Any]) -> list[tuple[Box, int]]:
 def _batches(fills: Sequence[Fill]) -> Iterator[_Batch]:
     batch = _Batch()
     for fill in fills:
-        array, source = fill.array, _source_to_read(fill)
+        array, source = fill.array, fill.source
         for box, nbytes in _boxes(array, source):
             if nbytes and batch.staged_bytes and batch.staged_bytes + nbytes > STAGED_BYTES:
                 yield batch

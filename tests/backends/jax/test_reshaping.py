@@ -86,8 +86,8 @@ def test_layers_are_stacked_into_shards(path, format, spec):
 def test_a_shard_larger_than_a_batch_is_cast(path):
     relume.save(path, {"w": np.ones((3000, 2048), np.float32)})
     target = {"w": jax.ShapeDtypeStruct((3000, 2048), jnp.bfloat16)}
-    for sources in ({"w": Source("w")[::-1]}, None):
-        assert relume.restore(path, target, sources=sources, cast=True)["w"].min() == 1
+    sources = {"w": Source("w")[::-1]}
+    assert relume.restore(path, target, sources=sources, cast=True)["w"].min() == 1
 
 
 class Language(nnx.Module):

@@ -30,7 +30,7 @@ class Derivation(Array):
     leaves: Sequence[Leaf]
     """The saved leaves that it is made of."""
     source: Source | None
-    """None for a leaf that only grows, or is only converted."""
+    """None for a leaf that only grows."""
 
     @property
     def room(self) -> int:
@@ -66,12 +66,6 @@ def derive(source: Source, saved: Mapping[str, object], record: Record) -> Leaf:
 def grown(leaf: Leaf, shape: Shape, rest: Array | None, record: Record) -> Leaf:
     inner = derivation_of(leaf) or Derivation(Stored(record.owner(leaf)), [leaf], None)
     return _leaf_for(replace(inner, view=Grown(inner.view, shape, rest)))
-
-
-def converted(leaf: Leaf, dtype: np.dtype[Any]) -> Leaf:
-    """Give a derived leaf that is converted as it is read, from a derived or a stored one."""
-    derivation = derivation_of(leaf) or Derivation(Stored(leaf), [leaf], None)
-    return replace(_leaf_for(derivation), dtype=dtype)
 
 
 def require_one_dtype(leaf: Leaf, remedy: str) -> None:
