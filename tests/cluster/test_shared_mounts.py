@@ -17,7 +17,8 @@ from mounts import look_for, numbered_state
 
 @pytest.fixture
 def cluster(tmp_path):
-    with mounts.cluster(tmp_path, mounts.bindfs, 2) as made:
+    client = mounts.nfs if "RELUME_TEST_NFS" in os.environ else mounts.bindfs
+    with mounts.cluster(tmp_path, client, 2) as made:
         yield made
 
 

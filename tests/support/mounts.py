@@ -1,7 +1,7 @@
 """Machines that each mount one folder at the same path, with caches of their own.
 
-A machine is a FUSE mount. A thread moves to it by taking a mount namespace of its own, which the
-threads and processes that it starts inherit.
+A machine is a mount. A thread moves to it by taking a mount namespace of its own, which the threads
+and processes that it starts inherit.
 """
 
 import ctypes
@@ -19,6 +19,8 @@ import pytest
 
 from thread_ranks import PATIENCE, Job
 
+EXPORT = Path("/run/export")
+"""What the NFS server of nfs_guest.sh offers."""
 _NEW_MOUNTS = 0x20000  # CLONE_NEWNS
 _BIND = 0x1000  # MS_BIND
 _ALL_PRIVATE = 0x4000 | 0x40000  # MS_REC | MS_PRIVATE
@@ -40,7 +42,11 @@ def _in_thread(work):
         return pool.submit(work).result()
 
 
-def _program(name):
+def _fuse_program(name):
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+    except OSError as error:
+        pytest.skip(f"needs FUSE: {error}")
     found = os.environ.get(f"RELUME_TEST_{name.upper()}") or shutil.which(name)
     if not found:
         pytest.skip(f"{name} is not installed")
@@ -50,12 +56,19 @@ def _program(name):
 def bindfs(server, point):
     """Like an NFS client that never forgets a name, its absence, or a file's size."""
     caches = "negative_timeout=3600,entry_timeout=3600,attr_timeout=3600"
-    return [_program("bindfs"), "-f", "-o", caches, server, point]
+    return [_fuse_program("bindfs"), "-f", "-o", caches, server, point]
+
+
+def nfs(server, point):
+    """The real client, which is told to remember for as long as it can."""
+    options = "vers=4.1,addr=127.0.0.1,clientaddr=127.0.0.1,nosharecache,actimeo=3600"
+    source = f"127.0.0.1:/{server.relative_to(EXPORT)}"
+    return ["mount", "--internal-only", "-t", "nfs", "-o", options, source, point]
 
 
 def rclone(server, point):
     """A bucket mount in its default mode: writes in order, no links, and listings that stay."""
-    return [_program("rclone"), "mount", "--config", os.devnull, server, point]
+    return [_fuse_program("rclone"), "mount", "--config", os.devnull, server, point]
 
 
 @dataclass(frozen=True)
@@ -95,10 +108,9 @@ class Cluster:
 def cluster(folder, client, size):
     """Mount a new folder `size` times. `client(server, point)` gives the command that does so."""
     try:
-        os.close(os.open("/dev/fuse", os.O_RDWR))
         _in_thread(_take_own_mounts)
     except (OSError, AttributeError) as error:
-        pytest.skip(f"needs FUSE and the right to mount: {error}")
+        pytest.skip(f"needs Linux and the right to mount: {error}")
     server, path = folder / "server", folder / "shared"
     points = [folder / f"machine-{machine}" for machine in range(size)]
     for each in (server, path, *points):
@@ -116,7 +128,7 @@ def _mounted(command, point):
         try:
             deadline = time.monotonic() + PATIENCE
             while not os.path.ismount(point):
-                if daemon.poll() is not None or time.monotonic() > deadline:
+                if daemon.poll() or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not mount:\n{log.read_text()}")
                 time.sleep(0.01)
             try:
