@@ -62,17 +62,34 @@ def test_other_formats_are_saved(cluster, format):
     assert os.listdir(cluster.server) == ["saved"]
 
 
-def test_machines_whose_listings_stay_are_told_to_use_the_url_and_lose_nothing(cluster):
-    folder = cluster.path / "run"
+@pytest.mark.parametrize("format", ["torch", "orbax"])
+def test_a_format_that_goes_back_in_its_files_names_the_remedy(cluster, format):
+    path, state = cluster.path / "saved", {"w": torch.ones(3)}
+    with pytest.raises(relume.UnsupportedError, match="default format, to its s3:// or gs://"):
+        cluster.on(0, lambda: relume.save(path, state, format=format))
+    assert not list(cluster.server.glob("saved"))
+
+
+@pytest.mark.parametrize("has_looked", [False, True])
+def test_machines_whose_listings_stay_are_told_early_to_use_the_url(cluster, has_looked):
+    folder, created = cluster.path / "run", []
     cluster.on(0, lambda: relume.Run(folder, background=False).save(1, numbered_state(1)))
+    if has_looked:
+        mounts.look_for(cluster, folder / "step-1")
 
     def work(rank, group):
-        run = relume.Run(folder, keep_last=1, background=False, group=group)
-        run.resume(numbered_state(0))
-        run.save(2, numbered_state(2))
+        relume.Run(folder, keep_last=1, background=False, group=group).save(2, numbered_state(2))
 
-    for error in cluster.errors(work):
+    def around(operation, perform):
+        if operation.name == "create":
+            created.append(operation.path)
+        return perform()
+
+    with intercepted(folder, around):
+        errors = cluster.errors(work)
+    for error in errors:
         assert isinstance(error, relume.GroupError) and "s3:// or gs://" in str(error)
+    assert created and not any(path.endswith(".safetensors") for path in created)
     assert not list(cluster.server.glob("run/step-2/*"))
     assert_exact(relume.load(cluster.server / "run"), numbered_state(1))
 

@@ -23,7 +23,14 @@ def test_shared_mounts_on_real_nfs(tmp_path):
     kernel = shutil.which("linux.uml")
     if not kernel or not all(map(shutil.which, ["ip", "modprobe"])):
         pytest.skip("needs Debian's user-mode-linux, iproute2 and kmod")
-    inner = [sys.executable, "-m", "pytest", TESTS / "cluster/test_shared_mounts.py", "-q"]
+    inner = [
+        sys.executable,
+        "-m",
+        "pytest",
+        TESTS / "cluster/test_shared_mounts.py",
+        "-q",
+        "--color=no",
+    ]
     # The guest is too slow for torch.
     inner += ["-k", "not fsdp2", "-p", "no:cacheprovider", f"--basetemp={mounts.EXPORT}/tests"]
     work = tmp_path / "work"
@@ -47,5 +54,6 @@ def test_shared_mounts_on_real_nfs(tmp_path):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(guest.pid, signal.SIGKILL)
-    print(printed, log.read_text())
-    assert "status 0" in printed and "skipped" not in printed
+    if "the guest has started" not in printed:
+        pytest.skip(f"User-Mode Linux does not start here: {(log.read_text() + printed)[-500:]}")
+    assert "status 0" in printed and "skipped" not in printed, printed

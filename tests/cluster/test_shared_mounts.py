@@ -11,8 +11,9 @@ import pytest
 import mounts
 import relume
 from exact_trees import assert_exact, data_files, flip_bit
-from fsdp_job import assert_resumes_exactly
+from fault_trials.operations import intercepted
 from mounts import look_for, numbered_state
+from relume.plugin import Location
 
 
 @pytest.fixture
@@ -26,12 +27,13 @@ def names(folder):
     return sorted(os.listdir(folder))
 
 
-def test_the_machines_do_remember_what_is_no_longer_so(cluster):
+def test_the_machines_remember_what_is_no_longer_so_and_relume_sees_past_that(cluster):
     absent, short = cluster.path / "absent", cluster.path / "short"
     cluster.on(0, short.touch)
     assert cluster.on(1, lambda: (absent.exists(), short.stat().st_size)) == (False, 0)
     cluster.on(0, lambda: (absent.touch(), short.write_text("longer")))
     assert cluster.on(1, lambda: (absent.exists(), short.stat().st_size)) == (False, 0)
+    assert cluster.on(1, lambda: (Location(short).size(), Location(absent).size())) == (6, 0)
 
 
 @pytest.mark.parametrize("existing", ["", "a/b", "a/b/checkpoint"])
@@ -86,6 +88,52 @@ def test_a_checkpoint_that_a_machine_has_missed_is_not_overwritten_and_can_be_re
         cluster.on(0, lambda: relume.load(path))
     cluster.on(0, lambda: relume.save(path, numbered_state(3)))
     assert_exact(cluster.on(1, lambda: relume.load(path)), numbered_state(3))
+
+
+def interrupted(cluster, work, is_due, by):
+    """Do some work on machine 0. Before its first operation that is due, machine 1 does other."""
+    waiting = [by]
+
+    def around(operation, perform):
+        if waiting and is_due(operation):
+            cluster.on(1, waiting.pop())
+        return perform()
+
+    try:
+        with intercepted(cluster.path, around):
+            return cluster.on(0, work)
+    finally:
+        assert not waiting
+
+
+@pytest.mark.parametrize("at", [("write", ".safetensors"), ("link", ".pending")], ids=str)
+def test_of_two_machines_that_save_at_once_one_wins_whole_and_the_other_is_told(cluster, at):
+    path = cluster.path / "checkpoint"
+    with pytest.raises(relume.ExistsError):
+        interrupted(
+            cluster,
+            lambda: relume.save(path, numbered_state(1)),
+            lambda operation: operation.name == at[0] and operation.path.endswith(at[1]),
+            by=lambda: relume.save(path, numbered_state(2)),
+        )
+    assert_exact(cluster.on(0, lambda: relume.load(path)), numbered_state(2))
+    assert len(Location(cluster.server / "checkpoint").listing()) == 2
+
+
+def test_a_resume_whose_step_another_machine_prunes_goes_on_to_the_newer_one(cluster):
+    def save(step):
+        relume.Run(cluster.path / "run", keep_last=1, background=False).save(
+            step, numbered_state(step)
+        )
+
+    cluster.on(1, lambda: save(1))
+    resumed = interrupted(
+        cluster,
+        lambda: relume.Run(cluster.path / "run").resume(numbered_state(0)),
+        lambda operation: operation.name == "preadv",
+        by=lambda: save(2),
+    )
+    assert_resumed([resumed], 2, 2)
 
 
 def test_a_link_is_followed_to_where_it_leads_now(cluster, tmp_path):
@@ -205,6 +253,9 @@ def test_a_step_that_is_pruned_while_a_file_of_it_is_open_goes_once_that_is_clos
 
 
 def test_an_fsdp2_job_is_killed_on_four_machines_and_resumed_on_three(tmp_path):
+    # The other tests also run where importing torch is slow.
+    from fsdp_job import assert_resumes_exactly
+
     with mounts.cluster(tmp_path, mounts.bindfs, 4) as cluster:
         assert_resumes_exactly([cluster.path / "run"] * 4, tmp_path, cluster.enter)
     assert names(cluster.server / "run") == ["step-5", "step-6"]

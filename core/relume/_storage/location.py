@@ -7,13 +7,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from relume._data.errors import ExistsError
 from relume._storage.disk import DiskPlace
+from relume._storage.mounts import explaining_buckets
 from relume._storage.remote import RemotePlace, as_os_errors, connect
 from relume._storage.s3 import S3Place, is_s3
 
@@ -162,7 +163,8 @@ class Location:
         scratch = tempfile.mkdtemp(suffix=".tmp", prefix=".relume-", dir=beside)
         try:
             path = os.path.join(scratch, self.name)
-            yield path
+            with nullcontext() if self.fs else explaining_buckets(self.path):
+                yield path
             # A folder is synced after what it holds.
             for written in reversed(list(Path(scratch).rglob("*"))):
                 Location(written).sync()

@@ -12,6 +12,7 @@ from relume.plugin import Location
 from relume_safetensors._formats.relume.commit import Commit
 from relume_safetensors._formats.relume.file_system import Kind, kind_of
 from relume_safetensors._formats.relume.names import pending_name, token_of
+from relume_safetensors._formats.relume.visibility import write_pending
 
 
 class DiskCommit(Commit):
@@ -40,9 +41,7 @@ class DiskCommit(Commit):
         """
         draft = self._folder / pending_name(secrets.token_hex(8))
         try:
-            with open(draft.path, "xb") as file:
-                # An empty file may still be on its way to the bucket when `close` returns.
-                file.write(b"\n")
+            write_pending(draft)
             pending.publish(draft.path, overwrite=True)
         except BaseException:
             with suppress(OSError):

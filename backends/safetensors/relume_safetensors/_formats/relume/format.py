@@ -20,7 +20,11 @@ from relume_safetensors._formats.relume.names import (
 from relume_safetensors._formats.relume.reader import RelumeReader
 from relume_safetensors._formats.relume.remote_commit import RemoteCommit
 from relume_safetensors._formats.relume.reports import Report, storage_of
-from relume_safetensors._formats.relume.visibility import require_visible
+from relume_safetensors._formats.relume.visibility import (
+    may_be_bucket,
+    require_seen_by_first,
+    require_visible,
+)
 from relume_safetensors._formats.relume.writer import write_data
 
 
@@ -63,12 +67,15 @@ class RelumeFormat(RelumeLifeCycle):
                 offer = (
                     token if commit else "",
                     [describe(name, content) for name, content in files.items()],
+                    team.rank == 0 and team.size > 1 and may_be_bucket(location),
                 )
-                offers = team.exchange("begin", offer, tuple[str, list[Attachment]])
-                token = offers[0][0]
+                offers = team.exchange("begin", offer, tuple[str, list[Attachment], bool])
+                token, _, needs_trial = offers[0]
                 if not location.fs:
                     require_visible(location / pending_name(token), None, team.rank)
-                claim, writers = unite_files(token, [offered for _, offered in offers])
+                if needs_trial:
+                    require_seen_by_first(location, team)
+                claim, writers = unite_files(token, [offered for _, offered, _ in offers])
                 if commit:
                     commit.claim(claim)
                 else:

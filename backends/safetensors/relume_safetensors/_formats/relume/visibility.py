@@ -1,13 +1,46 @@
 """Checks that the ranks of a save see one another's files."""
 
+import secrets
 import time
+from contextlib import suppress
 
 from relume import GroupError
-from relume.plugin import Location
+from relume.plugin import Location, Team
 from relume_safetensors._formats.relume.file_system import kind_of
+from relume_safetensors._formats.relume.names import pending_name
 
 _PATIENCE, _PAUSE = 6.0, 0.25
 """Seconds. Some mounts, such as gcsfuse, remember a missing name where no program can clear it."""
+
+
+def may_be_bucket(folder: Location) -> bool:
+    return not folder.fs and kind_of(folder.path) == "fuse"
+
+
+def require_seen_by_first(folder: Location, team: Team) -> None:
+    """Try whether rank 0 sees a file of the last rank's, before any data is written in vain.
+
+    A mounted bucket may keep rank 0's listing of the folder for minutes.
+    """
+    trial = folder / pending_name(secrets.token_hex(8))
+    try:
+        if team.rank == team.size - 1:
+            write_pending(trial)
+        name = team.exchange("trial written", trial.name, str)[-1]
+        if team.rank == 0:
+            require_visible(folder / name, None, team.size - 1)
+        team.exchange("trial seen")
+    finally:
+        if team.rank == team.size - 1:
+            with suppress(OSError):
+                trial.remove()
+
+
+def write_pending(place: Location) -> None:
+    """Write and close a pending file, so that other machines see it even in a mounted bucket."""
+    with open(place.path, "xb") as file:
+        # An empty file may still be on its way to the bucket when `close` returns.
+        file.write(b"\n")
 
 
 def require_visible(file: Location, size: int | None, rank: int) -> None:
