@@ -1,5 +1,7 @@
 """Checkpoints of format version 1 open, whole, in every release."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,22 @@ def test_global_generators():
 
     relume.restore(FOLDER / "torch", {"rng": relume.RNG()})
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(7)))
+
+
+def test_a_run_goes_on_and_keeps_its_best_step(tmp_path):
+    folder = shutil.copytree(FOLDER / "run", tmp_path / "run")
+    history = relume.Run(folder).history()
+    assert [(one.step, one.status, one.best) for one in history] == [
+        (2, "complete", True),
+        (4, "complete", False),
+        (5, "complete", False),
+    ]
+    assert history[1].metrics == {"loss": 2.5} and relume.open(folder).metadata["a"] == 5
+    with relume.Run(folder, keep_last=2, keep_best=("loss", "min", 1)) as run:
+        step, state = run.resume({"w": np.zeros_like(WEIGHT)})
+        assert step == 5 and state["w"].tolist() == (WEIGHT * 5).tolist()
+        run.save(6, state, metrics={"loss": 2.0})
+    assert run.steps() == [2, 5, 6]
 
 
 def test_per_rank_values():

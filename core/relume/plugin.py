@@ -10,6 +10,7 @@ from relume._data.record import Fields, Ranked, Record, dig, materialise, nest
 from relume._formats.format import Format, HoldsFiles, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
+from relume._formats.rewinds import REWIND_RECORD
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
 from relume._plugins.registry import register
@@ -25,6 +26,7 @@ from relume._storage.threads import run_in_threads
 
 __all__ = [
     "API_VERSION",
+    "REWIND_RECORD",
     "Array",
     "Backend",
     "Box",

@@ -14,7 +14,7 @@ import pytest
 import relume
 from relume._run.turn import Turn
 from relume.plugin import Location, capture, hookimpl, register
-from run_support import as_another_process, fill, resumed, saves_held, state_of
+from run_support import as_another_process, fill, full_disk, resumed, saves_held, state_of
 from thread_ranks import Job
 
 
@@ -46,6 +46,47 @@ def test_the_newer_job_goes_on_although_the_older_saved_after_it_began(place):
         new.save(4, state_of(4))
     with pytest.raises(relume.ExistsError, match="newer job"):
         old.save(5, state_of(5))
+
+
+@pytest.mark.parametrize("process", [as_another_process, nullcontext])
+@pytest.mark.parametrize("lead", [[2], [2, 3, 4]], ids=["that step", "later ones"])
+def test_the_newer_job_goes_on_although_the_older_has_saved_its_step(place, process, lead):
+    old, new = (relume.Run(place, keep_last=2, background=False) for _ in range(2))
+    old.save(1, state_of(1))
+    with process():
+        resumed(new)
+    for step in lead:
+        old.save(step, state_of(-step))
+    with process(), pytest.warns(UserWarning, match=f"older job has saved step {lead[-1]}"):
+        new.save(2, state_of(2))
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(5, state_of(-5))
+    assert resumed(relume.Run(place)) == 2
+    with process():
+        new.save(3, state_of(3))
+        new.save(4, state_of(4))
+    with pytest.raises(relume.ExistsError, match="newer job"):
+        old.save(5, state_of(-5))
+    assert Location(place).listing() == ["step-3", "step-4"] and resumed(relume.Run(place)) == 4
+
+
+def test_a_newer_job_whose_save_fails_leaves_the_older_ones_steps(folder):
+    old, new = (relume.Run(folder, keep_last=1, background=False) for _ in range(2))
+    old.save(1, state_of(1))
+    resumed(new)
+    old.save(3, state_of(3))
+    with full_disk(), pytest.warns(UserWarning, match="older job"), pytest.raises(OSError):
+        new.save(2, state_of(2))
+    assert resumed(relume.Run(folder)) == 3
+
+
+def test_a_job_that_was_told_its_step_displaces_nothing(place):
+    old, new = fill(place, [1], background=False), relume.Run(place)
+    with as_another_process():
+        new.resume(state_of(0), step=1)
+    old.save(2, state_of(2))
+    with as_another_process(), pytest.raises(relume.ExistsError, match="already holds"):
+        new.save(2, state_of(0))
 
 
 def test_a_reader_fences_nobody_and_runs_of_one_process_take_turns(place):
@@ -120,6 +161,15 @@ def test_after_a_kill_the_room_is_freed_before_the_write(folder, event):
     finally:
         unregister()
     assert held == [3, 2] and len(os.listdir(folder)) == 2
+
+
+def test_a_step_too_many_goes_before_the_write_though_no_kill_has_left_a_sign(folder):
+    fill(folder, [1, 2, 3])
+    run = relume.Run(folder, keep_last=2, background=False)
+    resumed(run)
+    with full_disk(), pytest.raises(OSError):
+        run.save(4, state_of(4))
+    assert run.steps() == [2, 3]
 
 
 @pytest.fixture

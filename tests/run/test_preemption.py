@@ -88,12 +88,20 @@ def test_a_signal_to_every_process_under_torchrun_with_the_manuals_options(tmp_p
     assert_saved(tmp_path)
 
 
-@pytest.mark.parametrize(("context", "scene"), [("fork", "persistent"), ("spawn", "early")])
+@pytest.mark.parametrize(
+    ("context", "scene"), [("fork", "persistent"), ("forkserver", "after resume")]
+)
 def test_a_signal_to_the_process_group(tmp_path, context, scene):
     with training(tmp_path, context, scene) as job:
         os.killpg(job.pid, signal.SIGTERM)
     assert job.returncode == 0
     assert_saved(tmp_path)
+
+
+def test_a_signal_to_the_group_spares_workers_that_were_forked_before_the_run(tmp_path):
+    with training(tmp_path, "fork", "before the run") as job:
+        os.killpg(job.pid, signal.SIGTERM)
+    assert job.returncode == 0 and relume.load(tmp_path / "run")["seen"] == [*range(2, 12)]
 
 
 def test_ctrl_c_ends_the_job(tmp_path):

@@ -176,3 +176,24 @@ def test_a_metric_that_was_never_finite_does_not_hide_a_divergence(folder):
         for step, loss in enumerate([2, 1, nan, nan], 1):
             run.save(step, state_of(step), metrics={"loss": loss, "best": inf, "epoch": 0})
     assert run.steps() == [2, 4]
+
+
+def test_the_advice_works_after_the_overwrite_has_pruned_the_good_step(folder):
+    run = fill(folder, [300, 400, 500], keep_last=3)
+    with pytest.warns(relume.InexactWarning, match=r"call run.rewind\(310\) after this save"):
+        run.save(310, state_of(310), overwrite=True)
+    assert run.rewind(310) == [400, 500] and resumed(run) == 310
+
+
+def test_a_run_with_only_abandoned_steps_says_so_when_it_is_opened(folder):
+    fill(folder, [1, 2]).rewind(0)
+    with pytest.raises(relume.NotFoundError, match=r"abandoned every step.*step-1, step-2"):
+        relume.open(folder)
+
+
+def test_history_goes_back_only_as_far_as_asked_but_for_abandoned_steps(folder):
+    run = fill(folder, [1, 2, 3])
+    run.rewind(2)
+    fill(folder, [4, 5, 6])
+    assert [step.step for step in run.history(last=2)] == [3, 5, 6]
+    assert run.history(last=9) == run.history()

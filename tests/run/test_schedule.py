@@ -80,3 +80,40 @@ def test_a_loop_that_asks_even_one_of_its_runs_is_left_to_end_itself(folder):
             other.save(step, state_of(step))
             assert asked.stop_requested()
     assert other.steps() == [1, 2, 3, 4]
+
+
+def train(run, asks_after, signal_before, total=40):
+    with run:
+        run.stop_requested()
+        for step in range(1, total):
+            if step == signal_before:
+                signal.raise_signal(signal.SIGTERM)
+            run.save(step, {"n": step})
+            if step in asks_after and run.stop_requested():
+                break
+
+
+@pytest.mark.parametrize("asks_after", [[], [1, 2, 3]], ids=["once", "for a while"])
+def test_a_loop_that_has_stopped_asking_commits_and_ends(folder, asks_after):
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        train(run := relume.Run(folder), asks_after, signal_before=5)
+    assert run.latest() == 6
+
+
+def test_a_loop_that_asks_once_an_epoch_is_left_to_end_itself(folder):
+    train(run := relume.Run(folder), asks_after=[5, 10, 15], signal_before=6)
+    assert run.latest() == 10
+
+
+def test_a_program_that_was_told_may_save_as_often_as_it_likes(folder, caplog):
+    with relume.Run(folder) as run:
+        signal.raise_signal(signal.SIGTERM)
+        assert run.stop_requested()
+        for step in (1, 2, 3):
+            run.save(step, {"n": step})
+    assert run.steps() == [1, 2, 3] and not caplog.text
+
+
+def test_a_signal_that_comes_too_late_for_two_saves_is_logged(folder, caplog):
+    train(relume.Run(folder), asks_after=[], signal_before=2, total=3)
+    assert "has not asked about" in caplog.text

@@ -45,6 +45,15 @@ def by_dcp(folder, steps):
             dcp.save({"w": torch.full((100,), step)}, checkpoint_id=folder / f"step-{step}")
 
 
+def by_flax(folder, steps):
+    import flax
+    from flax.training import checkpoints
+
+    with flax.config.temp_flip_flag("use_orbax_checkpointing", False):
+        for step in steps:
+            checkpoints.save_checkpoint(folder, weights(step), step, keep=len(steps))
+
+
 def weights(value):
     return {"w": np.full(100, value)}
 
@@ -56,7 +65,13 @@ def step_and_value(run, **options):
 
 @pytest.mark.parametrize(
     ("write", "format"),
-    [(by_orbax, "orbax"), (by_orbax_with_prefix, "orbax"), (by_tf, "tf"), (by_dcp, "dcp")],
+    [
+        (by_orbax, "orbax"),
+        (by_orbax_with_prefix, "orbax"),
+        (by_tf, "tf"),
+        (by_dcp, "dcp"),
+        (by_flax, "flax"),
+    ],
 )
 def test_a_managers_folder_goes_on_and_its_steps_are_never_pruned(folder, write, format):
     write(folder, [9, 10, 20])
@@ -104,6 +119,33 @@ def test_a_tf_manager_that_went_back_is_followed(folder):
     by_tf(folder, [2])
     with pytest.warns(relume.InexactWarning, match="ckpt-5"):
         assert step_and_value(relume.Run(folder)) == (2, 2)
+
+
+def test_a_number_that_may_count_saves_is_warned_of_and_the_advice_works(folder):
+    import tensorflow as tf
+
+    count = tf.Variable(0)
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(count=count), str(folder), 5)
+    for _ in range(2):
+        count.assign_add(100)
+        manager.save()
+    with relume.Run(folder) as run:
+        with pytest.warns(relume.InexactWarning, match="step 2.*may count saves"):
+            state = run.resume({"count": tf.Variable(0)})[1]
+        run.save(int(state["count"]) + 1, state)
+        assert run.resume(state)[0] == 201
+
+
+def test_a_job_saves_on_below_another_tools_damaged_step(folder):
+    by_dcp(folder, [1, 5])
+    (folder / "step-5/__0_0.distcp").write_bytes(b"")
+    (folder / "step-1").rename(folder / "iter_1"), (folder / "step-5").rename(folder / "iter_5")
+    with relume.Run(folder, keep_last=1) as run:
+        with pytest.warns(UserWarning, match="skips the damaged step 5"):
+            assert step_and_value(run) == (1, 1)
+        for step in range(2, 7):
+            run.save(step, weights(step))
+    assert run.steps() == [1, 5, 6]
 
 
 def test_generators_that_the_old_tool_did_not_save_are_warned_of_once(folder):
@@ -184,6 +226,14 @@ def test_one_step_with_no_manifest_blocks_no_job_and_keeps_its_data(folder):
     with pytest.warns(UserWarning, match="moves to"):
         run = fill(folder, [1, 2, 3], keep_last=1)
     assert resumed(run) == 3 and data <= {*files_in(folder).values()}
+
+
+def test_one_step_with_no_manifest_outlasts_retention_and_can_be_completed(folder):
+    source = copy_without_manifests(folder, [2])
+    for step in (10, 20, 30):
+        run = fill(folder, [step], keep_last=1)
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    assert run.steps() == [2, 30] and relume.load(run.path(2))["w"][0] == 2
 
 
 def test_a_run_stands_for_its_newest_step_and_not_for_a_loose_file(folder):

@@ -38,8 +38,9 @@ def train(folder, context, scene):
         persistent_workers=scene == "persistent",
     )
     run = relume.Run(folder / "run")
-    if scene == "early":
-        run.stop_requested()
+    if scene == "after resume":
+        run.resume({})
+    if scene in ("after resume", "before the run"):
         loader = iter(loader)
     # Workers that are still there at exit are ended by multiprocessing, and not by the loader.
     global batches

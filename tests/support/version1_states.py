@@ -93,6 +93,12 @@ def save_on_two_ranks():
     relume.save(FOLDER / "two-ranks", state | {"position": relume.PerRank(10 + dist.get_rank())})
 
 
+def save_run(path):
+    with relume.Run(path, keep_last=2, keep_best=("loss", "min", 1)) as run:
+        for step, loss in {1: 3.0, 2: 1.0, 3: 2.0, 4: 2.5, 5: float("nan")}.items():
+            run.save(step, {"w": WEIGHT * step}, metrics={"loss": loss}, metadata={"a": step})
+
+
 def save_torch(path):
     import torch
 
@@ -106,6 +112,7 @@ if __name__ == "__main__":
 
     writers = {
         "torch": save_torch,
+        "run": save_run,
         "two-ranks": lambda path: launch(2, save_on_two_ranks),
         "omitted": lambda path: relume.save(path, adapter(True), trainable=["lora"], omit=["base"]),
         "jax": lambda path: relume.save(path, jax_state(True), trainable=["train/params"]),

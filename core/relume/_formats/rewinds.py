@@ -11,7 +11,7 @@ from relume._contracts.version import require_readable
 from relume._data.errors import CorruptError
 from relume._storage.location import Location
 
-RECORD = "relume-rewind.json"
+REWIND_RECORD = "relume-rewind.json"
 
 
 class _Record(msgspec.Struct):
@@ -22,7 +22,7 @@ class _Record(msgspec.Struct):
 
 
 def read_abandoned(folder: Location) -> dict[str, int]:
-    place = folder / RECORD
+    place = folder / REWIND_RECORD
     try:
         record = msgspec.json.decode(place.read(), type=_Record)
     except FileNotFoundError:
@@ -37,7 +37,7 @@ def read_abandoned(folder: Location) -> dict[str, int]:
 
 
 def write_abandoned(folder: Location, abandoned: dict[str, int]) -> None:
-    place = folder / RECORD
+    place = folder / REWIND_RECORD
     if abandoned:
         with place.staged(overwrite=True) as path:
             Path(path).write_bytes(msgspec.json.encode(_Record(1, abandoned)))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from relume._data.errors import Error
+from relume._data.errors import Error, NotFoundError
+from relume._data.errors import listing as enumeration
 from relume._data.warn import warn
 from relume._formats.detect import DEFAULT_FORMAT, recognise
 from relume._formats.format import LifeCycle
-from relume._formats.rewinds import RECORD, read_abandoned
+from relume._formats.rewinds import REWIND_RECORD, read_abandoned
 from relume._plugins import registry
 from relume._storage.location import Location
 
@@ -90,7 +91,7 @@ class Listing:
     @cached_property
     def abandoned(self) -> dict[str, int]:
         """The name of each abandoned checkpoint, and the step that the run went back to."""
-        return read_abandoned(self.folder) if RECORD in self.names else {}
+        return read_abandoned(self.folder) if REWIND_RECORD in self.names else {}
 
     @property
     def own_numbers(self) -> list[int]:
@@ -183,4 +184,9 @@ def newest_step(location: Location) -> Location:
         earlier, listing = listing, Listing(Location(location))
         if listing.names == earlier.names:
             break
+    if listing.abandoned and not itself:
+        raise NotFoundError(
+            f"a rewind has abandoned every step of {location}; name one, or rewind to it: "
+            f"{enumeration(listing.abandoned)}"
+        )
     return location

@@ -79,6 +79,8 @@ class FormatSpec(Spec):
     """The items that such a manager adds for itself, and that a resumed target need not have."""
     is_debris: Callable[[Location], bool] | None = None
     """Whether a path certainly holds only a save that never finished, and no lost checkpoint."""
+    is_name_of_a_save: Callable[[str], bool] | None = None
+    """Whether a file's name is unique to one save, so that no other content can ever have it."""
     writes_by_share: bool = False
     """Give a rank other than 0 only the leaves that it writes, in a record with no tree.
 

@@ -124,7 +124,8 @@ class Gate:
         if overwrite:
             warn(
                 f"step {step} is saved below step {newest.step}, which a restart will still resume "
-                f"and which pruning prefers; to roll back, call {rewind}, and do not overwrite"
+                f"and which pruning prefers. To go on from it, call run.rewind({step}) after this "
+                f"save. Next time call {rewind} first, and do not overwrite"
             )
         elif newest.step == step:
             raise relume.ExistsError(

@@ -36,7 +36,7 @@ class Pruning:
     ) -> None:
         self._folder, self._retention, self._ledger = folder, retention, ledger
         self._listing, self._spare, self._is_thrifty = listing, spare, thrifty
-        ledger.keep_only(set(listing.own_numbers))
+        ledger.keep_only(set(listing.numbers))
         self._settled = set(ledger.settled) if thrifty else set()
         self._live = [step for step in listing.own_line if step not in self._settled]
         self._read_now: dict[int, Step] = {}

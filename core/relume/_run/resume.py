@@ -12,11 +12,11 @@ from relume._data.paths import is_under
 from relume._data.warn import warn
 from relume._formats.reshaping.source import saved_paths
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
-from relume._plugins import registry
 from relume._run.folder import Folder, Notes, confirmed, notes_in, verify_files
 from relume._run.rewind import no_such_step
 from relume._run.shares import verify_share
 from relume._run.strays import passed_over, refuse_lost_manifests, refuse_other_uses
+from relume._run.take_over import take_over
 from relume.plugin import Location, Ranked, Record, Team, build_fresh, spell
 
 _log = logging.getLogger("relume")
@@ -72,7 +72,7 @@ def _restore(
     place = folder.location / entry.name
     with team.failing_together():
         if not entry.is_own:
-            items, options = _take_over(entry, items, target, options)
+            items, options = take_over(place, entry, items, target, options)
         require_items(place, items, target, team, options)
         team.exchange("chosen")
     return relume.restore(place, target, **options)
@@ -124,30 +124,6 @@ def _account_for_the_rest(folder: Folder, team: Team, choice: Choice) -> None:
         text = passed_over(folder, listing, choice.entry.step if choice.entry else None)
     if text := team.exchange("passed over", text, str)[0]:
         warn(text)
-
-
-def _take_over(
-    entry: Entry, items: Sequence[str], target: object, options: dict[str, Any]
-) -> tuple[list[str], dict[str, Any]]:
-    """Give the items that the target must have, and the options, for another tool's step."""
-    _log.warning(
-        "taking over %a (%s) as step %d, by its name", entry.name, entry.format, entry.step
-    )
-    generators = [
-        spell([key])
-        for key, item in (target.items() if isinstance(target, dict) else ())
-        if isinstance(item, relume.RNG) and spell([key]) not in items
-    ]
-    # Advising `keep=` would not do: it would stay in the program, and spoil every later resume.
-    if generators and not options.get("sources"):
-        warn(
-            f"{entry.name!a} was not written by relume, and holds no {', '.join(generators)}; the "
-            "random generators go on from where they are now"
-        )
-        keep = options.get("keep", ())
-        options = options | {"keep": [*([keep] if isinstance(keep, str) else keep), *generators]}
-    bookkeeping = registry.format_named(entry.format).bookkeeping
-    return [item for item in items if item not in bookkeeping], options
 
 
 def _next_candidate(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import relume
+from relume.plugin import Location
 from tools_support import MIB, contents, peak_memory, values, w
 
 
@@ -125,3 +126,19 @@ def test_memory_does_not_grow_with_one_large_leaf(ok):
         assert peak_memory(ok, *command.split()) < 100 * MIB, command
     for folder in "rca":
         shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("words", [["verify"], ["inspect"], ["stats", "--last", "1"]], ids=str)
+def test_a_command_on_the_newest_step_reads_no_other(run, tmp_path, monkeypatch, words):
+    with relume.Run(tmp_path / "long") as job:
+        for step in range(1, 6):
+            job.save(step, {"w": np.ones(3)})
+    read, folders = Location.read, set()
+
+    def noting(location, *span):
+        folders.add(location.parent.name)
+        return read(location, *span)
+
+    monkeypatch.setattr(Location, "read", noting)
+    assert run(*words, tmp_path / "long").code == 0
+    assert folders == {"step-5"}

@@ -1,7 +1,6 @@
 """Which files of a folder make up a checkpoint, and which only lie beside it."""
 
 import os
-import re
 
 import msgspec
 
@@ -9,7 +8,6 @@ import relume
 from relume import Checkpoint
 from relume.plugin import FormatSpec, LifeCycle, Location
 
-_OF_A_SAVE = re.compile(r"relume-[0-9a-f]{16}[-.].*")
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".safetensors", ".npz")
 _HUB_SUFFIXES = {"safetensors": ".safetensors", "torch": ".bin"}
 """The formats that read a Hugging Face folder, where a trainer keeps other files too."""
@@ -39,8 +37,10 @@ def is_named_as_state(name: str) -> bool:
 
 
 def is_named_by_a_save(name: str) -> bool:
-    """Say whether a name has a save's random token, so that it can be no one else's file."""
-    return bool(_OF_A_SAVE.fullmatch(name))
+    """Say whether a name is unique to one save, so that it can be no one else's file."""
+    return any(
+        spec.is_name_of_a_save(name) for spec in formats().values() if spec.is_name_of_a_save
+    )
 
 
 def is_transient(name: str) -> bool:

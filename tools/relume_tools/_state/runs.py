@@ -32,16 +32,16 @@ class Step(Protocol):
     def metrics(self) -> dict[str, int | float]: ...
 
 
-def steps_in(path: str) -> Sequence[Step]:
-    """Give every step of a run, whatever its status, and none for anything else."""
-    history = relume.Run(path).history()
+def steps_in(path: str, last: int | None = None) -> Sequence[Step]:
+    """Give the steps of a run as `Run.history` does, and none for anything else."""
+    history = relume.Run(path).history(last=last)
     # The `files=` of one checkpoint may be in folders that are named as steps are.
     return [] if history and formats()["relume"].recognise(Location(path)) else history
 
 
-def history_of(folder: str) -> Sequence[Step]:
+def history_of(folder: str, last: int | None = None) -> Sequence[Step]:
     """Give a run's steps. They are none only for an empty folder; any other place is refused."""
-    if history := steps_in(folder):
+    if history := steps_in(folder, last):
         return history
     location = Location(folder)
     if location.names:

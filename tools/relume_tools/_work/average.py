@@ -79,7 +79,7 @@ def keep_out_of_run(destination: str, run: str) -> None:
     for step in history_of(run):
         keep_apart(destination, step.path)
     output = Location(destination)
-    if re.fullmatch(r"(step[-_])?\d+", output.name):
+    if re.fullmatch(r"((step|checkpoint)[-_])?\d+", output.name):
         try:
             keep_apart(destination, run)
         except ExistsError:

@@ -53,6 +53,7 @@ FORMATS = (
         recognise=_recognise_relume,
         packs=True,
         is_debris=_is_debris,
+        is_name_of_a_save=lambda name: token_of(name) is not None,
         writes_by_share=True,
     ),
     FormatSpec(

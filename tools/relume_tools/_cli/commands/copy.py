@@ -33,7 +33,7 @@ def copy(
         steps = copy_run(source, destination, history, job, trust=trust)
     else:
         with relume.open(source, trust=trust) as checkpoint:
-            if steps_in(destination):
+            if steps_in(destination, last=1):
                 raise relume.ExistsError(
                     f"{destination} is a run, and {source} is one checkpoint; name the path that "
                     "the copy is to have"

@@ -16,7 +16,7 @@ from relume_tools._cli.options import (
     Trust,
     path_argument,
 )
-from relume_tools._state.runs import current, steps_in, with_status
+from relume_tools._state.runs import steps_in, with_status
 from relume_tools._state.trees import children
 from relume_tools._state.wording import (
     count,
@@ -57,11 +57,8 @@ def inspect(
 
 
 def _steps_of(path: str) -> Steps:
-    history = steps_in(path)
-    return {
-        "steps": [step.step for step in current(history)],
-        "abandoned": with_status(history, "abandoned"),
-    }
+    abandoned = with_status(steps_in(path, last=1), "abandoned")
+    return {"steps": relume.Run(path).steps(), "abandoned": abandoned}
 
 
 def _print_json(checkpoint: Checkpoint, run: Steps | None, depth: int | None) -> None:

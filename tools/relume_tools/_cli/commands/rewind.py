@@ -8,7 +8,7 @@ import relume
 from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import Json, RunFolder
-from relume_tools._state.runs import current, history_of
+from relume_tools._state.runs import history_of
 from relume_tools._state.wording import steps_text
 
 
@@ -18,9 +18,9 @@ def rewind(
     as_json: Json = False,
 ) -> None:
     """Abandon the steps after STEP, so that the run resumes there. Nothing is deleted."""
-    history_of(run)  # It refuses what is no run, where a rewind to 0 would make one.
+    history_of(run, last=1)  # It refuses what is no run, where a rewind to 0 would make one.
     abandoned = relume.Run(run, group=False).rewind(step)
-    steps = [one.step for one in current(history_of(run))]
+    steps = relume.Run(run).steps()
     if as_json:
         report = {"path": str(Location(run)), "step": step, "abandoned": abandoned, "steps": steps}
         terminal.print_json(report)

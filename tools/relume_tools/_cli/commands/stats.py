@@ -53,7 +53,7 @@ def stats(
     from relume_tools._work.stats.run import measure_run
 
     selection = Selection(prefixes or [], depth or 1)
-    history = steps_in(path)
+    history = steps_in(path, last)
     if not history:
         if last is not None and Location(path).exists():
             raise typer.BadParameter(f"--last is for a run, and {path} has no steps")
@@ -61,7 +61,6 @@ def stats(
     if not (steps := current(history)):
         raise NotFoundError(f"{path} has no finished step; `relume ls` shows what it holds")
     warn_of_loose_files(path)
-    steps = steps[-last:] if last else steps
     course = measure_run(steps, selection, by_leaf=by_leaf, trust=trust, progress=terminal.progress)
     if prefixes:
         with relume.open(course.steps[-1].path if course.steps else path, trust=trust) as newest:

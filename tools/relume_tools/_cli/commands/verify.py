@@ -11,7 +11,7 @@ from relume import CorruptError, NotFoundError
 from relume.plugin import Location
 from relume_tools._cli import terminal
 from relume_tools._cli.options import CHECKPOINT_HELP, Json, Trust, path_argument
-from relume_tools._state.runs import Step, steps_in, warn_of_loose_files
+from relume_tools._state.runs import Step, steps_in, warn_of_loose_files, with_status
 from relume_tools._state.wording import listed, plural, short_path, size, steps_text
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def verify(
     """Read a whole checkpoint, and name each damaged file and leaf."""
     from relume_tools._work.verify import Findings, examine_folder
 
-    history = steps_in(path)
+    history = steps_in(path, last=None if every_step else 1)
     if every_step and history:
         return _verify_run(path, history, as_json=as_json, trust=trust)
     try:
@@ -39,11 +39,10 @@ def verify(
     else:
         with checkpoint:
             findings = examine_folder(checkpoint, path, trust=trust, progress=terminal.progress)
-    unread = [
-        step.step
-        for step in history
-        if step.status != "incomplete" and str(Location(step.path)) != findings.path
-    ]
+    unread = []
+    if history:
+        read = {step.step for step in history if str(Location(step.path)) == findings.path}
+        unread = sorted({*relume.Run(path).steps(), *with_status(history, "abandoned")} - read)
     if as_json:
         terminal.print_json(_as_json(findings) | {"unchecked_steps": unread})
     else:
