@@ -19,7 +19,9 @@ def spell(keys: Iterable[Hashable]) -> str:
 
 
 def join(path: str, key: Hashable) -> str:
-    return f"{path}/{_spell_key(key)}" if path else _spell_key(key)
+    is_ordinary = type(key) is str and _ORDINARY.fullmatch(key)
+    text = key if is_ordinary else _spell_key(key)
+    return f"{path}/{text}" if path else f"{text}"
 
 
 def _spell_key(key: Hashable) -> str:

@@ -30,6 +30,7 @@ COLLECTIONS = (dict, list, tuple, deque)
 """The containers whose items have keys or places, for `isinstance`."""
 
 _SMALL = IMMUTABLE - {bytes}
+_DICT_METHODS = (dict.clear, dict.__setitem__)
 
 
 def is_atom(value: object) -> bool:
@@ -118,7 +119,9 @@ def shallow_copy(value: Any) -> Any:
 
 def _can_change(container: Any, children: dict[Any, Any]) -> bool:
     """Try a subclass that is about to be refilled. A frozen one raises an error of its choice."""
-    if not isinstance(container, dict | list):
+    kind = type(container)
+    is_as_dict = isinstance(container, dict) and (kind.clear, kind.__setitem__) == _DICT_METHODS
+    if is_as_dict or not isinstance(container, dict | list):
         return True
     try:
         # This comes first, so that one which forbids only assignment is not left empty.

@@ -36,16 +36,19 @@ class Sizes:
         if not isinstance(value, _COLLECTIONS):
             return 1, 0
         if id(value) not in self._known:
-            if self._checks_keys and isinstance(value, dict):
-                _require_spellable(value, path)
-            parts = _parts_of_mapping(value) if isinstance(value, dict) else value
+            parts = value
+            if isinstance(value, dict):
+                parts = _parts_of_mapping(value)
+                if self._checks_keys and {*map(type, value)} != {str}:
+                    _require_spellable(value, path)
             others = [part for part in parts if type(part) not in IMMUTABLE]
-            nested = [
-                self._measure(p, depth + 1, path) for p in others if isinstance(p, _COLLECTIONS)
-            ]
-            size = len(parts) + (len(others) - len(nested)) * _VALUES_PER_OBJECT
-            size += sum(count for count, _ in nested)
-            height = max((below + 1 for _, below in nested), default=0)
+            size, height = len(parts), 0
+            for part in others:
+                if isinstance(part, _COLLECTIONS):
+                    count, below = self._measure(part, depth + 1, path)
+                    size, height = size + count, max(height, below + 1)
+                else:
+                    size += _VALUES_PER_OBJECT
             self._known[id(value)] = size, height, value
         size, height, _ = self._known[id(value)]
         if depth + height > MAX_DEPTH:

@@ -27,7 +27,7 @@ class _Progress:
         self.step = step
         self.value: Any = step.node.value if isinstance(step, Construct) else step.value
         self.parts: dict[Any, _Progress] = {}
-        if isinstance(step, Descend):
+        if type(step) is Descend:
             self.parts = {key: _Progress(part) for key, part in step.parts.items()}
         self.has_begun = self.is_done = False
 
@@ -91,20 +91,20 @@ class Applier:
         step = progress.step
         if progress.is_done:
             return False
-        if isinstance(step, Descend):
+        if type(step) is Descend:
             if step.stage > stage:
                 return False
             if route and progress.has_begun:
                 return self._advance_along(progress, step, stage, route)
             return self._advance_parts(progress, step, stage)
-        if isinstance(step, Construct):
+        if type(step) is Construct:
             return step in self._built and self._advance_built(progress, step, stage, route)
-        if isinstance(step, Fill):
+        if type(step) is Fill:
             if step not in self._filled:
                 return False
             progress.value, progress.is_done = self._filled[step], True
             return progress.value is not step.value
-        if isinstance(step, Replace) and step.into is not None:
+        if type(step) is Replace and step.into is not None:
             self.modified |= not isinstance(step.into, tuple | frozenset)
             progress.value = refill(step.into, dict(enumerate(step.value)))
         progress.is_done = True
@@ -151,8 +151,8 @@ class Applier:
 
 
 def _routes_to_builds(step: Step, route: _Route) -> Iterator[tuple[Construct, _Route]]:
-    if isinstance(step, Construct):
+    if type(step) is Construct:
         yield step, route
-    elif isinstance(step, Descend):
+    elif type(step) is Descend:
         for key, part in step.parts.items():
             yield from _routes_to_builds(part, (*route, key))

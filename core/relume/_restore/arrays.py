@@ -1,7 +1,7 @@
 """Matches one array of the target with its leaf: shape, dtype, ties and trainability."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -61,8 +61,7 @@ class ArrayMatcher:
         if entry is None:
             findings.missing.append(Missing(node, saved_path))
             return Keep(node.value)
-        is_packed = packed.is_packed(leaf.variant) if leaf else packed.is_records(entry.value)
-        if is_packed or packed.is_packed(array.variant):
+        if (leaf is None or leaf.variant or array.variant) and _is_packed(array, entry.value):
             _require_same_records(array, entry.value)
             if leaf is None:
                 # The first release kept records in the manifest, as other tools' files do.
@@ -99,6 +98,15 @@ class ArrayMatcher:
     def _fill(self, plan: Plan, node: Node, array: Array, leaf: Leaf) -> Fill | Keep:
         record = self._context.record
         source = owner = record.owner(leaf)
+        if (leaf.shape, leaf.dtype) == (array.shape, array.dtype) and not self._context.may_reshape:
+            if objection := array.objection(leaf):
+                raise ContractError(objection)
+            is_first = self._claim_storage(node, array, owner) is node
+            return (
+                Fill(node.value, node.label, node.stage, array, owner)
+                if is_first
+                else Keep(node.value)
+            )
         if leaf.shape != array.shape:
             source = grown(leaf, array.shape, None if is_companion(node) else array, record)
         # Each part is judged as if it were the whole.
@@ -169,7 +177,9 @@ class ArrayMatcher:
 
     def _note_parameter(self, plan: Plan, node: Node, array: Array, source: Leaf | None) -> None:
         context = self._context
-        parts = parts_of(source) if source else ()
+        parts: Sequence[Leaf] = ()
+        if source:
+            parts = parts_of(source) if context.may_reshape else (source,)
         namesake = first = parts[0] if parts else None
         if first is None or first.path != node.path:
             namesake = _leaf_in(context.saved.terminals.get(node.path))
@@ -178,11 +188,20 @@ class ArrayMatcher:
         # A leaf that reads an average's values is still compared with what it was itself.
         before = [namesake] if namesake and namesake not in parts else parts
         now = context.trainable.of(node.path, array.trainable)
+        if now is None or (namesake is source and source and source.trainable == now):
+            return
         change = trainable.compare_parts(node.path, {part.trainable for part in before}, now, array)
         if change and context.options.check_trainable:
             plan.findings.trainable_changes.append(change)
             if context.options.check_trainable == "saved" and change.set_trainable:
                 array.trainable = not change.trains_now
+
+
+def _is_packed(array: Array, saved: object) -> bool:
+    was_packed = (
+        packed.is_packed(saved.variant) if type(saved) is Leaf else packed.is_records(saved)
+    )
+    return was_packed or packed.is_packed(array.variant)
 
 
 def _require_same_records(array: Array, saved: object) -> None:

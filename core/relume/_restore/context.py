@@ -1,6 +1,7 @@
 """What all the rounds of one restore have in common."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from relume._contracts.trainable import Trainable
 from relume._data.patterns import Patterns
@@ -42,6 +43,6 @@ class Context:
         keep, on_resize = self.keeping.keep, self.keeping.on_resize
         return [keep, self.trainable.patterns, on_resize, self.sources.patterns, self.grow]
 
-    @property
+    @cached_property
     def may_reshape(self) -> bool:
         return bool(self.grow) or self.sources.may_derive

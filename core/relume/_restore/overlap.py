@@ -5,13 +5,15 @@ settled by then.
 """
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from relume._contracts.reconstruction import Stage
@@ -24,7 +26,7 @@ from relume._restore.transfer import source_values
 _COMPARED_IN_PAIRS = 64
 
 
-class _View(NamedTuple):
+class _View(Struct):
     """An array's place in its device's memory, and what it is to hold. With no fill, it stays."""
 
     device: Hashable
@@ -65,7 +67,7 @@ class _View(NamedTuple):
         return np.dtype((np.void, self.array.dtype.itemsize))
 
 
-class _Stretch(NamedTuple):
+class _Stretch(Struct):
     """A range of addresses, and the views whose own ranges make it up with no gap."""
 
     low: int
@@ -86,13 +88,16 @@ class Overlaps:
     ) -> Iterator[str]:
         arrays: list[tuple[str, Array, Fill | None]] = [(f.label, f.array, f) for f in fills]
         arrays += [(label, array, None) for label, array in staying]
-        new: dict[Hashable, list[_View]] = {}
+        new: defaultdict[Hashable, list[_View]] = defaultdict(list)
         for label, array, fill in arrays:
             if view := _view_of(label, array, fill):
-                new.setdefault(view.device, []).append(view)
+                new[view.device].append(view)
         for device, views in new.items():
             stretches = self._by_device.setdefault(device, [])
             views.sort(key=attrgetter("low"))
+            if not stretches and not [one for one, two in pairwise(views) if one.high > two.low]:
+                stretches += [_Stretch(view.low, view.high, [view]) for view in views]
+                continue
             for view in views:
                 _insert(stretches, view)
             own = set(map(id, views))
@@ -109,12 +114,15 @@ class Overlaps:
 
 
 def _view_of(label: str, array: Array, fill: Fill | None) -> _View | None:
-    if len(array.boxes) != 1 or not array.boxes[0].size or not (address := array.address()):
+    if len(array.boxes) != 1 or 0 in array.boxes[0].shape or not (address := array.address()):
         return None
     device, start, strides = address
-    steps = [s * (n - 1) for s, n in zip(strides, array.boxes[0].shape, strict=True)]
-    low = start + sum(step for step in steps if step < 0)
-    high = start + sum(step for step in steps if step > 0) + array.dtype.itemsize
+    low, high = start, start + array.dtype.itemsize
+    for stride, size in zip(strides, array.boxes[0].shape, strict=True):
+        if stride < 0:
+            low += stride * (size - 1)
+        else:
+            high += stride * (size - 1)
     return _View(device, low, high, start, strides, label, array, fill)
 
 
@@ -123,7 +131,7 @@ def _as_it_is_now(view: _View) -> _View | None:
     if view.array.address() != (view.device, view.start, view.strides):
         return None
     is_loaded = view.fill and view.fill.stage is Stage.MODEL
-    return view._replace(fill=None) if is_loaded else view
+    return structs.replace(view, fill=None) if is_loaded else view
 
 
 def _insert(stretches: list[_Stretch], view: _View) -> None:

@@ -9,7 +9,8 @@ from relume._live.node import Node
 
 
 def changed_settings(node: Node, saved: object, present: object) -> Iterator[str]:
-    before = _settings(saved)
+    if not (before := _settings(saved)):
+        return
     changes = [
         f"{name} was {_printable(before[name])}, and is {now}"
         for name, now in _settings(present).items()

@@ -39,11 +39,12 @@ def transfer(
     restored: dict[Fill, object] = {}
     reading: deque[tuple[_Batch, Future[None]]] = deque()
     # Two batches of derived leaves would each take their own scratch memory.
-    is_concurrent = reader.concurrent and not any(derivation_of(fill.source) for fill in fills)
+    has_derived = bool(_derived(fills))
+    is_concurrent = reader.concurrent and not has_derived
     with ThreadPoolExecutor(2 if is_concurrent else 1) as pool:
         # One batch is read while the one before it goes to its devices. Frameworks keep their
         # settings per thread, so they are called only from this one.
-        for batch in _batches(fills):
+        for batch in _batches(fills, has_derived=has_derived):
             if batch.is_last and not reading:
                 reader.read(batch.requests)
                 return _deliver(batch, donation)
@@ -64,15 +65,21 @@ def source_values(reader: Reader, fill: Fill, box: Box) -> NDArray[Any]:
 
 def cast_problems(reader: Reader, fills: Sequence[Fill]) -> Iterator[str]:
     """Try each cast that may lose a value, while the target is still untouched."""
+    derived = _derived(fills)
     for fill in fills:
         try:
-            if derivation := derivation_of(fill.source):
-                _try_derived_casts(reader, fill, derivation)
+            if fill in derived:
+                _try_derived_casts(reader, fill, derived[fill])
             elif _may_lose(fill.source.dtype, fill.array.dtype):
                 for box, _ in boxes_to_fill(fill.array, fill.source.dtype):
                     cast(source_values(reader, fill, box), fill.array.dtype, fill.label)
         except ContractError as error:
             yield str(error)
+
+
+def _derived(fills: Sequence[Fill]) -> dict[Fill, Derivation]:
+    sources = {fill: fill.source.array for fill in fills if type(fill.source) is Leaf}
+    return {fill: array for fill, array in sources.items() if type(array) is Derivation}
 
 
 def _may_lose(saved: np.dtype[Any], own: np.dtype[Any]) -> bool:
@@ -101,11 +108,12 @@ def _boxes(array: Array, source: Leaf | NDArray[Any]) -> list[tuple[Box, int]]:
     return [(part, part.size * width) for part in parts]
 
 
-def _batches(fills: Sequence[Fill]) -> Iterator[_Batch]:
+def _batches(fills: Sequence[Fill], *, has_derived: bool) -> Iterator[_Batch]:
     batch = _Batch()
     for fill in fills:
         array, source = fill.array, fill.source
-        for box, nbytes in _boxes(array, source):
+        boxes = _boxes(array, source) if has_derived else boxes_to_fill(array, source.dtype)
+        for box, nbytes in boxes:
             if nbytes and batch.staged_bytes and batch.staged_bytes + nbytes > STAGED_BYTES:
                 yield batch
                 batch = _Batch()
