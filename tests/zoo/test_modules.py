@@ -2,10 +2,12 @@
 
 import os
 import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 
 import relume
@@ -190,16 +192,47 @@ def test_another_metric_is_refused(path):
             relume.restore(path, {"m": target})
 
 
-def resume_metric(path, values):
-    relume.save(path, {"m": counted(*values[dist.get_rank()])})
-    return relume.restore(path, {"m": counted(7.0)})["m"]["sum"].compute().item()
+def test_weights_go_without_a_metrics_state(path, tmp_path):
+    saved = counted(1.0)
+    relume.save(path, saved)
+    counted().load_state_dict({k: torch.from_numpy(v) for k, v in relume.load(path).items()})
+    assert relume.open(path).read("sum._metric_state")["sum_value"] == 1
+    with pytest.warns(relume.InexactWarning, match="_metric_state.*default format"):
+        relume.save(tmp_path / "m.safetensors", saved)
+    counted().load_state_dict(load_file(tmp_path / "m.safetensors"))
+    restored = relume.restore(tmp_path / "m.safetensors", counted())
+    assert torch.equal(restored["layer"].weight, saved["layer"].weight)
+
+
+def test_a_checkpoint_from_before_metrics_were_saved_is_named(path):
+    @dataclass
+    class Nothing:
+        pass
+
+    # The first release saved a metric as an object with no parts.
+    relume.save(path, {"m": Nothing()})
+    with pytest.warns(relume.InexactWarning, match="lacks the state of.*the metric"):
+        relume.restore(path, {"m": counted()["sum"]})
+
+
+def resume_metric(path, values, persistent=False):
+    saved, target = counted(*values[dist.get_rank()]), counted(7.0)
+    for model in (saved, target):
+        model["sum"].persistent(persistent)
+    relume.save(path, {"m": saved}, overwrite=True)
+    return relume.restore(path, {"m": target})["m"]["sum"].compute().item()
 
 
 @pytest.mark.parametrize("values", [([2.0], [2.0]), ([], [1.0, 3.0])])
 def test_a_sum_over_ranks_is_not_resized_to_one_ranks_share(path, values):
     assert launch(2, resume_metric, path, values) == [4, 4]
-    with pytest.raises(relume.ContractError, match=r"_metric_state.*on_resize"):
-        relume.restore(path, {"m": counted()})
+    for policy, persistent in (("error", False), ("first", False), ("error", True)):
+        launch(2, resume_metric, path, values, persistent)
+        (target := counted(9.0))["sum"].persistent(persistent)
+        with pytest.warns(relume.InexactWarning, match=r"_metric_state keeps.*on_resize"):
+            relume.restore(path, {"m": target}, on_resize=policy)
+        assert target["sum"].sum_value == 9
+    launch(2, resume_metric, path, values)
     assert relume.restore(path, {"m": counted(9.0)}, on_resize="keep")["m"]["sum"].sum_value == 9
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from relume._data.kinds import imported_class
 from relume._data.leaf import Leaf
 from relume._data.paths import Keys
-from relume._data.values import CONTAINERS, IMMUTABLE, entries, remake
+from relume._data.values import CONTAINERS, IMMUTABLE, entries, is_plain, remake
 
 Resize = Literal["first", "ask", "never"]
 """With another number of ranks: take the first rank's value, ask the user, or always refuse."""
@@ -26,12 +26,16 @@ class Fields(dict[Any, Any]):
     optional: frozenset[str] = frozenset()
     """The keys that only one side of a restore may have, such as those that an older release did
     not store. One that the checkpoint lacks keeps the target's value, and is listed as kept. One
-    that the target lacks is not read, with a warning where another key would be an error."""
+    that the target lacks is not read, with a warning where another key would be an error.
+    One that is per rank keeps the target's value, with a warning, on another number of ranks."""
     notes: dict[str, Any] | None = None
     """JSON that the framework gets back with the saved fields. Of several ranks', the first's.
 
     Under "settings" it may give, by name, the text of each attribute that is not restored, such as
     a static field. A restore warns of those that both sides have, and that differ.
+
+    Under "aside" it may list keys that the framework's own loading would refuse. `load` and a flat
+    file of weights go without them.
     """
 
     def imported_class(self) -> type | None:
@@ -76,6 +80,19 @@ def dig(tree: Any, keys: Keys, default: Any = None) -> Any:
             return default
         tree = tree[key]
     return tree
+
+
+def without_asides(tree: Any) -> Any:
+    """Copy a saved tree without the parts that its notes set aside."""
+    if type(tree) is Ranked:
+        values = {rank: without_asides(part) for rank, part in tree.values.items()}
+        return Ranked(values, tree.size, tree.resize)
+    if type(tree) is not Fields and (type(tree) not in CONTAINERS or is_plain(tree)):
+        return tree
+    aside = tree.notes.get("aside") if type(tree) is Fields and tree.notes else None
+    left_out = aside if isinstance(aside, list) else ()
+    parts = {key: without_asides(part) for key, part in entries(tree) if key not in left_out}
+    return remake(tree, parts)
 
 
 def materialise(tree: Any, value_of: Callable[[Leaf], object]) -> Any:

@@ -11,7 +11,7 @@ from relume._data.collector import collecting
 from relume._data.errors import CorruptError, NotFoundError, nearest
 from relume._data.leaf import Leaf
 from relume._data.paths import join
-from relume._data.record import Ranked, Record, materialise
+from relume._data.record import Ranked, Record, materialise, without_asides
 from relume._data.values import IMMUTABLE, SEQUENCES, entries
 from relume._formats.detect import format_to_read
 from relume._formats.reader import Reader, bind_arrays, read_boxes
@@ -78,7 +78,7 @@ class Checkpoint:
         """
         if isinstance(prefix, Source):
             return self._read_source(prefix)
-        tree = self._subtree(prefix) if prefix else self._tree
+        tree = without_asides(self._subtree(prefix) if prefix else self._tree)
         record = self._reader.record
         owners = dict.fromkeys(record.owner(leaf) for _, leaf in _leaves(tree, None))
         wanted = [(leaf, Box.whole(leaf.shape)) for leaf in owners if not leaf.omitted]

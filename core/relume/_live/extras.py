@@ -13,10 +13,6 @@ from relume._live.constructors import can_make
 from relume._plugins.roles import Scope
 
 
-class ExtraNames(frozenset[str]):
-    """The optional keys that nobody asked to have stored, unlike those that a backend lists."""
-
-
 def with_extras(
     fields: Fields, value: object, scope: Scope, ignored: Collection[object] = ()
 ) -> Fields:
@@ -33,7 +29,7 @@ def with_extras(
             if name in extras and is_empty(extras[name]) and not can_make(by_name[name]):
                 del extras[name]  # It is then left over, and the restore warns of that.
     fields.update(extras)
-    fields.optional = ExtraNames(extras)
+    fields.optional = frozenset(extras)
     return fields
 
 

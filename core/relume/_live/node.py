@@ -37,8 +37,6 @@ class Node:
     """How many branches lead here without adding a key."""
     optional: bool = False
     """True if the checkpoint may lack it. See `Fields.optional`."""
-    is_extra: bool = False
-    """True for an attribute that an object has beside its declared parts."""
     refusal: str | None = None
     """Why an optional part cannot be stored. It is then not looked into."""
     parameter: Array | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relume._contracts.reconstruction import Stage
+from relume._contracts.reconstruction import Build, Stage
 from relume._data.dtypes import name_of
 from relume._data.errors import UnsupportedError
 from relume._data.leaf import Array, Leaf, Role
@@ -26,7 +26,6 @@ from relume._data.values import (
     is_atom,
     is_plain,
 )
-from relume._live.extras import ExtraNames
 from relume._live.limits import Sizes, too_deep
 from relume._live.members import has_member_keys
 from relume._live.ndarrays import NumpyArray, PackedArray
@@ -89,8 +88,7 @@ class Walk:
                     )
                 path = join(node.path, key)
                 visit = self._visit_optional if key in optional else self._visit
-                part = node.children[key] = visit(child, (*node.keys, key), path, node.stage)
-                part.is_extra = part.optional and type(optional) is ExtraNames
+                node.children[key] = visit(child, (*node.keys, key), path, node.stage)
         return node.children
 
     def require(self, array: Array, capability: str, label: str) -> None:
@@ -122,7 +120,7 @@ class Walk:
         if len(keys) > MAX_DEPTH:
             raise too_deep(path)
         node, kind = Node(value, keys, path, stage), type(value)
-        if kind in IMMUTABLE or kind is Leaf or node.is_build:
+        if kind in IMMUTABLE or kind is Leaf or kind is Build:
             return node
         if kind is Ranked:
             node.children = {
@@ -169,9 +167,9 @@ class Walk:
         value = node.value
         if isinstance(value, (Array, Branch)):
             return value
-        if is_records(value) and not self._lenient:
-            return PackedArray(value)
         if isinstance(value, np.ndarray):
+            if is_records(value) and not self._lenient:
+                return PackedArray(value)
             is_numeric = name_of(value.dtype) and not hasattr(value, "mask")
             return NumpyArray(value) if is_numeric else None
         try:

@@ -28,8 +28,13 @@ class Keeping:
         self.keep = Patterns("keep", options.keep)
         by_pattern = self._policy if isinstance(self._policy, Mapping) else ()
         self.on_resize = Patterns("on_resize", by_pattern)
+        self._has_patterns = bool(self.keep or self.on_resize)
+        self.is_in_optional_part = False
+        """The user never asked for such a part, so only a pattern gives it the first rank's."""
 
     def choose(self, node: Node, entry: Entry | None) -> Choice:
+        if not self._has_patterns and (entry is None or entry.resized is None):
+            return _READ
         # Matching comes first: a pattern is no typo just because the number of ranks is the same.
         pattern = self.on_resize.match(node.path) if self.on_resize else None
         if self.keep and self.keep.match(node.path) is not None:
@@ -47,4 +52,5 @@ class Keeping:
     def _policy_for(self, pattern: str | None, default: Policy) -> Policy:
         if isinstance(self._policy, Mapping):
             return default if pattern is None else self._policy[pattern]
-        return default if self._policy == "error" else self._policy
+        is_unmeant = self._policy == "first" and self.is_in_optional_part
+        return default if self._policy == "error" or is_unmeant else self._policy

@@ -129,26 +129,44 @@ class Matcher:
         return described is not None and described.role in ("slot", "gradient")
 
     def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
-        resized_before = len(self._plan.findings.resized)
         try:
-            step = self._choose_step(node, around, by_key)
+            if node.optional:
+                return self._match_optional(node, around, by_key)
+            return self._choose_step(node, around, by_key)
         except ContractError as error:
             self._plan.findings.refuse(node, error)
             self._plan.findings.taken_whole.add(node.path)
             return Keep(node.value)
         except (UnsupportedError, UntrustedError) as error:
             raise node.blame(error) from error
-        if node.is_extra and self._plan.findings.resized[resized_before:]:
-            # An attribute such as `self.rank` must not keep a job from changing its size.
-            del self._plan.findings.resized[resized_before:]
-            self._warn(f"{node.label} keeps its value: it was saved by another number of ranks")
+
+    def _match_optional(self, node: Node, around: _Around, by_key: bool) -> Step:
+        """A part such as `self.rank`, or a metric's sums, must not keep a job from resizing."""
+        keeping, resized = self._context.keeping, self._plan.findings.resized
+        count, was_inside = len(resized), keeping.is_in_optional_part
+        keeping.is_in_optional_part = True
+        try:
+            step = self._choose_step(node, around, by_key)
+        finally:
+            keeping.is_in_optional_part = was_inside
+        if resized[count:]:
+            del resized[count:]
+            self._warn(
+                f"{node.label} keeps its value: it was saved by another number of ranks; pass "
+                "on_resize='keep' to allow that"
+            )
         return step
 
     def _choose_step(self, node: Node, around: _Around, by_key: bool) -> Step:
         findings = self._plan.findings
         is_whole = self._is_whole(node, around, by_key)
         found = self._find(node, around, ask=is_whole)
-        if found.entry and (redescribed := as_saved(node, found.entry.value)) is not node:
+        may_be_bare = not (node.array or node.branch)
+        if (
+            may_be_bare
+            and found.entry
+            and (redescribed := as_saved(node, found.entry.value)) is not node
+        ):
             return self._choose_step(redescribed, around, by_key)
         if node.refusal:
             return self._pass_over(node, found)
@@ -228,14 +246,15 @@ class Matcher:
         if around.anchor is None:
             return _Found(*sources.find(node.path, ask=ask))
         target_path, saved_path = around.anchor
+        if target_path == saved_path:
+            return _Found(node.path, sources.find_saved(node.path))
         tail = node.path.removeprefix(target_path).lstrip("/")
         path = "/".join(filter(None, (saved_path, tail)))
         return _Found(path, sources.find_saved(path))
 
     def _array(self, node: Node, around: _Around, found: _Found) -> Step:
         plan = self._plan
-        plan.findings.taken.add(node.path)
-        plan.findings.taken.add(found.entry.path if found.entry else found.path)
+        plan.findings.taken |= {node.path, found.entry.path if found.entry else found.path}
         step = self._arrays.match(plan, node, found.path, found.entry, kept=around.kept)
         if type(step) is Fill:
             plan.fills.append(step)

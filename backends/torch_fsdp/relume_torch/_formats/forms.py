@@ -10,6 +10,10 @@ from typing import Any
 from relume.plugin import Fields
 
 FORM = "stored_as"
+SCHEDULER_REST = "beside_state_dict"
+"""The key of what a scheduler's `state_dict` leaves out."""
+SCHEDULER_WHOLE = "whole_state_dict"
+"""The key of a scheduler's `state_dict` that is no dict, such as a container's list."""
 
 
 class Form(StrEnum):
@@ -31,6 +35,8 @@ class Form(StrEnum):
     """An object of the optimizer's own package: `class` and `values`."""
     LOADABLE = "state"
     """An object that loads its own state, such as a generator: `class` and `value`."""
+    OPTIMIZER = "optimizer"
+    """In a `layout`, an optimizer's `state_dict`: its `place` in `attributes`. () is the root."""
 
     def of(self, parts: dict[str, object] | None = None) -> Fields:
         return Fields({FORM: self.value, **(parts or {})})

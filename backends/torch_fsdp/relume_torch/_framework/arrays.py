@@ -49,7 +49,7 @@ def _is_addressless(tensor: torch.Tensor) -> bool:
 
 def _identify_memory(tensor: torch.Tensor) -> Hashable:
     """Give what is equal for tensors that are the same view of the same memory."""
-    if _is_addressless(tensor) or not tensor.numel():
+    if 0 in tensor.shape or (not tensor.is_cpu and _is_addressless(tensor)):
         return id(tensor)
     address = tensor.data_ptr()
     if not address or not tensor.untyped_storage().nbytes():
@@ -93,11 +93,9 @@ class HostArray(_TorchArray):
 
     def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
         tensor = self.value
-        # The memory of a conjugate or a negative view does not hold its values.
-        if not tensor.numel() or not tensor.data_ptr() or tensor.is_conj() or tensor.is_neg():
+        if 0 in self.shape or not (start := tensor.data_ptr()):
             return None
-        strides = [stride * self.dtype.itemsize for stride in tensor.stride()]
-        return str(tensor.device), tensor.data_ptr(), strides
+        return str(tensor.device), start, tuple(map(self.dtype.itemsize.__mul__, tensor.stride()))
 
     def finish(self) -> object:
         # Autograd and caches of derived weights do not see a write through NumPy.
@@ -122,6 +120,10 @@ class StagedArray(HostArray):
         # Reads come from other threads, and must queue behind the caller's pending work.
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._staged: dict[Box, torch.Tensor] = {}
+
+    def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
+        # The memory of a conjugate or a negative view does not hold its values.
+        return None if self.value.is_conj() or self.value.is_neg() else super().address()
 
     def _stage(self, box: Box) -> torch.Tensor:
         pin = self.value.is_cuda and box.size * self.dtype.itemsize <= _MAX_PINNED_BYTES

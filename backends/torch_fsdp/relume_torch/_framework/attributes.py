@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from relume_torch._framework.assignments import assigned_in_use, constructor_arguments
 from relume_torch._framework.classes import is_instance, package_of
 from relume_torch._private.optimizers import BOOKKEEPING
 
@@ -34,6 +35,7 @@ _PLUMBING = (
 )
 _PLACE_IN_THE_JOB = re.compile(r"(^|_)(world_size|num_processes|num_replicas|(local|global)_rank)$")
 _CONFIGURATION = {"args", "cfg", "config", "hparams"}
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -61,6 +63,29 @@ def state_attributes(value: object) -> dict[str, Any]:
     return {name: part for name, part in found.items() if name not in names}
 
 
+def is_setting(value: object, name: str, part: object) -> bool:
+    """Say whether an attribute is a plain value that the object never assigns once it is built."""
+    parts = part if type(part) is tuple else (part,)
+    return _SCALARS.issuperset(map(type, parts)) and name not in assigned_in_use(type(value))
+
+
+def changed_settings(value: object, saved: dict[str, Any]) -> list[str]:
+    """Name the settings that differ, if the object was built with other arguments than it was.
+
+    Those that it worked out from the arguments have to stay in step with them.
+    """
+    changed = [
+        name
+        for name, own in attributes_of(value).items()
+        if name in saved
+        and is_setting(value, name, own)
+        and is_setting(value, name, saved[name])
+        and repr(own) != repr(saved[name])
+    ]
+    arguments = constructor_arguments(type(value)) if changed else ()
+    return changed if any(name.lstrip("_") in arguments for name in changed) else []
+
+
 def is_code(value: object) -> bool:
     if type(value) in (list, tuple):
         return bool(value) and all(map(is_code, value))  # type: ignore[call-overload]
@@ -79,10 +104,16 @@ def is_plumbing(value: object) -> bool:
 
 def held_by(value: object) -> Iterator[Any]:
     """Give what an object holds as attributes, and in the lists and dicts among those."""
-    for part in state_attributes(value).values():
+    for name, part in state_attributes(value).items():
+        if name == "state" and isinstance(value, torch.optim.Optimizer) and _is_slots(part):
+            continue
         if isinstance(part, dict):
             yield from part.values()
         elif isinstance(part, list | tuple):
             yield from part
         else:
             yield part
+
+
+def _is_slots(state: object) -> bool:
+    return isinstance(state, dict) and {dict}.issuperset(map(type, state.values()))

@@ -12,6 +12,8 @@ from relume_torch._formats.torch.optimizers import flatten
 from relume_torch._framework.holders import optimizers_in
 from relume_torch._framework.live_optimizer import LiveOptimizer, options_of
 from relume_torch._framework.owner import Owner
+from relume_torch._framework.remainder import warn_of_lacking
+from relume_torch._private.optimizers import customises_state
 
 
 def warn_of_gaps(live: LiveOptimizer, owner: Owner) -> None:
@@ -20,7 +22,10 @@ def warn_of_gaps(live: LiveOptimizer, owner: Owner) -> None:
         warn("the file lacks the state of the optimizer inside it, which stays as it is")
     if "class" not in saved:
         return
-    if _is_reordered(owner) and _has_unbound_arrays(saved.get("attributes")):
+    # What has a `state_dict` of its own has said there what its state is.
+    if "attributes" not in saved and not customises_state(live.holder):
+        warn_of_lacking(owner, live.holder)
+    if _has_unbound_arrays(saved.get("attributes")) and _is_reordered(owner):
         warn(
             "its parameters are in another order, and some of its attributes hold tensors that "
             "may count on the old one; give them in the saved order"

@@ -21,7 +21,7 @@ def is_optimizer(value: object, layers: int = _MAX_LAYERS) -> bool:
         return False
     has_groups = hasattr(value, "param_groups")
     # What has a model and no groups is a trainer, whose state is more than an optimizer's.
-    if not has_groups and (_holds_model(value) or not hasattr(value, "zero_grad")):
+    if not has_groups and (holds_model(value) or not hasattr(value, "zero_grad")):
         return False
     return any(is_optimizer(part, layers - 1) for part in held_by(value))
 
@@ -30,7 +30,7 @@ def is_scheduler(value: object, layers: int = _MAX_LAYERS) -> bool:
     """Whatever else steps, and holds an optimizer or a scheduler but no model, is a scheduler."""
     if isinstance(value, LRScheduler):
         return True
-    if not layers or not _steps(value) or _holds_model(value) or is_optimizer(value):
+    if not layers or not _steps(value) or holds_model(value) or is_optimizer(value):
         return False
     return any(is_optimizer(part) or is_scheduler(part, layers - 1) for part in held_by(value))
 
@@ -83,7 +83,7 @@ def _is_torch_stepper(value: object) -> bool:
     return isinstance(value, Optimizer | LRScheduler)
 
 
-def _holds_model(value: object) -> bool:
+def holds_model(value: object) -> bool:
     return any(isinstance(part, nn.Module) for part in held_by(value))
 
 

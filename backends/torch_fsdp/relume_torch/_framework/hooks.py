@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,11 +19,14 @@ from relume_torch._framework.layouts import Layout
 from relume_torch._framework.subclasses import is_composite, shares_parts
 from relume_torch._framework.tensors import CopiedArray, dense_array
 from relume_torch._framework.trial import load_state
+from relume_torch._framework.unloaded import UnloadedArray, has_no_loading_code
 from relume_torch._framework.untaken import QUANT_STATE, is_same, put_back
 from relume_torch._framework.values import constant
 from relume_torch._framework.versions import Versions
 from relume_torch._framework.wrappers import named_modules, plain_name
 from relume_torch._private.modules import EXTRA_STATE
+
+_MAX_HASHED = 1 << 18
 
 
 class HookedModule:
@@ -81,7 +84,7 @@ class HookedModule:
         # What is to be converted is read apart, to tell it from what is kept.
         if own is None or name.startswith(self._conversion.prefixes):
             try:
-                return _standing_for(CopiedArray(dense_array(value)), name, live)
+                return _standing_for(self._copied(key, value, namesake), name, live)
             except UnsupportedError:
                 # The core describes it again: in parts, or with a refusal that has its path.
                 return value
@@ -89,6 +92,19 @@ class HookedModule:
         array = namesake if namesake and namesake.value is own.value else copy(own)
         self._state[key] = array.value
         return array
+
+    def _copied(self, key: str, value: torch.Tensor, namesake: Array | None) -> Array:
+        present = dense_array(value)
+        is_small = (
+            type(value) is torch.Tensor and value.numel() <= _MAX_HASHED and not value.is_meta
+        )
+        if namesake is None and is_small and self._has_no_loading_code:
+            return UnloadedArray(present, key, self._given, partial(_state_dict, self._module))
+        return CopiedArray(present)
+
+    @cached_property
+    def _has_no_loading_code(self) -> bool:
+        return has_no_loading_code(self._module)
 
     def _registered(self, name: str) -> object:
         """Give the module's own parameter or buffer of a name."""

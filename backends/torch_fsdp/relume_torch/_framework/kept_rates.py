@@ -7,7 +7,7 @@ from weakref import WeakSet
 from torch.optim import Optimizer, lr_scheduler
 
 from relume.plugin import Scope
-from relume_torch._framework.holders import all_optimizers
+from relume_torch._framework.holders import all_optimizers, is_optimizer
 from relume_torch._private.optimizers import inner_schedulers
 
 _RELATIVE = (
@@ -35,7 +35,12 @@ def note_rates(optimizer: object, *, kept: bool) -> None:
 
 
 def warn_of_kept_rates(scheduler: Any, scope: Scope) -> None:
-    if _is_relative(scheduler) or not any(own in _KEPT for own in _optimizers_of(scheduler)):
+    if _is_relative(scheduler):
+        return
+    kept_whole = [
+        own for kept in scope.kept() if is_optimizer(kept) for own in _optimizers_of(kept)
+    ]
+    if not any(own in _KEPT or own in kept_whole for own in _optimizers_of(scheduler)):
         return
     scope.warn(
         f"keep= spares the optimizer's rate, but this {type(scheduler).__name__} was restored, and "

@@ -33,7 +33,7 @@ def _saved_order(leaf: Leaf) -> list[int] | None:
 
 def has_order_of(tensor: torch.Tensor, leaf: Leaf) -> bool:
     """Say whether a tensor lies in memory as the leaf did, as far as that is known."""
-    return _saved_order(leaf) in (None, memory_order(tensor))
+    return not leaf.notes or _saved_order(leaf) in (None, memory_order(tensor))
 
 
 class Layout:

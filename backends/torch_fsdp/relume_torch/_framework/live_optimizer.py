@@ -79,7 +79,9 @@ class LiveOptimizer:
             state = getattr(self.holder, "state", None)
         self.shares_slots = id(state) in around
         self.slots = state if isinstance(state, dict) and not self.shares_slots else {}
-        shared = {key: part for key, part in self.slots.items() if not torch.is_tensor(key)}
+        shared = {
+            key: part for key, part in self.slots.items() if not isinstance(key, torch.Tensor)
+        }
         self.extra = {"state": shared} if shared else {}
 
     def _lacks_slots(self) -> bool:
@@ -96,7 +98,7 @@ class LiveOptimizer:
     def has_stray_slots(self) -> bool:
         own = {id(parameter) for group in self.own_groups for parameter in group["params"]}
         return any(
-            torch.is_tensor(key) and id(key) not in own and is_filled(slots)
+            id(key) not in own and torch.is_tensor(key) and is_filled(slots)
             for key, slots in self.slots.items()
         )
 
@@ -127,12 +129,15 @@ class LiveOptimizer:
         """List the members in the optimizer's order. `among` is as in `Scope.id_of`."""
         found: list[Trained] = []
         identities: dict[Keys, object] = {}
+        has_unnamed = dig(among, (UNNAMED,)) is not None
         for index, group in enumerate(self.own_groups):
             for position, parameter in enumerate(group["params"]):
                 for member in members_of(parameter):
                     keys = scope.id_of(member.identity, among)
                     by_place = (UNNAMED, index, position)
-                    if (keys is None and not needs_model) or dig(among, by_place) is not None:
+                    if (keys is None and not needs_model) or (
+                        has_unnamed and dig(among, by_place) is not None
+                    ):
                         keys = by_place
                     if keys is None:
                         raise ContractError(

@@ -49,14 +49,13 @@ class Member:
 
     def describe(self, companion: object) -> object:
         """Give an array for a dense companion, and any other as it is."""
-        is_strided = isinstance(companion, torch.Tensor) and companion.layout is torch.strided
-        if not is_strided or is_composite(companion):
+        if not isinstance(companion, torch.Tensor) or companion.layout is not torch.strided:
             return companion
-        return self._describe_dense(companion)
-
-    def _describe_dense(self, companion: Any) -> Array:
+        if type(companion) is not torch.Tensor and is_composite(companion):
+            return companion
         array = dense_array(companion)
-        if companion.shape == self.shape and not array.distributed:
+        is_like = array.shape == self.shape and not array.distributed
+        if is_like and (array.notes or not self.parameter.is_contiguous()):
             # One that lies as its parameter does must go on doing so, even if the model has become
             # channels-last since: fused kernels assume it.
             order = memory_order(companion)

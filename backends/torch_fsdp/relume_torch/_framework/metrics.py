@@ -5,10 +5,10 @@ Each rank has its own share of the sums, so no rank's can stand in for another's
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
 
 from relume import ContractError
 from relume.plugin import Branch, Scope
@@ -18,8 +18,8 @@ from relume_torch._private.metrics import accumulated, defaults_of, forget_resul
 METRIC_STATE = "_metric_state"
 
 
-def is_metric(module: nn.Module) -> bool:
-    kind = type(module)
+@cache
+def is_metric(kind: type) -> bool:
     return hasattr(kind, "metric_state") and hasattr(kind, "add_state")
 
 
@@ -32,12 +32,19 @@ class MetricState:
     def __init__(self, metric: Any) -> None:
         self._metric = metric
         self._read: list[dict[str, Any] | None] = []
+        self._if_unread: dict[str, Any] | None = None
+        """The target's own state, since a persistent metric would load the first rank's share."""
 
-    def describe(self, scope: Scope) -> Branch | None:
+    def describe(self, scope: Scope, *, is_saved: bool) -> Branch | None:
         """A metric that has seen nothing is saved as None, which fits any number of ranks."""
         if not scope.restoring and self._is_unused():
             return None
+        if is_saved:
+            self._if_unread = accumulated(self._metric)
         return Branch(self._content, self._read.append, replaced=True, per_rank="ask")
+
+    def names(self) -> list[str]:
+        return list(defaults_of(self._metric))
 
     def _is_unused(self) -> bool:
         """A wrapper counts no updates, and nothing says what its own tensors started as."""
@@ -68,9 +75,9 @@ class MetricState:
     def apply(self) -> None:
         metric = self._metric
         forget_result(metric)
-        if not self._read:
+        if not self._read and self._if_unread is None:
             return
-        state = self._read.pop()
+        state = self._read.pop() if self._read else self._if_unread
         if state is None and not self._is_unused():
             metric.reset()
         own = accumulated(metric)

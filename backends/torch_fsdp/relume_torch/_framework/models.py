@@ -21,18 +21,20 @@ from relume_torch._framework.subclasses import (
     is_saved_subclass,
 )
 from relume_torch._framework.tensors import (
+    ORDINARY,
     dense_array,
     lazy_array,
     resized_array,
     trains_as,
 )
 from relume_torch._framework.unreduced import clear_unreduced
-from relume_torch._framework.unsaved import UnsavedTensors
+from relume_torch._framework.unsaved import UnsavedState
 from relume_torch._framework.versions import Versions, note_versions, saved_versions
-from relume_torch._framework.wrappers import added_by, unwrap, wrappers_of
+from relume_torch._framework.wrappers import added_by, is_ordinary, unwrap, wrappers_of
 from relume_torch._private import fsdp2
 from relume_torch._private.modules import (
     EXTRA_STATE,
+    ModuleParts,
     customises_loading,
     customises_saving,
     module_parts,
@@ -56,12 +58,12 @@ class _Model:
         self._root = root
         self._hooked: list[HookedModule] = []
         self._metrics: dict[str, MetricState] = {}
-        self._unsaved = UnsavedTensors()
         self._versions: dict[str, int] = {}
         self._parameters: list[torch.Tensor] = []
         self._left_on_meta: list[str] = []
         self._fully_sharded: list[nn.Module] = []
         self._flattened = index_flat_members(root)
+        self._unsaved = UnsavedState(self._flattened)
         self._replicated: set[int] = set()
         """The IDs of the parameters under DDP, which chose those that it reduces once for all."""
 
@@ -70,12 +72,18 @@ class _Model:
         self._saved = scope.saved if isinstance(scope.saved, dict) else {}
         fields = Fields()
         self._visit(self._root, "", fields, hooks=True)
-        fields.update((name, metric.describe(scope)) for name, metric in self._metrics.items())
+        aside = list(self._metrics) if fields else []
+        for name, metric in self._metrics.items():
+            fields[name] = metric.describe(scope, is_saved=name in self._saved)
         fields.optional = frozenset(self._metrics).union(*(own.optional for own in self._hooked))
         if not scope.restoring:
             note_versions(fields, self._versions)
-            fields.notes = self._unsaved.notes()
-        elif self._left_on_meta:
+            fields.notes = (
+                self._unsaved.notes(scope) | ({"aside": aside} if aside else {})
+            ) or None
+            return fields
+        self._warn_of_unsaved_metrics()
+        if self._left_on_meta:
             scope.warn(
                 f"the buffers {', '.join(self._left_on_meta)} are not persistent, so they stay on "
                 "the meta device; compute them again"
@@ -93,6 +101,19 @@ class _Model:
         self._unsaved.compare(self._scope)
         return self._root
 
+    def _warn_of_unsaved_metrics(self) -> None:
+        """Only the first release's checkpoints name a class and no versions. Others are weights."""
+        if not self._metrics or not getattr(self._saved, "kind", "") or self._saved_versions:
+            return
+        lacking = [
+            key.rpartition(".")[0] or "the metric"
+            for key, metric in self._metrics.items()
+            if key not in self._saved
+            and any(key.replace(METRIC_STATE, name) not in self._saved for name in metric.names())
+        ]
+        if lacking:
+            self._scope.warn(f"the checkpoint lacks the state of {lacking}, which stays as it is")
+
     def _clear_gradients(self) -> None:
         """They belong to the old weights, unless the user has asked to keep them."""
         spared = with_kept_gradients(self._scope)
@@ -103,22 +124,29 @@ class _Model:
 
     def _visit(self, module: nn.Module, prefix: str, fields: Fields, *, hooks: bool) -> None:
         """Add a subtree to `fields`. Without `hooks`, add only the tensors that it registers."""
-        for wrapper in wrappers_of(module):
-            self._note_wrapper(wrapper)
-        module = unwrap(module)
-        if hooks and (customises_saving(module) or customises_loading(module)):
-            if not self._holds_flattened(module):
-                self._add_hooked(module, prefix, fields)
-                return
-            self._report_hooks_under_fsdp1(module)
-        if fsdp2.is_fully_sharded(module):
-            fsdp2.reshard(module)
-            self._fully_sharded.append(module)
-        self._add_tensors(module, prefix, fields)
-        self._note_what_is_unregistered(module, prefix)
+        if not is_ordinary(module):
+            for wrapper in wrappers_of(module):
+                self._note_wrapper(wrapper)
+            module = unwrap(module)
+            if hooks and (customises_saving(module) or customises_loading(module)):
+                if not self._holds_flattened(module):
+                    self._add_hooked(module, prefix, fields)
+                    return
+                self._report_hooks_under_fsdp1(module)
+            if fsdp2.is_fully_sharded(module):
+                fsdp2.reshard(module)
+                self._fully_sharded.append(module)
+        parts = module_parts(module)
+        if parts.parameters or parts.buffers or self._flattened:
+            self._add_tensors(module, parts, prefix, fields)
+        self._versions[prefix] = version_of(module)
+        if is_metric(type(module)):
+            self._metrics[prefix + METRIC_STATE] = MetricState(module)
+        elif module not in self._unsaved.prefixes:
+            self._unsaved.prefixes[module] = prefix
         if hooks and type(module).get_extra_state is not nn.Module.get_extra_state:
             fields[prefix + EXTRA_STATE] = _extra_state(module)
-        for name, child in module_parts(module).children.items():
+        for name, child in parts.children.items():
             if child is not None:
                 self._visit(child, f"{prefix}{name}.", fields, hooks=hooks)
 
@@ -131,13 +159,15 @@ class _Model:
                 "them into the module that it wraps"
             )
 
-    def _add_tensors(self, module: nn.Module, prefix: str, fields: Fields) -> None:
-        for name, (member, group) in self._flattened.get(module, {}).items():
-            fields[prefix + name] = member.values(group.shard)
+    def _add_tensors(
+        self, module: nn.Module, parts: ModuleParts, prefix: str, fields: Fields
+    ) -> None:
+        if module in self._flattened:
+            for name, (member, group) in self._flattened[module].items():
+                fields[prefix + name] = member.values(group.shard)
         for name, tensor in ordinary_parameters(module, self._flattened):
             self._parameters.append(tensor)
             fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=False)
-        parts = module_parts(module)
         for name, tensor in parts.buffers.items():
             if tensor is None:
                 continue
@@ -145,13 +175,6 @@ class _Model:
                 fields[prefix + name] = self._tensor(module, prefix + name, tensor, is_buffer=True)
             elif tensor.is_meta:
                 self._left_on_meta.append(prefix + name)
-
-    def _note_what_is_unregistered(self, module: nn.Module, prefix: str) -> None:
-        self._versions[prefix] = version_of(module)
-        if is_metric(module):
-            self._metrics[prefix + METRIC_STATE] = MetricState(module)
-        else:
-            self._unsaved.add(module, prefix, self._flattened.get(module, ()))
 
     def _holds_flattened(self, module: nn.Module) -> bool:
         return bool(self._flattened) and any(part in self._flattened for part in module.modules())
@@ -188,11 +211,13 @@ class _Model:
         self, owner: nn.Module, name: str, tensor: torch.Tensor, *, is_buffer: bool
     ) -> object:
         # torch's own files have the parts even of a subclass that relume saves as a plain tensor.
-        if is_composite(tensor) or (
-            is_saved_subclass(self._saved.get(name)) and has_master(tensor)
+        is_subclass = type(tensor) not in ORDINARY
+        if is_subclass and (
+            is_composite(tensor)
+            or (is_saved_subclass(self._saved.get(name)) and has_master(tensor))
         ):
             return describe_subclass(tensor, is_buffer=is_buffer)
-        if nn.parameter.is_lazy(tensor):
+        if is_subclass and nn.parameter.is_lazy(tensor):
             shape = self._saved_shape(name)
             array = lazy_array(tensor, (0,) if shape is None else shape)
         elif is_buffer and (shape := self._resized_shape(owner, name, tensor)) is not None:
@@ -207,7 +232,7 @@ class _Model:
         if not is_buffer:
             # A scripted or a functional module has plain tensors for parameters.
             array.role, array.trainable = "parameter", tensor.requires_grad
-        if id(tensor) in self._replicated:
+        if self._replicated and id(tensor) in self._replicated:
             array.set_trainable = None
         if array.abstract and self._scope.restoring and "forward" in vars(owner):
             self._scope.warn(

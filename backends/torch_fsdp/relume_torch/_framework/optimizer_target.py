@@ -46,7 +46,14 @@ from relume_torch._framework.remainder import (
     offer_remainder,
     offer_wrappers,
 )
-from relume_torch._framework.unpacking import ABSENT, Pending, Unpacker, refuse_unmade, settle
+from relume_torch._framework.unpacking import (
+    ABSENT,
+    Pending,
+    Unpacker,
+    discard,
+    refuse_unmade,
+    settle,
+)
 from relume_torch._framework.values import constant
 
 _HOST = torch.device("cpu")
@@ -94,6 +101,8 @@ class OptimizerTarget:
             (before, self._offer_options(now, saved["param_groups"][before]))
             for now, before in binding.saved_group.items()
         )
+        if "layout" in saved and not self._is_foreign:
+            fields["layout"], fields.optional = discard(saved["layout"]), frozenset({"layout"})
         fields["state"] = nest(self._offer_state(saved, trained, binding))
         if self._is_foreign:
             fields["state"].update(self._offer_shared_entries())
@@ -272,7 +281,7 @@ class OptimizerTarget:
         def offer(name: Hashable, part: object) -> object:
             if name in _COUNTERS and counts_on_host and type(part) is Leaf and not part.shape:
                 return self._offer_whole(part, present.get(name))
-            if self._needs_unpacking(part):
+            if type(part) is not Leaf and self._needs_unpacking(part):
                 return self._offer_object(part, present.get(name, ABSENT), member)
             return self._companions.offer(member, name, part, present.get(name))
 

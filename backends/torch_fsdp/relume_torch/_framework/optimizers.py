@@ -7,6 +7,7 @@ both arranged by ID so that the stages of a pipeline unite. The other keys are t
 - `extra`, the rest of a `state_dict` that has torch's layout;
 - `attributes` and `state_dict`, as in `remainder`. An inner optimizer is one of the attributes;
 - `wrappers`, the same for each wrapper that passes the optimizer through, by its class;
+- `layout`, how a wrapper's own `state_dict` arranges its optimizers, for a `.pt` file to show;
 - `parameters`, those that no model has, such as a wrapper's master weights;
 - `raw_slots`, if the slots are not those of its `state_dict`, because that leaves some out;
 - `shares_slots`, if the slots are under the wrapper around it. A shared group has no options here.
@@ -18,6 +19,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch.optim import LBFGS, Optimizer
 
 from relume.plugin import Array, Branch, Fields, Scope, Stage, nest
@@ -46,6 +48,7 @@ from relume_torch._framework.positional import describe_positional
 from relume_torch._framework.remainder import list_remainder, list_wrappers
 from relume_torch._framework.schedulers import describe_scheduler
 from relume_torch._framework.values import constant
+from relume_torch._framework.wrapper_layout import layout_of_wrapper
 
 
 def describe_optimizer(optimizer: Any, around: frozenset[int] = frozenset()) -> Branch:
@@ -77,7 +80,7 @@ def describe_optimizer(optimizer: Any, around: frozenset[int] = frozenset()) -> 
         if not owner.trained:
             owner.inner = _trained_inside(live.holder, scope)
         if not scope.restoring:
-            return _list(live, owner)
+            return _list(live, owner, is_outermost=not around)
         target = OptimizerTarget(live, owner)
         load = target.apply
         return target.offer()
@@ -135,7 +138,7 @@ def _ids_of(layers: Sequence[object]) -> set[int]:
     return set(map(id, parts))
 
 
-def _list(live: LiveOptimizer, owner: Owner) -> Fields:
+def _list(live: LiveOptimizer, owner: Owner, *, is_outermost: bool) -> Fields:
     trained, exact = owner.trained, Packer(owner, strict=True)
     state = {}
     for _, keys, member in trained:
@@ -162,6 +165,8 @@ def _list(live: LiveOptimizer, owner: Owner) -> Fields:
     fields.update(list_remainder(owner, live.holder, with_state_dict=live.hides_state_dict))
     if wrappers := list_wrappers(owner, with_state_dict=True):
         fields["wrappers"] = wrappers
+    if is_outermost and (layout := layout_of_wrapper(owner.layers[0], live.holder)) is not None:
+        fields["layout"] = layout
     if isinstance(live.optimizer, LBFGS) or _is_shuffled(trained, fields["group_of"]):
         fields["position_of"] = nest((entry.keys, n) for n, entry in enumerate(trained))
     return fields
@@ -171,7 +176,11 @@ def _slots(packer: Packer, member: Member, slots: object) -> object:
     """Some optimizers keep a tensor or an object for each parameter, in place of a dict."""
     if not isinstance(slots, dict):
         return Fields({LONE_SLOT: _slot(member, packer.pack(slots, "state"))})
-    return Fields((name, _slot(member, packer.pack(part, name))) for name, part in slots.items())
+    fields, parameters = Fields(), packer.parameters
+    for name, part in slots.items():
+        needs_packing = type(part) is not torch.Tensor or id(part) in parameters
+        fields[name] = _slot(member, packer.pack(part, name) if needs_packing else part)
+    return fields
 
 
 def _slot(member: Member, value: object) -> object:

@@ -37,6 +37,7 @@ class Packer:
 
     def __init__(self, owner: Owner, *, strict: bool = False, binds_lists: bool = False) -> None:
         self._owner, self._strict, self._binds_lists = owner, strict, binds_lists
+        self.parameters = owner.by_identity
         self.lost: list[tuple[str, object]] = []
         """The name of each part that is left out, and the part."""
         self._inside: list[int] = []
@@ -62,10 +63,10 @@ class Packer:
             )
 
     def pack(self, value: Any, name: str) -> Any:
-        if type(value) in _ATOMS or isinstance(value, np.generic | PurePath | Enum | torch.dtype):
-            return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if type(value) in _ATOMS or isinstance(value, np.generic | PurePath | Enum | torch.dtype):
+            return value
         if id(value) in self._owner.around or id(value) in self._inside or is_plumbing(value):
             return Form.NOT_STATE.of()
         if isinstance(value, torch.device):
@@ -78,7 +79,7 @@ class Packer:
         return packed
 
     def _tensor(self, tensor: torch.Tensor) -> object:
-        if entry := self._owner.by_identity.get(id(tensor)):
+        if entry := self.parameters.get(id(tensor)):
             return Form.PARAMETER.of({"id": entry.keys})
         if self._strict:
             return tensor

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from relume.plugin import Fields
+from relume.plugin import Branch, Fields
 from relume_torch._formats.forms import Form, form_of, parts_of
-from relume_torch._framework.attributes import attributes_of
+from relume_torch._framework.attributes import attributes_of, is_setting
 from relume_torch._framework.holders import all_optimizers, optimizers_in
 from relume_torch._framework.live_optimizer import has_torch_layout, is_zero
 from relume_torch._framework.owner import Owner
@@ -47,6 +47,17 @@ def offer_remainder(unpacker: Unpacker, value: Any, saved: dict[Any, Any]) -> Fi
     if "attributes" in saved:
         fields["attributes"] = unpacker.attributes(saved["attributes"], value)
     return fields
+
+
+def warn_of_lacking(owner: Owner, value: object) -> None:
+    """Name the attributes that may be state, for a checkpoint that has none of them."""
+    lacking = [
+        name
+        for name, part in Packer(owner).attributes(value, (*_CONTAINERS, "defaults")).items()
+        if not is_setting(value, name, part) and not isinstance(part, Branch | bool)
+    ]
+    if lacking:
+        owner.scope.warn(f"the checkpoint lacks the attributes {lacking}, which keep their values")
 
 
 def load_state_dict(value: Any, restored: Fields) -> None:

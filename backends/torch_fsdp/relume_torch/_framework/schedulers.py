@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from relume import ContractError
 from relume.plugin import Branch, Fields, Scope, Stage, describe
-from relume_torch._formats.forms import parts_of
+from relume_torch._formats.forms import SCHEDULER_REST, SCHEDULER_WHOLE, parts_of
 from relume_torch._framework.attributes import attributes_of, is_code, state_attributes
 from relume_torch._framework.classes import package_of
 from relume_torch._framework.companions import Companions
@@ -25,9 +25,6 @@ from relume_torch._framework.unpacking import Pending, Unpacker, refuse_unmade, 
 from relume_torch._private.optimizers import inner_schedulers
 
 _KIND = "torch.optim.lr_scheduler:"
-_REST = "beside_state_dict"
-_WHOLE = "whole_state_dict"
-"""The key of a `state_dict` that is no dict, such as a container's list."""
 
 
 def describe_scheduler(scheduler: Any, around: frozenset[int] = frozenset()) -> Branch:
@@ -55,9 +52,9 @@ class _LiveScheduler:
         own = scheduler.state_dict() if hasattr(scheduler, "load_state_dict") else {}
         if scope.restoring and not isinstance(own, dict) and not isinstance(scope.saved, dict):
             return own
-        state = Fields(own) if isinstance(own, dict) else Fields({_WHOLE: own})
-        # torch's own loading of a .pt file makes an attribute of it.
-        state.pop(_REST, None)
+        state = Fields(own) if isinstance(own, dict) else Fields({SCHEDULER_WHOLE: own})
+        # torch's own loading of what `relume.load` gave makes an attribute of it.
+        state.pop(SCHEDULER_REST, None)
         for key in list(state):
             if self._is_withheld(key, state[key]):
                 self._withheld[key] = state.pop(key)
@@ -65,14 +62,14 @@ class _LiveScheduler:
         if scope.restoring:
             _check_scheduler(scope, state, scheduler)
         if rest := self._offer_rest(scope.saved) if scope.restoring else self._list_rest(state):
-            state[_REST] = rest
+            state[SCHEDULER_REST] = rest
         return state
 
     def rebuild(self, state: Any) -> object:
         scheduler, rest = self._owner.layers[-1], None
         if isinstance(state, dict):
-            rest = state.pop(_REST, None)
-            state = state.get(_WHOLE, {**state, **self._withheld})
+            rest = state.pop(SCHEDULER_REST, None)
+            state = state.get(SCHEDULER_WHOLE, {**state, **self._withheld})
         if hasattr(scheduler, "load_state_dict"):
             scheduler.load_state_dict(state)
         settle(rest)
@@ -98,7 +95,7 @@ class _LiveScheduler:
             for name in own.keys() & state.keys()
             if state[name] is own[name] or not _hides_schedulers(scheduler, own[name])
         }
-        if attributes := packer.attributes(scheduler, without={*covered, _REST}):
+        if attributes := packer.attributes(scheduler, without={*covered, SCHEDULER_REST}):
             rest["attributes"] = attributes
         packer.report()
         if wrappers := list_wrappers(owner, with_state_dict=False):
@@ -106,7 +103,7 @@ class _LiveScheduler:
         return rest
 
     def _offer_rest(self, saved: dict[Any, Any]) -> Branch | None:
-        owner, rest, parts = self._owner, saved.get(_REST, {}), Fields()
+        owner, rest, parts = self._owner, saved.get(SCHEDULER_REST, {}), Fields()
         unpacker = Unpacker(owner, Companions())
         # A bare `state_dict` may well be the wrapper's own.
         if (getattr(saved, "kind", "") and len(owner.layers) > 1) or "wrappers" in rest:

@@ -19,7 +19,7 @@ from relume_torch._framework import contexts
 from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.dtypes import BY_NAME, dtype_of, name_of
 from relume_torch._framework.layouts import Layout, real_device
-from relume_torch._framework.tensors import dense_array, is_dtensor, local_part, trains_as
+from relume_torch._framework.tensors import ORDINARY, dense_array, is_dtensor, local_part, trains_as
 from relume_torch._private import dtensor
 from relume_torch._private.tensors import (
     bare_subclass,
@@ -36,7 +36,7 @@ _SCALARS = (type(None), bool, int, float)
 
 def is_composite(tensor: object) -> bool:
     """Say whether this is a tensor that is saved as its parts, or a DTensor of one."""
-    if not isinstance(tensor, torch.Tensor) or not has_parts(tensor):
+    if type(tensor) in ORDINARY or not isinstance(tensor, torch.Tensor) or not has_parts(tensor):
         return False
     local = local_part(tensor)
     return has_parts(local) and not local.is_nested and not has_master(local)

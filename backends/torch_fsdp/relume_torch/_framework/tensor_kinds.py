@@ -1,7 +1,6 @@
 """Hands each tensor to the module for its kind: dense, sparse or composite."""
 
 import torch
-from torch import nn
 
 from relume.plugin import Array, Branch, Scope
 from relume_torch._framework.sparse import (
@@ -16,17 +15,18 @@ from relume_torch._framework.subclasses import (
     is_saved_subclass,
     new_subclass,
 )
-from relume_torch._framework.tensors import dense_array, trains_as
+from relume_torch._framework.tensors import ORDINARY, dense_array, trains_as
 from relume_torch._private.tensors import hides_its_values
 
 
 def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
-    if is_composite(tensor):
+    is_subclass = type(tensor) not in ORDINARY
+    if is_subclass and is_composite(tensor):
         return describe_subclass(tensor)
     if tensor.layout in SPARSE_LAYOUTS:
         return describe_sparse(tensor)
     array = trains_as(dense_array(tensor), tensor)
-    if not (names := _attributes_with_tensors(tensor)):
+    if not is_subclass or not (names := _attributes_with_tensors(tensor)):
         return array
 
     def content(scope: Scope) -> Array:
@@ -41,7 +41,7 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
 
 def _attributes_with_tensors(tensor: torch.Tensor) -> list[str]:
     """Name what a subclass keeps beside its values, as a quantised weight keeps its scales."""
-    if type(tensor) in (torch.Tensor, nn.Parameter) or hides_its_values(tensor):
+    if hides_its_values(tensor):
         return []
     return [
         name

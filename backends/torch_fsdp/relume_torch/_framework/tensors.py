@@ -26,11 +26,12 @@ from relume_torch._private.tensors import (
     with_master,
 )
 
-_ORDINARY = (torch.Tensor, nn.Parameter)
+ORDINARY = (torch.Tensor, nn.Parameter)
+_TRAINABLE = {dtype for dtype in AS_NUMPY if dtype.is_floating_point or dtype.is_complex}
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    if type(tensor) in _ORDINARY:
+    if type(tensor) in ORDINARY:
         return False
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
@@ -52,24 +53,20 @@ def trains_as(array: Array, tensor: torch.Tensor, *, is_buffer: bool = False) ->
     """Give an array the role and the trainability of the tensor that it stands for."""
     if is_buffer:
         array.role, array.trainable = "buffer", False
-    elif isinstance(tensor, nn.Parameter):
+    elif type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
         array.role, array.trainable = "parameter", tensor.requires_grad
     elif tensor.requires_grad and tensor.is_leaf:
         # Any other tensor is left undecided, not frozen: `weight.detach()` may be in training.
         array.trainable = True
-    if array.trainable is not None and not is_buffer and _can_train(tensor):
+    if array.trainable is not None and not is_buffer and tensor.dtype in _TRAINABLE:
         array.set_trainable = partial(setattr, tensor, "requires_grad")
     return array
-
-
-def _can_train(tensor: torch.Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def dense_array(tensor: torch.Tensor) -> Array:
     """Describe a strided tensor or a DTensor, or raise `UnsupportedError`."""
     local = tensor
-    if type(tensor) not in _ORDINARY:
+    if type(tensor) not in ORDINARY:
         if nn.parameter.is_lazy(tensor):
             return lazy_array(tensor, (0,))
         local = master_of(local_part(tensor))
@@ -78,15 +75,15 @@ def dense_array(tensor: torch.Tensor) -> Array:
                 f"it is a {type(local).__name__}, a tensor subclass whose values relume cannot "
                 "capture; give the model that owns it, or convert it to a plain tensor"
             )
-    if _is_placeholder(local):
-        raise UnsupportedError(
-            "it is an empty placeholder whose values are held elsewhere, as under DeepSpeed "
-            "ZeRO-3; call relume where the parameters are gathered, or use that library's own save"
-        )
     if local.dtype not in AS_NUMPY:
         raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
     if local.layout is not torch.strided or local.is_nested:
         raise UnsupportedError("it is a nested or opaque tensor; save it as dense tensors")
+    if 0 in local.shape and _is_placeholder(local):
+        raise UnsupportedError(
+            "it is an empty placeholder whose values are held elsewhere, as under DeepSpeed "
+            "ZeRO-3; call relume where the parameters are gathered, or use that library's own save"
+        )
     if local.is_meta:
         return _MetaArray(tensor)
     if not local.is_contiguous() and _overlaps_itself(local):
@@ -102,8 +99,8 @@ def dense_array(tensor: torch.Tensor) -> Array:
 
 
 def _is_placeholder(tensor: torch.Tensor) -> bool:
-    """Say whether a parameter is empty, and carries the values or the shape that it stands for."""
-    if tensor.numel() or not isinstance(tensor, nn.Parameter):
+    """Say whether an empty tensor is a parameter that carries the values or shape of another."""
+    if not isinstance(tensor, nn.Parameter):
         return False
     attributes = vars(tensor).values()
     return any(isinstance(held, torch.Tensor | torch.Size) and held.numel() for held in attributes)

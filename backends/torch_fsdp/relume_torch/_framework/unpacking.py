@@ -22,9 +22,9 @@ from typing import Any
 import torch
 
 from relume import ContractError, Leaf, UntrustedError
-from relume.plugin import Branch, Fields, Keys, Scope, Stage, describe, dig, nest, spell
+from relume.plugin import Array, Branch, Fields, Keys, Scope, Stage, describe, dig, nest, spell
 from relume_torch._formats.forms import FORM, Form, form_of, parts_of
-from relume_torch._framework.attributes import attributes_of, is_code, is_plumbing
+from relume_torch._framework.attributes import attributes_of, changed_settings, is_code, is_plumbing
 from relume_torch._framework.classes import class_named, full_name
 from relume_torch._framework.companions import Companions, is_saved_tensor
 from relume_torch._framework.holders import is_optimizer, is_scheduler
@@ -102,15 +102,27 @@ class Unpacker:
         present = attributes_of(value)
 
         def load(parts: Fields) -> object:
-            for name, part in parts.items():
-                if (new := settle(part)) is not ABSENT:
-                    object.__setattr__(value, name, new)
+            values = _settle_all(parts, {})
+            is_owner = any(value is layer for layer in self._owner.layers)
+            if is_owner and (changed := changed_settings(value, values)):
+                was = ", ".join(f"{name}={values.pop(name)!a}" for name in changed)
+                self._owner.scope.warn(
+                    f"the {type(value).__name__} was saved with {was}, and goes on as it is built "
+                    "now; build it as it was saved, or name these attributes in keep="
+                )
+            for name, new in values.items():
+                object.__setattr__(value, name, new)
             return value
 
         def content() -> Fields:
             if not isinstance(saved, dict) or not all(type(name) is str for name in saved):
                 raise ContractError("it should hold an object's attributes by name")
-            return self._parts(saved, present, member)
+            parts = self._parts(saved, present, member)
+            if member is None:
+                parts.optional = frozenset(
+                    name for name, part in saved.items() if not any(map(_is_inner, parts_of(part)))
+                )
+            return parts
 
         return _later(content, load)
 
@@ -125,7 +137,7 @@ class Unpacker:
             case Form.IN_ORDER:
                 return self._in_order(saved, present)
             case Form.ARRAY:
-                return _later(lambda: discard(saved), itemgetter("value"))
+                return _later(lambda: _array_target(saved, present), itemgetter("value"))
             case Form.HELPER:
                 return self._helper(saved, present, member)
             case Form.LOADABLE:
@@ -276,6 +288,17 @@ class Unpacker:
 
 def _later(content: Callable[[], object], load: Callable[[Any], object]) -> Branch:
     return deferred(Branch(lambda scope: content(), load))
+
+
+def _array_target(saved: Any, present: object) -> Fields:
+    """Fill the present array where it fits, since others may be views of it."""
+    leaf, array = saved.get("value"), describe(present)
+    fits = (
+        isinstance(leaf, Leaf)
+        and isinstance(array, Array)
+        and (leaf.shape, leaf.dtype, leaf.framework) == (array.shape, array.dtype, array.framework)
+    )
+    return Fields(dict.fromkeys(saved), value=present if fits else discard(leaf))
 
 
 def _leave(saved: object, present: object) -> Branch:

@@ -1,4 +1,4 @@
-"""Tensors that a module holds and does not save: plain attributes, and buffers not persistent.
+"""What a module holds and does not save: plain attributes, and buffers that are not persistent.
 
 Most are constants that the constructor computes, and some are state. A save cannot tell which, so
 it notes a digest of each. A restore names those that then differ in the target.
@@ -6,8 +6,9 @@ it notes a digest of each. A restore names those that then differ in the target.
 
 from __future__ import annotations
 
+import random
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,18 +16,22 @@ import numpy as np
 import torch
 import xxhash
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from relume import UnsupportedError
 from relume.plugin import Scope
+from relume_torch._framework.assignments import carried_by_forward
 from relume_torch._framework.dtypes import name_of
 from relume_torch._framework.tensors import dense_array
 from relume_torch._framework.wrappers import unwrap
 from relume_torch._private.fsdp1 import is_flattened
-from relume_torch._private.modules import module_parts, own_attributes
+from relume_torch._private.modules import holds_only, module_parts, own_attributes
 from relume_torch._private.tensors import hides_its_values, write_count
 
-_HOLDERS = (list, tuple, dict, deque, torch.Tensor, nn.Module)
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_USUAL = _PLAIN | {nn.Parameter}
 _NAMES_SHOWN = 5
 _ELEMENTS_AT_ONCE = 1 << 22
 _MAX_ALWAYS_READ = 1 << 18
@@ -49,23 +54,33 @@ class _Digest(NamedTuple):
     values: str
 
 
-class UnsavedTensors:
-    """Owns the list of one model's modules, for one save or restore. It changes none of them."""
+class UnsavedState:
+    """Owns the list of one model's modules, for one save or restore. It changes none of them.
 
-    def __init__(self) -> None:
-        self._modules: dict[nn.Module, tuple[str, Container[str]]] = {}
+    `flattened` names each module's attributes that are FSDP1's views of its parameters.
+    """
 
-    def add(self, module: nn.Module, prefix: str, flattened: Container[str]) -> None:
-        """`flattened` names the attributes that are FSDP1's views of its parameters."""
-        self._modules.setdefault(module, (prefix, flattened))
+    def __init__(self, flattened: Mapping[nn.Module, Container[str]]) -> None:
+        self._flattened = flattened
+        self.prefixes: dict[nn.Module, str] = {}
+        """The first prefix of each module. The model's walk fills this."""
 
-    def notes(self) -> dict[str, Any] | None:
+    def notes(self, scope: Scope) -> dict[str, Any]:
+        for module, prefix in self._unusual:
+            for name, value in own_attributes(module):
+                for part in _items(value):
+                    if isinstance(part, Optimizer | LRScheduler):
+                        scope.expect(
+                            part,
+                            f"its {prefix + name!a} holds a {type(part).__name__}, which is not "
+                            "saved with a module; put it in the state too",
+                        )
         digests = {
             name: list(digest)
             for name, held in self._held()
             if held.tensors and (digest := _digest(held.tensors))
         }
-        return {"unsaved": digests, "rank": _rank()} if digests else None
+        return {"unsaved": digests, "rank": _rank()} if digests else {}
 
     def compare(self, scope: Scope) -> None:
         """Warn of those that differ from what they were. Only one rank's digests are saved."""
@@ -74,7 +89,7 @@ class UnsavedTensors:
         if not isinstance(saved, dict) or notes.get("rank") != _rank():
             return
         found = dict(self._held())
-        prefixes = {prefix.removesuffix(".") for prefix, _ in self._modules.values()}
+        prefixes = {prefix.removesuffix(".") for prefix in self.prefixes.values()}
         lost = [
             name
             for name, digest in saved.items()
@@ -89,15 +104,26 @@ class UnsavedTensors:
                 "are state, make them persistent buffers or return them from get_extra_state"
             )
 
+    @cached_property
+    def _unusual(self) -> list[tuple[nn.Module, str]]:
+        """Most modules have only parameters and plain settings, and need no closer look."""
+        return [
+            (module, prefix)
+            for module, prefix in self.prefixes.items()
+            if not holds_only(module, _USUAL) or carried_by_forward(type(module))
+        ]
+
     def _held(self) -> Iterator[tuple[str, _Held]]:
-        for module, (prefix, flattened) in self._modules.items():
-            parts = module_parts(module)
+        for module, prefix in self._unusual:
+            parts, flattened = module_parts(module), self._flattened.get(module, ())
             for name, buffer in parts.buffers.items():
                 if name in parts.non_persistent:
                     yield prefix + name, _Held(self._tensors_in(buffer), is_buffer=True)
+            counters = carried_by_forward(type(module))
             for name, value in own_attributes(module):
-                may_hold = isinstance(value, _HOLDERS) and name not in flattened
-                if may_hold and (tensors := self._tensors_in(value)):
+                if name in counters and type(value) in (int, float) and not _is_cache(name):
+                    yield prefix + name, _Held([_text_as_tensor(value)], is_buffer=False)
+                elif name not in flattened and (tensors := self._tensors_in(value)):
                     yield prefix + name, _Held(tensors, is_buffer=False)
             for name, parameter in parts.parameters.items():
                 if type(parameter) not in (nn.Parameter, type(None)) and _keeps_values(parameter):
@@ -107,14 +133,12 @@ class UnsavedTensors:
 
     def _tensors_in(self, value: object) -> list[torch.Tensor]:
         """Look into a container, which may hide modules too. Results of a forward pass are left."""
-        if isinstance(value, dict):
-            value = list(value.values())
         found: list[torch.Tensor] = []
-        for item in value if isinstance(value, list | tuple | deque) else [value]:
-            if isinstance(item, nn.Module) and unwrap(item) not in self._modules:
+        for item in _items(value):
+            if isinstance(item, nn.Module) and unwrap(item) not in self.prefixes:
                 found += [*item.parameters(), *item.buffers()]
-            elif isinstance(item, torch.Tensor):
-                found.append(item)
+            elif (tensor := _as_tensor(item)) is not None:
+                found.append(tensor)
         return [
             tensor
             for tensor in found
@@ -128,10 +152,49 @@ class UnsavedTensors:
         """The IDs of the model's parameters and persistent buffers, which others may refer to."""
         return {
             id(tensor)
-            for parts in map(module_parts, self._modules)
+            for parts in map(module_parts, self.prefixes)
             for name, tensor in (*parts.parameters.items(), *parts.buffers.items())
             if name not in parts.non_persistent
         }
+
+
+def _items(value: object) -> Collection[object]:
+    """Give a container's items, or else the value. Plain ones alone are of no interest."""
+    items: Any = [value]
+    if isinstance(value, list | tuple | deque | dict):
+        items = value.values() if isinstance(value, dict) else value
+    return () if _PLAIN.issuperset(map(type, items)) else items
+
+
+def _as_tensor(value: object) -> torch.Tensor | None:
+    """Give a tensor that changes whenever a tensor, a generator or a small NumPy array does."""
+    match value:
+        case torch.Tensor():
+            return value
+        case torch.Generator():
+            return value.get_state()
+        case np.random.Generator():
+            return _text_as_tensor(value.bit_generator.state)
+        case np.random.RandomState():
+            return _text_as_tensor(value.get_state())
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            return _text_as_tensor(value.getstate())
+        case np.ndarray() if value.size <= _MAX_ALWAYS_READ and not value.dtype.hasobject:
+            return _bytes_as_tensor(value.tobytes())
+    return None
+
+
+def _text_as_tensor(value: object) -> torch.Tensor:
+    with np.printoptions(threshold=_MAX_ALWAYS_READ):
+        return _bytes_as_tensor(repr(value).encode())
+
+
+def _bytes_as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(xxhash.xxh3_64_digest(data)), dtype=torch.uint8)
+
+
+def _is_cache(name: str) -> bool:
+    return "cache" in name.rpartition(".")[2]
 
 
 def _keeps_values(parameter: torch.Tensor) -> bool:
@@ -144,7 +207,7 @@ def _digest(tensors: list[torch.Tensor]) -> _Digest | None:
     if any(tensor.is_meta for tensor in tensors):
         return None
     try:
-        values = xxhash.xxh3_64_hexdigest(b"".join(map(_hash, tensors)))
+        values = xxhash.xxh3_64_hexdigest(b"".join(map(hash_of, tensors)))
     except UnsupportedError:
         return None
     dtypes = " ".join(sorted({name_of(tensor.dtype) for tensor in tensors}))
@@ -152,7 +215,7 @@ def _digest(tensors: list[torch.Tensor]) -> _Digest | None:
     return _Digest(dtypes, xxhash.xxh3_64_hexdigest(shapes.encode()), values)
 
 
-def _hash(tensor: torch.Tensor) -> bytes:
+def hash_of(tensor: torch.Tensor) -> bytes:
     """A large mask is not read again at each save, unless torch has seen a write to it."""
     array = dense_array(tensor)
     is_large = tensor.numel() > _MAX_ALWAYS_READ and not tensor.is_inference()
@@ -176,7 +239,7 @@ def _is_lost(name: str, saved: _Digest, held: _Held) -> bool:
         return own.dtypes == saved.dtypes
     # A table that was built for another length is no state, and neither is a cache yet to be built.
     is_table = held.is_buffer and any(tensor.numel() for tensor in held.tensors)
-    return not is_table and "cache" not in name.rpartition(".")[2]
+    return not is_table and not _is_cache(name)
 
 
 def _rank() -> int:

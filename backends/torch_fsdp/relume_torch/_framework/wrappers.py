@@ -6,7 +6,7 @@ from functools import cache
 
 from torch import nn
 
-from relume_torch._private.modules import WRAPPERS, module_parts
+from relume_torch._private.modules import WRAPPERS, has_hooks_or_overrides, module_parts
 
 
 def _wrapped_attribute(module: object) -> str | None:
@@ -22,6 +22,12 @@ def _wrapped_by(kind: type) -> str | None:
         if wrapper_class is not None and issubclass(kind, wrapper_class):
             return wrapper.attribute
     return None
+
+
+def is_ordinary(module: nn.Module) -> bool:
+    """Say whether a module wraps no other, and saves and loads as torch's own do. Most are such."""
+    kind: type = type(module)
+    return _wrapped_by(kind) is None and not has_hooks_or_overrides(module)
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -2,9 +2,11 @@
 
 from collections.abc import Container, Mapping
 from functools import cache
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import nn
 
 from relume_torch._private.fsdp2 import is_fsdp_hook
@@ -40,7 +42,7 @@ _UPGRADING = (
 )
 
 
-class ModuleParts(NamedTuple):
+class ModuleParts(Struct):
     """A module's own registries, and not copies of them. An entry may be None."""
 
     parameters: Mapping[str, Any]
@@ -68,6 +70,15 @@ def own_attributes(module: nn.Module) -> list[tuple[str, object]]:
     return [(name, attributes[name]) for name in sorted(names)]
 
 
+def holds_only(module: nn.Module, kinds: frozenset[type]) -> bool:
+    """Say whether all that a module keeps out of its `state_dict` is of these very types."""
+    attributes = module.__dict__
+    own = map(attributes.__getitem__, filterfalse(_REGISTRIES.__contains__, attributes))
+    return not module._non_persistent_buffers_set and kinds.issuperset(
+        map(type, chain(own, module._parameters.values()))
+    )
+
+
 def version_of(module: nn.Module) -> int:
     return module._version
 
@@ -92,6 +103,20 @@ def customises_loading(module: nn.Module) -> bool:
     kind: type = type(module)
     hooked = _has_user_hooks(module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
     return hooked or _overrides_loading(kind)
+
+
+def has_hooks_or_overrides(module: nn.Module) -> bool:
+    """It is quicker than the two above, and counts FSDP2's hooks too."""
+    kind: type = type(module)
+    return bool(
+        module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or "state_dict" in module.__dict__
+        or _overrides_saving(kind)
+        or _overrides_loading(kind)
+    )
 
 
 def _has_user_hooks(some: Mapping[int, Any], others: Mapping[int, Any]) -> bool:

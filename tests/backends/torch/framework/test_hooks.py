@@ -138,8 +138,12 @@ def test_an_entry_that_is_not_loaded_comes_back_if_it_is_live_or_follows_the_wei
 def test_an_entry_that_cannot_come_back_is_named_and_may_be_kept(path):
     relume.save(path, {"m": Boasting(1.0, lambda m: torch.tensor(m.scale))})
     target = {"m": Boasting(2.0, lambda m: torch.tensor(m.scale))}
-    with pytest.raises(relume.ContractError, match=r"extra.*does not load.*keep="):
+    before = bits(target)
+    assert not relume.check(path, target).ok
+    with pytest.raises(relume.ContractError, match=r"extra.*does not load.*keep=") as caught:
         relume.restore(path, target)
+    assert not caught.value.modified and bits(target) == before
+    assert relume.check(path, {"m": Boasting(1.0, lambda m: torch.tensor(m.scale))}).ok
     assert relume.restore(path, target, keep=["m/extra"])["m"].scale == 2
 
     relume.save(path, {"m": Boasting(1.0, lambda m: m.scale)}, overwrite=True)

@@ -1,6 +1,8 @@
+import random
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -135,3 +137,50 @@ def resume_in_parallel(folder):
 
 def test_what_parallelism_keeps_in_a_module_is_not_named(tmp_path):
     assert launch(2, resume_in_parallel, tmp_path) == [4, 4]
+
+
+class Drawing(nn.Module):
+    def __init__(self, make, draw):
+        super().__init__()
+        self.source, self.draw = make(), draw
+        self.calls, self.batch, self.cached_length, self.rate = 0, 0, 0, 0.1
+
+    def forward(self, x):
+        self.batch = len(x)
+        self.cached_length = max(self.cached_length, self.batch)
+        self.calls += 1
+        return self
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(0), lambda source: torch.rand(1, generator=source)),
+        (lambda: np.random.default_rng(0), lambda source: source.random()),
+        (lambda: np.random.RandomState(0), lambda source: source.rand()),
+        (lambda: random.Random(0), lambda source: source.random()),
+        (lambda: np.zeros(3), lambda source: source.fill(1)),
+    ],
+)
+def test_a_generator_or_an_array_is_named_once_it_has_changed(path, make, draw):
+    relume.save(path, model := Drawing(make, draw))
+    relume.restore(path, Drawing(make, draw))
+    draw(model.source)
+    relume.save(path, model, overwrite=True)
+    with pytest.warns(relume.InexactWarning, match=r"\['source'\] had other values"):
+        relume.restore(path, Drawing(make, draw))
+
+
+def test_only_a_number_that_forward_carries_over_is_named(path):
+    relume.save(path, Drawing(int, None)([1, 2]))
+    (target := Drawing(int, None)).rate = 0.5
+    with pytest.warns(relume.InexactWarning, match=r"\['calls'\] had other values"):
+        relume.restore(path, target)
+
+
+def test_an_optimizer_that_only_a_module_holds_is_named(path):
+    model = nn.Linear(1, 1)
+    model.optimizers = [torch.optim.Adam(model.parameters())]
+    with pytest.warns(relume.InexactWarning, match="'optimizers'.*put it in the state too"):
+        relume.save(path, {"model": model})
+    relume.save(path, {"model": model, "optimizers": model.optimizers}, overwrite=True)

@@ -25,6 +25,7 @@ from relume.plugin import (
     foreign_record,
 )
 from relume_safetensors._formats.header import ALIGNMENT, Tensor, encode_header
+from relume_safetensors._formats.safetensors.asides import without_asides
 from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, main_file
 from relume_safetensors._formats.safetensors.tensors import (
     ALL_TAGS,
@@ -66,6 +67,7 @@ class SafetensorsFormat:
         return SpanReader(foreign_record(contents.arrays, metadata), *files)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
+        record = without_asides(record)
         names = _names(record)
         # The widest come first, so that every tensor is aligned.
         leaves, end = sorted(names, key=lambda leaf: -leaf.dtype.itemsize), 0

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from copy import copy
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from relume.plugin import Keys, dig
-from relume_torch._formats.forms import Form, form_of, parts_of
+from relume_torch._formats.forms import SCHEDULER_REST, SCHEDULER_WHOLE, Form, form_of, parts_of
+from relume_torch._formats.torch.versions import set_aside, with_aside
 
 _REQUIRED = {"class", "param_groups", "group_of", "state"}
 _BESIDE = ("attributes", "parameters", "state_dict", "wrappers")
-_OPTIONAL = {"position_of", "extra", "raw_slots", "shares_slots", *_BESIDE}
+_OPTIONAL = {"position_of", "extra", "raw_slots", "shares_slots", "layout", *_BESIDE}
 _CONTAINERS = ("state", "param_groups")
 
 
@@ -22,10 +25,29 @@ def with_torch_optimizers(tree: Any) -> Any:
         state_dict = _state_dict(tree)
         if state_dict is not None:
             return _with_remainder(state_dict, tree)
+    if SCHEDULER_REST in tree or tree.keys() == {SCHEDULER_WHOLE}:
+        return _as_scheduler(tree)
     # A copy keeps the `_metadata` of a module's state dict.
     converted = copy(tree)
     converted.update((key, with_torch_optimizers(child)) for key, child in tree.items())
     return converted
+
+
+def _as_scheduler(saved: dict[Any, Any]) -> Any:
+    own = {key: part for key, part in saved.items() if key != SCHEDULER_REST}
+    return _carrying(own.get(SCHEDULER_WHOLE, own), saved.get(SCHEDULER_REST), otherwise=saved)
+
+
+def _carrying(shown: Any, rest: object, *, otherwise: object) -> Any:
+    """The file must hold every tensor, so those that torch has no place for go with a dict."""
+    if _tensors_in(rest) <= _tensors_in(shown):
+        return shown
+    if isinstance(shown, dict):
+        return with_aside(shown, [rest, set_aside(shown)])
+    for index, part in enumerate(shown) if type(shown) in (list, tuple) else ():
+        if (carrier := _carrying(part, rest, otherwise=None)) is not None:
+            return type(shown)((*shown[:index], carrier, *shown[index + 1 :]))
+    return otherwise
 
 
 def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
@@ -52,11 +74,8 @@ def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
     return {**extra, "state": state | extra.get("state", {}), "param_groups": groups}
 
 
-def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any]) -> dict[Any, Any]:
-    """Show a wrapper as its own `state_dict` would, as far as that is known.
-
-    What torch has no place for goes under `relume`, since the file must hold every tensor.
-    """
+def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any]) -> Any:
+    """Show a wrapper as its own `state_dict` would, as far as that is known."""
     beside = with_torch_optimizers({key: saved[key] for key in _BESIDE if key in saved})
     parts = beside.get("attributes", {}).values()
     inner = [part for part in parts if isinstance(part, dict) and part.keys() >= {*_CONTAINERS}]
@@ -75,8 +94,31 @@ def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any]) -> dict[A
             shown |= {key: state_dict[key] for key in _CONTAINERS}
         else:
             beside["own"] = state_dict
-    is_needed = any(hasattr(part, "data_ptr") for part in parts_of(beside))
-    return shown | {"relume": beside} if is_needed else shown
+    shown = _carrying(shown, beside, otherwise=shown)
+    if "layout" not in saved:
+        return shown
+    arranged = _arranged(saved["layout"], state_dict, beside.get("attributes"))
+    return _carrying(arranged, [state_dict, beside], otherwise=shown)
+
+
+def _arranged(layout: Any, root: dict[Any, Any], attributes: Any) -> Any:
+    if form_of(layout) is Form.OPTIMIZER:
+        return reduce(getitem, layout["place"], attributes) if layout["place"] else root
+    if isinstance(layout, dict):
+        return {key: _arranged(part, root, attributes) for key, part in layout.items()}
+    if type(layout) in (list, tuple):
+        return type(layout)(_arranged(part, root, attributes) for part in layout)
+    return layout
+
+
+def _tensors_in(tree: Any) -> set[int]:
+    found = set()
+    for part in parts_of(tree):
+        if hasattr(part, "data_ptr"):
+            found.add(id(part))
+        elif (aside := set_aside(part)) is not None:
+            found |= _tensors_in(aside)
+    return found
 
 
 def _sharing(inner: dict[Any, Any], outer: dict[Any, Any], saved: Any) -> dict[Any, Any]:

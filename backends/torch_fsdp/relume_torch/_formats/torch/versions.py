@@ -21,6 +21,13 @@ def set_aside(tree: object) -> object:
     return metadata.get(_SET_ASIDE) if isinstance(metadata, dict) else None
 
 
+def with_aside(state: dict[Any, Any], aside: object) -> dict[Any, Any]:
+    """Give a state dict that carries more, which no `load_state_dict` comes across."""
+    carrier: Any = OrderedDict(state)
+    carrier._metadata = {_SET_ASIDE: aside}
+    return carrier  # type: ignore[no-any-return]
+
+
 def read_state_dict(call: Call, unpickler: Unpickler) -> object:
     """Note on each tensor the versions of the modules that lead to it, from `_metadata`."""
     state = OrderedDict(dict(*unpickler.read(call.args)) | unpickler.entries(call))
