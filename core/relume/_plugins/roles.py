@@ -24,7 +24,11 @@ class Scope(Protocol):
 
     @property
     def saved(self) -> Any:
-        """This object's saved tree, with a `Leaf` for each array. None if there is none."""
+        """This object's saved tree, with a `Leaf` for each array. None if there is none.
+
+        For an optimizer or gradients, a leaf that follows its parameter through `grow` or a
+        `Source` has the shape that it is about to get.
+        """
 
     def id_of(self, parameter: object, among: object = None) -> Keys | None:
         """Find a parameter's ID by identity, in a stage after `MODEL`. None if the state lacks it.

@@ -76,6 +76,8 @@ class Following:
         self._unindexed: list[tuple[Node, Leaf | None]] = []
         self._is_any_changed = False
         self._by_ending: dict[tuple[str, ...], list[_Weight]] = {}
+        """By its own path, and by those that it is read from, under which an optimizer finds it."""
+        self._by_own_ending: dict[tuple[str, ...], list[_Weight]] = {}
         self._by_shape: dict[Shape, list[_Weight]] = {}
         self._by_object: dict[int, _Weight] = {}
         self._as_saved: list[tuple[Node, Leaf]] = []
@@ -187,10 +189,14 @@ class Following:
         return self._weights_of(node.path, shape, at_end=node.stage is Stage.MODEL)
 
     def _weights_of(self, path: str, shape: Shape, *, at_end: bool) -> list[_Weight]:
-        """Give the weights that a companion may go with. A counter goes with none."""
+        """Give the weights that a companion may go with. A counter goes with none.
+
+        With `at_end`, the path is the target's own and ends with the weight's, as in optax.
+        """
         self._index()
         runs = _runs(loosen(path).split("/"), at_end=at_end)
-        named = next((self._by_ending[run] for run in runs if run in self._by_ending), [])
+        index = self._by_own_ending if at_end else self._by_ending
+        named = next((index[run] for run in runs if run in index), [])
         if not shape:
             return []
         if not named:
@@ -211,6 +217,8 @@ class Following:
             )
             self._by_object[id(node.value)] = weight
             self._by_shape.setdefault(weight.saved_shape, []).append(weight)
+            for ending in _runs(loosen(node.path).split("/"), at_end=True):
+                self._by_own_ending.setdefault(ending, []).append(weight)
             paths = {node.path}
             for part in weight.leaves:
                 self._readers.setdefault(part, set()).add(id(node.value))

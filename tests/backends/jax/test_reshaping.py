@@ -59,6 +59,14 @@ def test_optax_slots_follow_a_source_or_take_their_own(path):
     assert_same(new.mu["embed"], old["slots"][0].mu["embed"])
 
 
+def test_a_slot_stays_with_its_weight_when_another_is_made_of_that(path):
+    before = training(6, optax.adam(0.1), 1.0)
+    relume.save(path, before)
+    sources = {"turned": Source("params/mix/kernel").T}
+    state = relume.restore(path, abstract(before) | {"turned": jnp.eye(4)}, sources=sources)
+    assert_same(state, before | {"turned": before["params"]["mix"]["kernel"].T})
+
+
 def test_factored_slots_need_sources_of_their_own(path):
     before = training(6, FACTORED, 1.0)
     relume.save(path, before)
