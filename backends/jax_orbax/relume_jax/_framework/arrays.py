@@ -46,7 +46,7 @@ def _shards(sharding: Any, shape: tuple[int, ...]) -> _Shards:
 class JaxArray(Array):
     """An array that a restore makes anew, with the placement of the one it replaces.
 
-    It owns the host buffers that a restore fills, from `put` until `finish` moves them to the
+    It owns the host buffers that a restore fills, from `buffer` until `finish` moves them to the
     devices. The array that it describes never changes, though `release` deletes it.
     """
 
@@ -114,13 +114,17 @@ class JaxArray(Array):
         return values if box == held else values[box.slices(held)]
 
     def buffer(self, box: Box) -> NDArray[Any]:
+        # A cast arrives in parts of a shard.
+        held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
+        if held not in self._filled:
+            self._filled[held] = self._new_shard(held)
+        return self._filled[held] if box == held else self._filled[held][box.slices(held)]
+
+    def _new_shard(self, box: Box) -> NDArray[Any]:
         # Each box gets new memory, since the restored array may go on living in it.
         raw = np.empty(prod(box.shape) * self.dtype.itemsize + _ALIGNMENT, np.uint8)
         padding = -raw.ctypes.data % _ALIGNMENT
         return np.ndarray(box.shape, self.dtype, buffer=raw, offset=padding)
-
-    def put(self, box: Box, buffer: NDArray[Any]) -> None:
-        self._filled[box] = buffer
 
     def memory(self) -> Collection[Hashable]:
         # Two arrays can share device memory, as after a `device_put` that had nothing to move.
@@ -138,7 +142,9 @@ class JaxArray(Array):
     def finish(self) -> object:
         filled, self._filled = self._filled, {}
         # Empty boxes are never filled.
-        shards = [filled[box] if box.size else self.buffer(box) for box in self._shards.by_device]
+        shards = [
+            filled[box] if box.size else self._new_shard(box) for box in self._shards.by_device
+        ]
         made = _private.assemble(
             shape=self.shape,
             dtype=self.dtype,

@@ -207,3 +207,10 @@ def test_saving_reads_cpu_memory_without_a_copy():
     array = jnp.ones(1024, jnp.bfloat16)
     leaf = capture({"w": array}).record.leaves["w"]
     assert leaf.read().ctypes.data == array.unsafe_buffer_pointer()
+
+
+def test_a_large_shard_is_cast_in_parts(path):
+    saved = np.arange(3000 * 2048, dtype=np.int32).reshape(3000, 2048)
+    relume.save(path, saved)
+    found = relume.restore(path, jax.ShapeDtypeStruct(saved.shape, np.float32), cast=True)
+    assert np.array_equal(found, saved)
