@@ -39,12 +39,26 @@ def carried_by_forward(kind: type) -> frozenset[str]:
     return frozenset(carried)
 
 
+@cache
+def left_by_forward(kind: type) -> frozenset[str]:
+    """Name the attributes that `forward` assigns and no method reads, such as an attention map."""
+    assigned, read = set(), set()
+    for name, code in _methods(kind):
+        for attribute, is_write in _accesses(code):
+            if not is_write:
+                read.add(attribute)
+            elif name == "forward":
+                assigned.add(attribute)
+    return frozenset(assigned - read)
+
+
 def _methods(kind: type) -> Iterator[tuple[str, CodeType]]:
     for base in kind.__mro__:
         for name, member in vars(base).items():
-            function = member.fset if isinstance(member, property) else member
-            if inspect.isfunction(function) and inspect.isfunction(own := inspect.unwrap(function)):
-                yield name, own.__code__
+            functions = (member.fget, member.fset) if isinstance(member, property) else (member,)
+            for function in filter(inspect.isfunction, functions):
+                if inspect.isfunction(own := inspect.unwrap(function)):
+                    yield name, own.__code__
 
 
 def _accesses(code: CodeType) -> Iterator[tuple[str, bool]]:

@@ -54,7 +54,9 @@ def warn_of_lacking(owner: Owner, value: object) -> None:
     lacking = [
         name
         for name, part in Packer(owner).attributes(value, (*_CONTAINERS, "defaults")).items()
-        if not is_setting(value, name, part) and not isinstance(part, Branch | bool)
+        if not is_setting(value, name, part)
+        and not isinstance(part, Branch | bool)
+        and not (type(part) is list and part and all(type(item) is str for item in part))
     ]
     if lacking:
         owner.scope.warn(f"the checkpoint lacks the attributes {lacking}, which keep their values")

@@ -71,7 +71,11 @@ class _LiveScheduler:
             rest = state.pop(SCHEDULER_REST, None)
             state = state.get(SCHEDULER_WHOLE, {**state, **self._withheld})
         if hasattr(scheduler, "load_state_dict"):
-            scheduler.load_state_dict(state)
+            loaded = scheduler.load_state_dict(state)
+            if isinstance(loaded, type(scheduler)) and loaded is not scheduler:
+                # An immutable one gives a new object, and wrappers may hold the old one.
+                for name, part in attributes_of(loaded).items():
+                    object.__setattr__(scheduler, name, part)
         settle(rest)
         if not self._around:
             warn_of_kept_rates(scheduler, self._owner.scope)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from relume import UnsupportedError
 from relume.plugin import Scope
-from relume_torch._framework.assignments import carried_by_forward
+from relume_torch._framework.assignments import carried_by_forward, left_by_forward
 from relume_torch._framework.dtypes import name_of
 from relume_torch._framework.tensors import dense_array
 from relume_torch._framework.wrappers import unwrap
@@ -60,7 +60,7 @@ class UnsavedState:
     `flattened` names each module's attributes that are FSDP1's views of its parameters.
     """
 
-    def __init__(self, flattened: Mapping[nn.Module, Container[str]]) -> None:
+    def __init__(self, flattened: Mapping[nn.Module, Collection[str]]) -> None:
         self._flattened = flattened
         self.prefixes: dict[nn.Module, str] = {}
         """The first prefix of each module. The model's walk fills this."""
@@ -72,8 +72,8 @@ class UnsavedState:
                     if isinstance(part, Optimizer | LRScheduler):
                         scope.expect(
                             part,
-                            f"its {prefix + name!a} holds a {type(part).__name__}, which is not "
-                            "saved with a module; put it in the state too",
+                            f"the {type(part).__name__} in its {prefix + name!a} is not saved with "
+                            "a module; put it in the state too",
                         )
         digests = {
             name: list(digest)
@@ -115,15 +115,17 @@ class UnsavedState:
 
     def _held(self) -> Iterator[tuple[str, _Held]]:
         for module, prefix in self._unusual:
-            parts, flattened = module_parts(module), self._flattened.get(module, ())
+            parts = module_parts(module)
             for name, buffer in parts.buffers.items():
                 if name in parts.non_persistent:
                     yield prefix + name, _Held(self._tensors_in(buffer), is_buffer=True)
-            counters = carried_by_forward(type(module))
+            kind: type = type(module)
+            counters = carried_by_forward(kind)
+            no_state = left_by_forward(kind).union(self._flattened.get(module, ()))
             for name, value in own_attributes(module):
                 if name in counters and type(value) in (int, float) and not _is_cache(name):
                     yield prefix + name, _Held([_text_as_tensor(value)], is_buffer=False)
-                elif name not in flattened and (tensors := self._tensors_in(value)):
+                elif name not in no_state and (tensors := self._tensors_in(value)):
                     yield prefix + name, _Held(tensors, is_buffer=False)
             for name, parameter in parts.parameters.items():
                 if type(parameter) not in (nn.Parameter, type(None)) and _keeps_values(parameter):

@@ -205,3 +205,17 @@ def test_a_pt_file_shows_a_scheduler_as_its_own_state_dict(tmp_path, make):
     assert torch.load(tmp_path / "c.pt")["scheduler"] == saved["scheduler"].state_dict()
     restored = relume.restore(tmp_path / "c.pt", target)["scheduler"]
     assert restored.state_dict() == saved["scheduler"].state_dict() and restored.noise == 1
+
+
+def test_a_scheduler_whose_load_gives_a_new_one_comes_back(path):
+    class Immutable(Decay):
+        def load_state_dict(self, state):
+            (loaded := Immutable(self.optimizer, self.total)).done = state["done"]
+            return loaded
+
+    saved, target = scheduled(4), scheduled(4)
+    for state in (saved, target):
+        state["scheduler"] = Immutable(state["optimizer"], 4)
+    saved["scheduler"].step()
+    relume.save(path, saved)
+    assert relume.restore(path, target)["scheduler"].done == 1

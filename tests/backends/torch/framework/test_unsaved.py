@@ -184,3 +184,14 @@ def test_an_optimizer_that_only_a_module_holds_is_named(path):
     with pytest.warns(relume.InexactWarning, match="'optimizers'.*put it in the state too"):
         relume.save(path, {"model": model})
     relume.save(path, {"model": model, "optimizers": model.optimizers}, overwrite=True)
+
+
+def test_a_result_that_forward_only_leaves_behind_is_no_state(path):
+    class Attending(nn.Module):
+        def forward(self, x):
+            self.attention = x.softmax(0)
+            return self
+
+    relume.save(path, Attending()(torch.ones(2)))
+    assert not relume.check(path, Attending()).warnings
+    relume.restore(path, Attending())

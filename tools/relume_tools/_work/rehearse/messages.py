@@ -14,7 +14,7 @@ import msgspec
 from relume_tools._work.rehearse.values import Value
 
 ORDERS = "RELUME_REHEARSAL"
-STEP_NAME = re.compile(r"(?:^|/)step-(\d+)$")
+STEP_NAME = re.compile(r"(?:^|/)(?:step|checkpoint)-(\d+)$")
 
 
 def series_of(name: str) -> str:
