@@ -32,6 +32,7 @@ from relume_torch._framework.unreduced import (
 from relume_torch._framework.values import constant
 from relume_torch._framework.wrappers import named_modules
 from relume_torch._items import Gradients
+from relume_torch._private.fsdp1 import flat_groups
 from relume_torch._private.tensors import gradient_dtype
 
 _WINDOW = ("microbatches", "weight", "scale")
@@ -160,6 +161,8 @@ class _GradientTarget:
         clear_unreduced(self._model, with_kept_gradients(self._scope))
         for assign in self._assignments:
             assign()
+        for group in flat_groups(self._model):
+            group.adopt_gradients()
 
     def _deferred(
         self, member: Member, content: Callable[[Scope], object], assign: Callable[[Any], None]

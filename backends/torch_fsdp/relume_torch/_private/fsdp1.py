@@ -123,6 +123,21 @@ class FlatGroup:
         if flat._params is not None:
             self._handle._use_unsharded_grad_views()
 
+    def adopt_gradients(self) -> None:
+        """Gather the gradients that were assigned to the original parameters into the flat one.
+
+        FSDP1 does so itself at the next forward pass, but under `NO_SHARD` torch 2.7 and 2.8 raise.
+        """
+        if self.is_sharded or self._handle._offload_params or torch.__version__ >= "2.9":
+            return
+        gathered = None
+        for part in self.stretches:
+            if part.original is not None and part.original.grad is not None:
+                if gathered is None:
+                    gathered = self.parameter.grad = torch.zeros_like(self.parameter)
+                view = gathered.narrow(0, part.offset, part.length).view_as(part.original)
+                part.original.grad = view.copy_(part.original.grad)
+
     def clear_gradients(self) -> None:
         flat = self.parameter
         flat.grad = None
