@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo cluster lint wheel bench faults
+.PHONY: demo test zoo cluster oldest exchange lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -18,6 +18,15 @@ zoo: .venv/zoo-ready
 
 cluster: .venv/ready
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs tests/cluster $(ARGS)
+
+# The tests that touch torch and JAX, at their lower bounds. The demo and distilgpt2 are too slow.
+oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+		-k 'not the_demo and not distilgpt2' tests/backends/torch tests/backends/jax \
+		tests/test_version1.py::test_torch tests/test_version1.py::test_jax $(ARGS)
+
+exchange: .venv/ready .venv-oldest/ready
+	$(BIN)/pytest --numprocesses 2 tests/oldest $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -43,6 +52,18 @@ faults: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --editable '.[dev]' --editable examples/relume-hdf5
+	touch $@
+
+# conda-forge has a small build of torch for CPUs. Without it pip takes one of several GB.
+.venv-oldest/ready: pyproject.toml tests/oldest/constraints.txt tests/oldest/conda.txt
+	rm -rf .venv-oldest
+	if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-oldest" \
+			--channel conda-forge --file tests/oldest/conda.txt; \
+	else $(PYTHON) -m venv .venv-oldest; fi
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --root-user-action ignore \
+		--constraint tests/oldest/constraints.txt --editable '.[torch,jax,conformance]' \
+		pytest pytest-timeout pytest-xdist safetensors torchdata
 	touch $@
 
 # timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.

@@ -14,6 +14,11 @@ import torch.distributed as dist
 
 from relume_torch._private.stores import LIBUV_TAKES_A_SOCKET
 
+GLOO_AVERAGES = torch.__version__ >= "2.8"
+"""In torch 2.7, gloo gives FSDP2 the sum of the ranks' gradients where it asks for the mean."""
+STRIDES_MAY_BE_UNEVEN = torch.__version__ >= "2.8"
+"""Whether torch can shard one axis twice, as for FSDP2 over tensor parallelism, unevenly."""
+
 
 def bits(value):
     """Give a copy of a tree that compares equal only if every type and bit is."""

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import relume
 from relume_torch import Gradients
 from relume_torch._group import TorchEngine
+from relume_torch._private.stores import store_of
 from torch_support import bits, launch
 
 
@@ -32,7 +33,7 @@ def messages():
         assert group.all_gather(f"tag {1 - rank}", b"late")[1 - rank] == b"early"
         assert waiting.result()[1 - rank] == b"late"
 
-    store, counts = dist.group.WORLD.get_group_store(), []
+    store, counts = store_of(dist.group.WORLD), []
     for _ in range(30):
         group.all_gather("many", b"x")
         counts.append(store.num_keys())

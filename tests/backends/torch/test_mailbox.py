@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch.distributed import Store
 
 import relume
 from store_ranks import StoreJob
@@ -13,6 +14,7 @@ def runs_of(job, path, **options):
     return runs
 
 
+@pytest.mark.skipif(not hasattr(Store, "clone"), reason="torch 2.7 has no second connection")
 @pytest.mark.parametrize("size", [2, 16])
 def test_a_step_on_which_nothing_happens_costs_each_rank_two_requests(path, size):
     job = StoreJob(size)

@@ -28,6 +28,7 @@ MAKERS = {
         "SGD",
         "ScheduleFreeAdamW",
     ]
+    if hasattr(optimizers, name)  # Older releases of Keras lack some.
 } | {
     "ema": lambda: optimizers.Adam(use_ema=True, ema_overwrite_frequency=4),
     "accumulating": lambda: optimizers.Adam(gradient_accumulation_steps=2),
@@ -37,6 +38,8 @@ MAKERS = {
         optimizers.OptimizerMap(optimizers.Adam(), {".*bias": optimizers.SGD(momentum=0.5)})
     ),
 }
+if not hasattr(optimizers, "MultiOptimizer"):
+    del MAKERS["multiple"]
 
 
 def run(optimizer, steps=(), **options):

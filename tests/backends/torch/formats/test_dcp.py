@@ -94,7 +94,8 @@ def test_neither_its_values_nor_its_metadata_run_code(path, tmp_path):
     ],
 )
 def test_metadata_that_lies_is_refused(path, change, cause):
-    metadata = dcp.save({"w": torch.ones(1)}, checkpoint_id=path)
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=path)
+    metadata = dcp.FileSystemReader(path).read_metadata()
     change(metadata.state_dict_metadata["w"], *metadata.storage_data.values())
     (path / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(relume.CorruptError, match=cause):

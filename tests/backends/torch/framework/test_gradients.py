@@ -4,7 +4,7 @@ from torch import nn
 
 import relume
 from relume_torch import Gradients
-from torch_support import bits, launch
+from torch_support import GLOO_AVERAGES, bits, launch
 
 
 def build(width=2):
@@ -93,4 +93,5 @@ def keep_unreduced(folder):
 
 
 def test_unreduced_gradients_are_kept_and_ddp_is_not_unfrozen(tmp_path):
-    assert launch(2, keep_unreduced, tmp_path) == [([2, 2], False)] * 2
+    gradient = [2, 2] if GLOO_AVERAGES else [4, 4]
+    assert launch(2, keep_unreduced, tmp_path) == [(gradient, False)] * 2

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import relume
-from torch_support import bits, launch
+from torch_support import GLOO_AVERAGES, bits, launch
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
 
@@ -389,7 +389,12 @@ def resume_zero(path):
 def resume_sharded(path):
     def sharded(seed, make):
         model = fully_shard(build(seed, adam)["model"], mesh=init_device_mesh("cpu", (2,)))
+        if not GLOO_AVERAGES:
+            model.register_forward_hook(halve_gradient)
         return {"model": model, "optimizer": make(list(model.parameters()))}
+
+    def halve_gradient(module, inputs, output):
+        output.register_hook(lambda gradient: gradient / 2)
 
     for name in ("slots of its own", "slow weights"):
         relume.save(path, saved := train(sharded(0, ALL[name])), overwrite=True)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import relume
-from torch_support import bits, launch
+from torch_support import STRIDES_MAY_BE_UNEVEN, bits, launch
 
 SHAPES = [(8, 4), (7, 3), (1, 5), (0, 2)]
 PLACEMENTS = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2)]
@@ -25,14 +25,15 @@ def whole(shape):
 
 
 def spread(mesh, factor, shift=0):
-    cases = list(product(PLACEMENTS, repeat=2))
-    return {
-        f"{shape}{n}": distribute_tensor(
-            whole(shape) * factor, mesh, cases[(n + shift) % len(cases)], src_data_rank=None
-        )
-        for shape in SHAPES
-        for n in range(len(cases))
-    }
+    state = {}
+    for shape in SHAPES:
+        can_stride = STRIDES_MAY_BE_UNEVEN or shape == (8, 4)
+        cases = list(product(PLACEMENTS if can_stride else PLACEMENTS[:-1], repeat=2))
+        for n in range(len(cases)):
+            case = cases[(n + shift) % len(cases)]
+            tensor = distribute_tensor(whole(shape) * factor, mesh, case, src_data_rank=None)
+            state[f"{shape}{n}"] = tensor
+    return state
 
 
 def local(state):
@@ -69,7 +70,8 @@ def placements(folder):
 def test_any_placement_is_saved_whole_and_restored_into_any_other(tmp_path):
     assert launch(4, placements, tmp_path) == [True] * 4
     saved = relume.load(tmp_path / "all")
-    assert len(saved) == 64 and all(np.array_equal(x, whole(x.shape)) for x in saved.values())
+    assert len(saved) == (64 if STRIDES_MAY_BE_UNEVEN else 43)
+    assert all(np.array_equal(x, whole(x.shape)) for x in saved.values())
     assert np.array_equal(relume.load(tmp_path / "part")["x"], whole((5, 2)))
     assert not (tmp_path / "refused" / "manifest.json").exists()
 

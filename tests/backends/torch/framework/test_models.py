@@ -124,9 +124,11 @@ def test_a_meta_parameter_keeps_its_hooks_and_its_gradient_dtype(path):
     model, calls = nn.Linear(2, 2, device="meta"), []
     model.weight.register_hook(lambda gradient: calls.append("before"))
     model.weight.register_post_accumulate_grad_hook(lambda parameter: calls.append("after"))
-    model.bias.grad_dtype = torch.float64
+    dtype = torch.float32
+    if hasattr(model.bias, "grad_dtype"):  # from torch 2.10 on
+        dtype = model.bias.grad_dtype = torch.float64
     relume.restore(path, model)(torch.ones(2)).sum().backward()
-    assert (calls, model.bias.grad.dtype) == (["before", "after"], torch.float64)
+    assert (calls, model.bias.grad.dtype) == (["before", "after"], dtype)
 
 
 def test_a_meta_rnn_works_despite_its_weak_references(path):

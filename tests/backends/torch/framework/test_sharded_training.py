@@ -28,9 +28,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import relume
 from relume_torch import Gradients
-from torch_support import bits, launch
+from torch_support import GLOO_AVERAGES, STRIDES_MAY_BE_UNEVEN, bits, launch
 
 WINDOW = 3
+HIDDEN = 6 if STRIDES_MAY_BE_UNEVEN else 8
 CPU = torch.device("cpu")
 
 
@@ -40,7 +41,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = nn.Linear(5, 5)
-        self.block = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 5))
+        self.block = nn.Sequential(nn.Linear(5, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, 5))
         self.again = nn.Linear(5, 5)
         self.again.weight = self.embed.weight
         self.head = nn.Linear(5, 1)
@@ -209,8 +210,8 @@ TWO_RANKS = [
     ("fsdp1-replicas", "uur"),
 ]
 FOUR_RANKS = [
-    ("hsdp", "rrr"),
-    ("hsdp", "uur"),
+    # torch 2.7 cannot train with HSDP on gloo.
+    *([("hsdp", "rrr"), ("hsdp", "uur")] if GLOO_AVERAGES else []),
     ("fsdp2-tp", "rrr"),
     ("fsdp2-tp", "uur"),
     ("fsdp1-hybrid", "uur"),
