@@ -226,7 +226,7 @@ class Decoder:
             raise ValueError(f"{path} is repeated, or is past the limit of {MAX_LEAVES:,} leaves")
         if not is_storable_shape(form.shape):
             raise ValueError(f"{path} has an impossible shape")
-        if is_packed(form.variant):
+        if form.variant and is_packed(form.variant):
             require_sound(form.variant, form.shape, dtype_named(form.dtype))
         leaf = self.leaves[name] = Leaf(
             keys=keys,

@@ -255,7 +255,7 @@ class _Capture:
             )
         if not is_storable_shape(array.shape):
             raise UnsupportedError(f"{node.label} has too many axes, or too long ones; reshape it")
-        if isinstance(node.value, np.ndarray):
+        if array.framework == "numpy" and isinstance(node.value, np.ndarray):
             _warn_of_attributes(node)
         by_framework = (node.parameter or array).trainable
         in_model = node.stage is Stage.MODEL and not replaced

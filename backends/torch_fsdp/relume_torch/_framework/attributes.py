@@ -66,7 +66,8 @@ def state_attributes(value: object) -> dict[str, Any]:
 def is_setting(value: object, name: str, part: object) -> bool:
     """Say whether an attribute is a plain value that the object never assigns once it is built."""
     parts = part if type(part) is tuple else (part,)
-    return _SCALARS.issuperset(map(type, parts)) and name not in assigned_in_use(type(value))
+    kind: type = type(value)
+    return _SCALARS.issuperset(map(type, parts)) and name not in assigned_in_use(kind)
 
 
 def changed_settings(value: object, saved: dict[str, Any]) -> list[str]:
@@ -82,7 +83,8 @@ def changed_settings(value: object, saved: dict[str, Any]) -> list[str]:
         and is_setting(value, name, saved[name])
         and repr(own) != repr(saved[name])
     ]
-    arguments = constructor_arguments(type(value)) if changed else ()
+    kind: type = type(value)
+    arguments = constructor_arguments(kind) if changed else ()
     return changed if any(name.lstrip("_") in arguments for name in changed) else []
 
 

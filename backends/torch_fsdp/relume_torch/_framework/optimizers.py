@@ -175,19 +175,16 @@ def _list(live: LiveOptimizer, owner: Owner, *, is_outermost: bool) -> Fields:
 def _slots(packer: Packer, member: Member, slots: object) -> object:
     """Some optimizers keep a tensor or an object for each parameter, in place of a dict."""
     if not isinstance(slots, dict):
-        return Fields({LONE_SLOT: _slot(member, packer.pack(slots, "state"))})
+        slots = {LONE_SLOT: slots}
     fields, parameters = Fields(), packer.parameters
     for name, part in slots.items():
         needs_packing = type(part) is not torch.Tensor or id(part) in parameters
-        fields[name] = _slot(member, packer.pack(part, name) if needs_packing else part)
+        fields[name] = described = member.describe(
+            packer.pack(part, name) if needs_packing else part
+        )
+        if isinstance(described, Array):
+            described.role = "slot"
     return fields
-
-
-def _slot(member: Member, value: object) -> object:
-    described = member.describe(value)
-    if isinstance(described, Array):
-        described.role = "slot"
-    return described
 
 
 def _is_shuffled(trained: Sequence[Trained], group_of: object) -> bool:

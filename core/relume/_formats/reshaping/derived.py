@@ -107,6 +107,9 @@ class DerivedReader(Reader):
         self._reader, self.concurrent = reader, reader.concurrent
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        if not [leaf for leaf, _ in wanted if type(leaf.array) is Derivation]:
+            self._reader.probe(wanted)
+            return
         stored: list[tuple[Leaf, Box]] = []
         for leaf, box in wanted:
             if (derivation := derivation_of(leaf)) is None:
@@ -116,7 +119,7 @@ class DerivedReader(Reader):
         self._reader.probe(stored)
 
     def read(self, requests: Sequence[Request]) -> None:
-        rooms = [found.room for leaf, _, _ in requests if (found := derivation_of(leaf))]
+        rooms = [leaf.array.room for leaf, _, _ in requests if type(leaf.array) is Derivation]
         if not rooms:
             self._reader.read(requests)
             return
