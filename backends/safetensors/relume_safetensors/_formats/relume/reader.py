@@ -96,7 +96,7 @@ class RelumeReader(Reader):
         files = range(rank * count // ranks, -(-(rank + 1) * count // ranks))
 
         def is_mine(block: _Block) -> bool:
-            windows = -(-self._files[block.file].size // WINDOW)
+            windows: int = -(-self._files[block.file].size // WINDOW)
             place = block.file * windows + block.start // WINDOW
             return place * ranks // (count * windows) == rank
 
