@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
+AZURITE = azurite@3.35.0
+# A network that has only loopback. Root needs no user namespace, in which it could not mount.
+LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
+	sh -c 'ip link set lo up && exec "$$@"' sh
 
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,8 +20,10 @@ test: .venv/ready
 zoo: .venv/zoo-ready
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/zoo $(ARGS)
 
-cluster: .venv/ready
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs tests/cluster $(ARGS)
+cluster: .venv/cluster-ready
+	RELUME_TEST_STORES="gs az" RELUME_TEST_AZURITE=$(CURDIR)/build/azurite/node_modules/.bin/azurite-blob \
+	$(LOOPBACK_ONLY) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs \
+		tests/cluster tests/stores $(ARGS)
 
 # The tests that touch torch and JAX, at their lower bounds. The demo and distilgpt2 are too slow.
 oldest: .venv-oldest/ready
@@ -70,4 +76,9 @@ faults: .venv/ready
 .venv/zoo-ready: .venv/ready tests/zoo/requirements.txt
 	DS_ACCELERATOR=cpu $(BIN)/python $(INSTALL) --requirement tests/zoo/requirements.txt
 	$(BIN)/python $(INSTALL) --no-deps timm
+	touch $@
+
+.venv/cluster-ready: .venv/ready tests/cluster/requirements.txt Makefile
+	$(BIN)/python $(INSTALL) --editable '.[gcs,azure]' --requirement tests/cluster/requirements.txt
+	npm install --prefix build/azurite --no-package-lock --no-audit --no-fund --ignore-scripts $(AZURITE)
 	touch $@

@@ -10,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["GCSFS_NO_TELEMETRY"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 

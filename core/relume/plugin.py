@@ -23,6 +23,7 @@ from relume._save.capture import capture, foreign_record
 from relume._save.snapshot import Snapshot
 from relume._storage.location import Location
 from relume._storage.threads import run_in_threads
+from relume._storage.upload import Upload
 
 __all__ = [
     "API_VERSION",
@@ -53,6 +54,7 @@ __all__ = [
     "Snapshot",
     "Stage",
     "Team",
+    "Upload",
     "build_fresh",
     "capture",
     "cast",

@@ -187,9 +187,9 @@ def test_two_series_are_not_guessed_between(folder):
 def test_a_store_names_the_steps_that_can_be_read_only_from_a_disk(folder):
     import fsspec
 
-    by_dcp(folder, [5])
+    by_tf(folder, [5])
     fsspec.filesystem("memory").put(str(folder), str(folder), recursive=True)
-    with pytest.warns(relume.InexactWarning, match=r"'step-5' \(dcp\)"):
+    with pytest.warns(relume.InexactWarning, match=r"'ckpt-5.*\(tf\)"):
         relume.Run(f"memory:/{folder}").resume(weights(0))
 
 

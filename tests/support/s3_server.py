@@ -1,33 +1,22 @@
-"""An S3 server on 127.0.0.1, and a proxy in front of it that records and breaks requests."""
+"""An S3 server on 127.0.0.1."""
 
-import http.client
 import json
 import os
 import shutil
-import socket
-import subprocess
 import sys
-import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
 from pathlib import Path
 
-HOST = "127.0.0.1"
+from loopback_server import HOST, free_ports, running
+
 KEY, SECRET = "dummy-key", "dummy-secret"
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def _seaweed(program, folder):
     parts = ("s3", "master", "volume", "filer")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = _free_ports(len(names))
+    ports = free_ports(len(names))
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -46,7 +35,7 @@ def _seaweed(program, folder):
 
 
 def _moto():
-    ports = _free_ports(1)
+    ports = free_ports(1)
     return [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(ports[0])], ports
 
 
@@ -55,29 +44,14 @@ def serve(folder):
     """Run SeaweedFS if `weed` is on PATH or in RELUME_TEST_WEED, or else moto. Give the port."""
     weed = os.environ.get("RELUME_TEST_WEED") or shutil.which("weed")
     command, (port, *others) = _seaweed(weed, folder) if weed else _moto()
-    log = folder / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
     try:
-        deadline = time.monotonic() + 180
-        while not _is_listening(port):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the S3 server did not start:\n{log.read_text()[-3000:]}")
-            time.sleep(0.1)
-        yield port
+        with running(command, port, folder):
+            yield port
     finally:
-        server.kill()
-        server.wait()
         # SeaweedFS puts these here, whatever it is told.
         for other in others:
             for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{other}.sock"):
                 leftover.unlink()
-
-
-def _is_listening(port):
-    with suppress(OSError), socket.create_connection((HOST, port), timeout=5):
-        return True
-    return False
 
 
 def make_bucket(client, name):
@@ -113,66 +87,3 @@ def client_options(port):
             "read_timeout": 300,
         },
     }
-
-
-@dataclass
-class Request:
-    method: str
-    path: str
-    headers: dict
-    size: int
-
-
-class Proxy(ThreadingHTTPServer):
-    """`rule(request)` may give "drop", "drop reply", "cut reply", or a status and an error code."""
-
-    def __init__(self, upstream):
-        super().__init__((HOST, 0), _Relay)
-        self.upstream, self.port = upstream, self.server_address[1]
-        self.reset()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def reset(self):
-        self.requests, self.rule = [], lambda request: None
-
-    def handle_error(self, request, client_address):
-        """Clients hang up on purpose here."""
-
-
-class _Relay(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(self.command, self.path, headers, len(body))
-        self.server.requests.append(request)
-        fault = self.server.rule(request)
-        if isinstance(fault, tuple):
-            text = f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>".encode()
-            self.reply(fault[0], [], len(text), text * (self.command != "HEAD"))
-            return
-        self.close_connection = fault is not None
-        if fault == "drop":
-            return
-        upstream = http.client.HTTPConnection(HOST, self.server.upstream)
-        upstream.request(self.command, self.path, body, dict(self.headers))
-        response = upstream.getresponse()
-        data = response.read()
-        upstream.close()
-        size = response.getheader("Content-Length", len(data))
-        if fault != "drop reply":
-            sent = data[: len(data) // 2] if fault == "cut reply" else data
-            self.reply(response.status, response.getheaders(), size, sent)
-
-    def reply(self, status, headers, size, data):
-        self.send_response_only(status)
-        for name, value in headers:
-            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
-                self.send_header(name, value)
-        self.send_header("Content-Length", size)
-        self.end_headers()
-        self.wfile.write(data)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

@@ -253,9 +253,12 @@ def remote(trial: Trial) -> None:
         memory.put(str(stored.path), f"{url}/copied", recursive=True)
         copied = Stored(f"{url}/copied", stored.arrays)  # type: ignore[arg-type]
         if not trial.subject.declares("remote"):
-            trial.undeclared = "remote"
-            with refused(relume.UnsupportedError, "reading a URL"):
-                copied.read()
+            if trial.subject.declares("remote_read"):
+                same(stored.arrays, copied.read(), "the arrays copied to an object store")
+            else:
+                trial.undeclared = "remote"
+                with refused(relume.UnsupportedError, "reading a URL"):
+                    copied.read()
             with refused(relume.UnsupportedError, "saving to a URL"):
                 save(trial.subject, f"{url}/new", small_state(0))
             return

@@ -8,7 +8,7 @@ import relume
 from relume_conformance._harness.compare import require
 
 CAPABILITIES = {
-    "format": ("write", "overwrite", "contract", "checksums", "sharded", "remote"),
+    "format": ("write", "overwrite", "contract", "checksums", "sharded", "remote", "remote_read"),
     "framework": ("trainable", "ties", "sharding", "abstract", "donate", "random"),
     "group": (),
 }

@@ -22,6 +22,8 @@ def recognise(location: Location) -> FormatSpec | None:
     for spec in registry.formats():
         try:
             sureness = spec.recognise(location)
+        except TimeoutError:
+            raise  # The store is down, and each further format would wait as long.
         except (Error, OSError) as error:
             failure = failure or error
             continue
@@ -40,7 +42,7 @@ def format_to_read(location: Location) -> FormatSpec:
     spec = recognise(location)
     if spec is None:
         raise _not_a_checkpoint(location)
-    if location.fs:
+    if location.fs and "remote_read" not in spec.capabilities:
         require(spec, "remote", f"read {location}", "copy it to a local disk")
     return spec
 

@@ -156,7 +156,9 @@ class Listing:
     def _ask_formats(self, name: str) -> Entry | None:
         place = self.folder / name
         for spec in registry.formats():
-            is_readable = not place.fs or "remote" in spec.capabilities
+            is_readable = not place.fs or not {"remote", "remote_read"}.isdisjoint(
+                spec.capabilities
+            )
             if spec.step_of and is_readable and (step := spec.step_of(place)) is not None:
                 return Entry(step, name, spec.name)
         return None

@@ -17,6 +17,7 @@ from relume._ranks.team import Team
 from relume._restore.job import Job
 from relume._restore.options import Options, Policy, SourcesOption, Unexpected
 from relume._storage.location import Location, PathLike
+from relume._storage.retries import retrying_for
 
 
 def restore(
@@ -55,7 +56,7 @@ def restore(
         donate: Free each immutable array of the target as its replacement arrives.
         trust: Allow code that the file names to run.
         group: None for the job's own processes, False to act alone, or a process group.
-        timeout: Seconds to wait for the other ranks at each step.
+        timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
     """
     team, began = Team(group, timeout, "restore"), time.perf_counter()
     with team.failing_together():
@@ -73,7 +74,7 @@ def restore(
             trust=trust,
         )
     registry.emit("restore_starting", path=where, rank=team.rank)
-    with team.failing_together(), collecting(False) as collects:
+    with team.failing_together(), collecting(False) as collects, retrying_for(timeout):
         state, report = _restore(path, target, options, team, collects)
     seconds = time.perf_counter() - began
     remarks = "".join(f"; {remark}" for remark in report._remarks())
@@ -102,8 +103,9 @@ def _restore(
 
 def check(path: PathLike, target: Any, **options: Any) -> Report:
     """Say what `restore` would find, given its options. It changes nothing and calls no Build."""
-    team = Team(options.pop("group", None), options.pop("timeout", 600), "restore")
-    with team.failing_together():
+    timeout = options.pop("timeout", 600)
+    team = Team(options.pop("group", None), timeout, "restore")
+    with team.failing_together(), retrying_for(timeout):
         parsed = Options(**options)
         with (
             collecting(False),

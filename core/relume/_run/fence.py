@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from weakref import WeakSet
 
@@ -196,7 +196,7 @@ class Job:
         self.claim = Claim(step, self._began, _process())
         place = self._folder.location / self.claim.name
         if place.fs:
-            place.upload(partial(place.fs.pipe_file, place.path, b""), overwrite=True)
+            place.put(b"", overwrite=True)
         else:
             place.parent.make_folder()
             Path(place.path).touch()

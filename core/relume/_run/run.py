@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
@@ -33,6 +34,7 @@ from relume._run.turn import Turn
 from relume._run.write import Write
 from relume._save.files import Files, take_files
 from relume._save.stage import Staging
+from relume._storage.retries import retrying_for
 from relume.plugin import Team, capture
 
 _log = logging.getLogger("relume")
@@ -64,7 +66,7 @@ class Run:
             or else `step-N`.
         background: Have `save` return once it owns a host copy of the state.
         group: None for the job's own processes, False to act alone, or a process group.
-        timeout: Seconds to wait for the other ranks at each step.
+        timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
     """
 
     def __init__(
@@ -142,12 +144,14 @@ class Run:
 
         It verifies nothing, and waits for nothing.
         """
-        return live_steps(self._folder)
+        with self._retrying():
+            return live_steps(self._folder)
 
     def latest(self) -> int | None:
         """Give the newest sound step, or None. This process alone reads it through to make sure."""
         self.wait()
-        entry = choose(self._folder, Team(False, 0, "run"), skipped=set()).entry
+        with self._retrying():
+            entry = choose(self._folder, Team(False, 0, "run"), skipped=set()).entry
         return entry.step if entry else None
 
     def history(self, *, last: int | None = None) -> list[Step]:
@@ -158,7 +162,8 @@ class Run:
         goes back only as far as so many of `steps()`, apart from the abandoned ones.
         """
         require_count("last", last)
-        steps = describe_steps(self._folder, last)
+        with self._retrying():
+            steps = describe_steps(self._folder, last)
         # A reader that was given no rule goes by the one that the writer noted last.
         rules = [self._best_by, *(step._notes.best_by for step in reversed(steps))]
         rule = next(filter(None, rules), None)
@@ -194,7 +199,7 @@ class Run:
         that step or an error. The other options are those of `relume.restore`. Nothing changes on
         disk, so to train on from an earlier step, `rewind` to it.
         """
-        with self._turn:
+        with self._turn, self._retrying(timeout):
             self.wait()
             team, timeout = self._team(group, timeout)
             options |= {"group": team.group or False, "timeout": timeout}
@@ -223,7 +228,7 @@ class Run:
         They stay on disk until retention removes them, but `resume` passes over them, and saves
         may take their numbers. Step 0 need not exist. The live state is not touched.
         """
-        with self._turn:
+        with self._turn, self._retrying():
             self.wait()
             team = self._team(None, None)[0]
             with team.failing_together():
@@ -238,7 +243,7 @@ class Run:
 
         With `dry_run`, nothing is removed. It is safe beside a job that is saving.
         """
-        with self._turn:
+        with self._turn, self._retrying():
             self.wait()
             team = self._team(None, None)[0]
             with team.failing_together():
@@ -272,7 +277,7 @@ class Run:
                 `stop_requested`, or no longer does. The step is committed first.
         """
         accepted_before = len(self._accepted)
-        with self._turn:
+        with self._turn, self._retrying(timeout):
             self.wait()
             team, timeout = self._team(group, timeout)
             with team.failing_together():
@@ -337,6 +342,9 @@ class Run:
             self._stop_group = group
         timeout = self._timeout if timeout is None else timeout
         return Team(self._group if group is None else group, timeout, "run"), timeout
+
+    def _retrying(self, timeout: float | None = None) -> AbstractContextManager[None]:
+        return retrying_for(self._timeout if timeout is None else timeout)
 
     def _stop_team(self) -> Team:
         return Team(self._stop_group, self._timeout, "run-stop")

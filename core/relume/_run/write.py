@@ -7,6 +7,7 @@ from relume import _api as relume
 from relume._run.folder import FORMAT
 from relume._run.gate import Admission
 from relume._run.keeper import Keeper
+from relume._storage.retries import retrying_for
 from relume.plugin import Group, Location, Snapshot, Team
 
 
@@ -26,6 +27,10 @@ class Write:
     timeout: float
 
     def __call__(self) -> None:
+        with retrying_for(self.timeout):
+            self._run()
+
+    def _run(self) -> None:
         keeper, admission, group = self.keeper, self.admission, self.channel or False
         team, committed = Team(group, self.timeout, "keep"), False
         try:

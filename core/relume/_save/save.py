@@ -22,6 +22,7 @@ from relume._save.files import Files, take_files
 from relume._save.replicas import with_replicas_proved
 from relume._save.snapshot import Snapshot
 from relume._storage.location import Location, PathLike
+from relume._storage.retries import retrying_for
 
 
 def save(
@@ -49,14 +50,14 @@ def save(
         trainable: Patterns that say which leaves train, for trees that do not know.
         omit: Patterns under which frozen parameters are stored as a fingerprint only.
         group: None for the job's own processes, False to act alone, or a process group.
-        timeout: Seconds to wait for the other ranks at each step.
+        timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
     """
     team, began = Team(group, timeout, "save"), time.perf_counter()
     with team.failing_together():
         location = Location(path)
     registry.emit("save_started", path=str(location), rank=team.rank)
     try:
-        with team.failing_together(), collecting(False):
+        with team.failing_together(), collecting(False), retrying_for(timeout):
             if not isinstance(state, Snapshot) or trainable is not None or omit:
                 state = capture(state, trainable=trainable, omit=omit)
             nbytes = _write(location, state, format, metadata, files, overwrite, team)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from relume._data.errors import ExistsError
+from relume._storage.clients import connect, is_s3, place_in
 from relume._storage.disk import DiskPlace
 from relume._storage.mounts import explaining_buckets
-from relume._storage.remote import RemotePlace, as_os_errors, connect
-from relume._storage.s3 import S3Place, is_s3
+from relume._storage.remote import RemotePlace, as_os_errors
+from relume._storage.upload import Upload
 
 _HEAD_BYTES = 4096
 _TAKEN = {errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR}
@@ -60,7 +61,7 @@ class Location:
 
     @property
     def _remote_place(self) -> RemotePlace:
-        return S3Place(self.fs, self.path) if self.is_s3 else RemotePlace(self.fs, self.path)
+        return place_in(self.fs, self.path)
 
     @property
     def name(self) -> str:
@@ -123,11 +124,19 @@ class Location:
 
     def remove_files(self, names: Iterable[str]) -> None:
         """Remove these files of a folder, in any order, and in few requests where that can be."""
-        left = list(names)
-        if self.is_s3 and len(left) > 1:
-            left = S3Place(self.fs, self.path).remove_in_bulk(left)
-        for name in left:
+        if self.fs:
+            self._remote_place.remove_files(list(names))
+            return
+        for name in names:
             (self / name).remove()
+
+    def remove_if_empty(self) -> None:
+        """Remove a folder that holds nothing, if that can be done. A bucket is never removed."""
+        with suppress(OSError):
+            if self.fs:
+                self._remote_place.remove_if_empty()
+            else:
+                os.rmdir(self.path)
 
     def make_folder(self) -> None:
         """Create this folder and its parents, durably."""
@@ -151,6 +160,22 @@ class Location:
     def upload(self, send: Callable[..., object], *, overwrite: bool) -> None:
         """Call an fsspec method that takes `mode`. Raise FileExistsError if the place is taken."""
         self._remote_place.upload(send, overwrite=overwrite)
+
+    def put(
+        self, data: bytes, *, overwrite: bool, before_retry: Callable[[], None] | None = None
+    ) -> None:
+        """Write an object of a store in one step. Raise FileExistsError if the place is taken.
+
+        `before_retry` may raise, to keep a write that has failed from being sent again.
+        """
+        self._remote_place.write(data, overwrite, before_retry or (lambda: None))
+
+    def start_upload(self, size: int, *, resume: bool = False) -> Upload | None:
+        """Begin a large object in parts. Give None if it is small, or its store takes no parts.
+
+        With `resume`, the parts that an unfinished upload has left are taken on trust.
+        """
+        return self._remote_place.start_upload(size, overwrite=True, resume=resume)
 
     @contextmanager
     def staged(self, *, overwrite: bool) -> Iterator[str]:

@@ -4,29 +4,14 @@ import errno
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
 
-from relume._data.errors import UnsupportedError
 from relume._storage.remote_file import RemoteFile
+from relume._storage.upload import Upload
 
 _READ_AHEAD = 1 << 20
-
-
-def connect(url: str) -> tuple[Any, str]:
-    """Give a URL's file system, or None for a `file://` one, and the path in it."""
-    import fsspec  # It is slow to import, and most runs never need it.
-
-    try:
-        fs, path = fsspec.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        lacks_extra = url.startswith("s3") and isinstance(error, ImportError)
-        remedy = "; install relume[s3]" if lacks_extra else ""
-        scheme = url.partition("://")[0]
-        raise UnsupportedError(f"cannot use {scheme}://: {error}{remedy}") from error
-    is_local = not isinstance(fs.protocol, str) and fs.protocol[0] == "file"
-    return (None if is_local else fs), path
 
 
 @contextmanager
@@ -75,22 +60,42 @@ class RemotePlace:
         return io.BufferedReader(RemoteFile(self.read, size), _READ_AHEAD)
 
     def read(self, start: int, size: int | None) -> bytes:
-        if size == 0:
-            return b""
+        with as_os_errors(self):
+            return b"" if size == 0 else self._cat(start, size)
+
+    def _cat(self, start: int, size: int | None) -> bytes:
         if size is not None:
             span = {"start": start, "end": start + size}
         else:
             span = {"start": start} if start else {}
-        with as_os_errors(self):
-            return bytes(self.fs.cat_file(self.path, **span))
+        return bytes(self.fs.cat_file(self.path, **span))
 
     def remove(self) -> None:
         with as_os_errors(self):
             self.fs.rm_file(self.path)
 
+    def remove_files(self, names: list[str]) -> None:
+        for name in names:
+            self._remove_file(name)
+
+    def _remove_file(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            type(self)(self.fs, f"{self.path}/{name}").remove()
+
     def make_folder(self) -> None:
         with as_os_errors(self):
             self.fs.makedirs(self.path, exist_ok=True)
+
+    def remove_if_empty(self) -> None:
+        if not self.listing():
+            with as_os_errors(self):
+                self.fs.rmdir(self.path)
+
+    def write(self, data: bytes, overwrite: bool, before_retry: Callable[[], None]) -> None:
+        self.upload(partial(self.fs.pipe_file, self.path, data), overwrite=overwrite)
+
+    def start_upload(self, size: int, *, overwrite: bool, resume: bool) -> Upload | None:
+        return None
 
     def publish(self, source: str, *, overwrite: bool) -> None:
         self.upload(partial(self.fs.put_file, source, self.path), overwrite=overwrite)

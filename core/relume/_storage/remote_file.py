@@ -11,7 +11,7 @@ class RemoteFile(io.RawIOBase):
     """A position in an object of a known size. `read(start, size)` fetches a range of it."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._position = read, size, 0
+        self.read_range, self._size, self._position = read, size, 0
 
     def readable(self) -> bool:
         return True
@@ -35,6 +35,6 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def _take(self, size: int) -> bytes:
-        data = self._read(self._position, max(0, min(size, self._size - self._position)))
+        data = self.read_range(self._position, max(0, min(size, self._size - self._position)))
         self._position += len(data)
         return data

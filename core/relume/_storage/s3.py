@@ -1,57 +1,103 @@
-"""Where S3, and the stores that imitate it, differ from other fsspec stores."""
+"""The requests of S3, and of the stores that imitate it, through s3fs."""
 
 import errno
-from collections.abc import Callable
-from contextlib import suppress
-from http import HTTPStatus
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from relume._storage.remote import RemotePlace, as_os_errors
+import aiohttp
+import botocore.exceptions as boto
+from botocore.parsers import ResponseParserError
 
-_UPLOAD_ATTEMPTS = 4
+from relume._storage.bucket import STAMP, BucketPlace, Status, refusal
+from relume._storage.remote import as_os_errors
+from relume._storage.retries import TransientError, retry
+from relume._storage.upload import RetriedUpload, Upload
+
 _KEYS_PER_DELETE = 1000
+_RECEIPT_FIELDS = ("PartNumber", "ETag", "ChecksumSHA256")
+_PASSING_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout"}
+"""S3 asks for the request again with these, though their status is 400 or 409."""
+_BROKEN_CONNECTION = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ResponseParserError,
+    aiohttp.ClientError,
+    ConnectionError,
+    TimeoutError,
+)
 
 
-def is_s3(fs: Any) -> bool:
-    return hasattr(fs, "call_s3")
+class S3Place(BucketPlace):
+    """s3fs follows each look that finds nothing with a second one. These make one request each."""
 
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        with as_os_errors(self):
+            try:
+                # s3fs's own reads consult its cache, which these requests would leave stale.
+                self.fs.invalidate_cache()
+                yield
+            except boto.SSLError:
+                raise
+            except _BROKEN_CONNECTION as error:
+                raise TransientError(errno.EIO, repr(error)) from error
+            except OSError as error:
+                if not isinstance(error.__cause__, boto.ClientError):
+                    raise
+                reply = error.__cause__.response
+                code = reply.get("Error", {}).get("Code")
+                if code in _PASSING_CODES:
+                    raise TransientError(errno.EIO, f"{code}: {error}") from error
+                status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+                raise refusal(self, status, f"{code}: {error}") from error
 
-class S3Place(RemotePlace):
-    """One key, or one prefix of keys, in a bucket.
+    def call(self, method: str, **arguments: object) -> Any:
+        with self._translating():
+            return self.fs.call_s3(method, self.fs.req_kw, Bucket=self.bucket, **arguments)
 
-    s3fs follows each look that finds nothing with a second one. These make one request each.
-    """
+    def create(self, method: str, overwrite: bool, **arguments: object) -> None:
+        """Make the request at which the object appears."""
 
-    def listing(self) -> list[str]:
-        if not self.path:
-            return super().listing()
-        prefix = self._prefix
-        names: set[str] = set()
-        page: dict[str, str] = {}
-        while True:
-            reply = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **page)
-            keys = [entry["Key"] for entry in reply.get("Contents", [])]
-            keys += [entry["Prefix"] for entry in reply.get("CommonPrefixes", [])]
-            names.update(key.removeprefix(prefix).rstrip("/") for key in keys)
-            if not reply.get("IsTruncated"):
-                return list(names - {""})
-            page = {"ContinuationToken": reply["NextContinuationToken"]}
+        def send(mode: str) -> None:
+            condition = {"IfNoneMatch": "*"} if mode == "create" else {}
+            self.fs.call_s3(
+                method, self.fs.req_kw, Bucket=self.bucket, Key=self.key, **condition, **arguments
+            )
 
-    def size(self) -> int | None:
-        _, key, version = self.fs.split_path(self.path)
-        if not key:
-            return None
-        chosen = {"VersionId": version} if version else {}
-        return int(self._call("head_object", Key=key, **chosen)["ContentLength"])
+        self._send_once(send, overwrite)
 
-    def remove_in_bulk(self, names: list[str]) -> list[str]:
+    def upload(self, send: Callable[..., object], *, overwrite: bool) -> None:
+        retry(self, lambda: self._send_once(send, overwrite))
+
+    def _send_once(self, send: Callable[..., object], overwrite: bool) -> None:
+        try:
+            with self._translating():
+                send(mode="overwrite" if overwrite else "create")
+        except OSError as error:
+            if overwrite or error.errno != errno.ENOSYS:
+                raise
+            # With no conditional write there must be a single writer.
+            with suppress(FileNotFoundError):
+                self._status()
+                raise FileExistsError(errno.EEXIST, f"{self} already exists") from None
+            self._send_once(send, overwrite=True)
+
+    def metadata(self, stamp: str) -> dict[str, str]:
+        return {**self.fs.s3_additional_kwargs.get("Metadata", {}), STAMP: stamp}
+
+    def remove_files(self, names: list[str]) -> None:
+        super().remove_files(self._remove_in_bulk(names) if len(names) > 1 else names)
+
+    def _remove_in_bulk(self, names: list[str]) -> list[str]:
         """Remove files under this prefix, and give those that must be removed one by one."""
         left: list[str] = []
         for start in range(0, len(names), _KEYS_PER_DELETE):
             batch = names[start : start + _KEYS_PER_DELETE]
             keys = [{"Key": self._prefix + name} for name in batch]
             try:
-                reply = self._call("delete_objects", Delete={"Objects": keys, "Quiet": True})
+                reply = self.call("delete_objects", Delete={"Objects": keys, "Quiet": True})
             except OSError:
                 # Not every store that imitates S3 has this request.
                 return left + names[start:]
@@ -59,50 +105,83 @@ class S3Place(RemotePlace):
                 left += batch
         return left
 
-    @property
-    def _prefix(self) -> str:
-        key = self.fs.split_path(self.path)[1]
-        return f"{key}/" if key else ""
+    def _list_page(self, token: str | None) -> tuple[list[str], str | None]:
+        page = {"ContinuationToken": token} if token else {}
+        reply = self.call("list_objects_v2", Prefix=self._prefix, Delimiter="/", **page)
+        keys = [entry["Key"] for entry in reply.get("Contents", [])]
+        keys += [entry["Prefix"] for entry in reply.get("CommonPrefixes", [])]
+        return keys, reply["NextContinuationToken"] if reply.get("IsTruncated") else None
+
+    def _status(self) -> Status:
+        key, version = self._key_and_version()
+        reply = self.call("head_object", Key=key, **({"VersionId": version} if version else {}))
+        # Some stores give the names back capitalised.
+        metadata = {name.lower(): text for name, text in reply.get("Metadata", {}).items()}
+        return Status(int(reply["ContentLength"]), metadata.get(STAMP))
+
+    def _get(self, start: int, size: int | None) -> bytes:
+        with self._translating():
+            return self._cat(start, size)
+
+    def _put(self, data: bytes, stamp: str, overwrite: bool) -> None:
+        self.create("put_object", overwrite, Body=data, Metadata=self.metadata(stamp))
+
+    def _delete(self) -> None:
+        self.call("delete_object", Key=self.key)
+
+    def _start_upload(self, size: int, stamp: str, overwrite: bool, resume: bool) -> Upload:
+        return RetriedUpload(self, _Multipart(self, stamp, overwrite), size, stamp, resume)
+
+
+class _Multipart:
+    """One multipart upload. It has an ID for as long as it is open."""
+
+    def __init__(self, place: S3Place, stamp: str, overwrite: bool) -> None:
+        self._place, self._stamp, self._overwrite = place, stamp, overwrite
+        self._id: str | None = None
 
     def _call(self, method: str, **arguments: object) -> Any:
-        with as_os_errors(self):
-            # s3fs's own reads consult its cache, which these requests would leave stale.
-            self.fs.invalidate_cache()
-            bucket = self.fs.split_path(self.path)[0]
-            return self.fs.call_s3(method, self.fs.req_kw, Bucket=bucket, **arguments)
+        return self._place.call(method, Key=self._place.key, **arguments)
 
-    def make_folder(self) -> None:
-        """S3 has no folders, and a mistyped bucket must not be created."""
+    def adopt(self) -> dict[int, tuple[int, Any]] | None:
+        key = self._place.key
+        try:
+            uploads = self._place.call("list_multipart_uploads", Prefix=key).get("Uploads", [])
+        except PermissionError:
+            return None  # Listing them takes a permission of its own.
+        if not (ids := [upload["UploadId"] for upload in uploads if upload["Key"] == key]):
+            return None
+        self._id = ids.pop()
+        for other in ids:
+            self._call("abort_multipart_upload", UploadId=other)
+        found, page = {}, {"IsTruncated": True, "NextPartNumberMarker": 0}
+        while page.get("IsTruncated"):
+            after = page["NextPartNumberMarker"]
+            page = reply = self._call("list_parts", UploadId=self._id, PartNumberMarker=after)
+            for part in reply.get("Parts", []):
+                found[part["PartNumber"]] = part["Size"], part
+        return found
 
-    def upload(self, send: Callable[..., object], *, overwrite: bool) -> None:
-        for attempt in range(1, _UPLOAD_ATTEMPTS + 1):
-            try:
-                super().upload(send, overwrite=overwrite)
-                return
-            except OSError as error:
-                status = _http_status(error)
-                if status == HTTPStatus.PRECONDITION_FAILED:
-                    raise self._taken() from error
-                if attempt == _UPLOAD_ATTEMPTS:
-                    raise
-                if status == HTTPStatus.NOT_IMPLEMENTED and not overwrite:
-                    # With no conditional write there must be a single writer.
-                    self._refuse_if_taken()
-                    overwrite = True
-                # S3 answers Conflict to one of two writes that cross, and asks for it again.
-                elif status != HTTPStatus.CONFLICT:
-                    raise
+    def begin(self) -> None:
+        metadata = self._place.metadata(self._stamp)
+        self._id = self._call("create_multipart_upload", Metadata=metadata)["UploadId"]
 
-    def _refuse_if_taken(self) -> None:
-        with suppress(FileNotFoundError):
-            if self.size() is not None:
-                raise self._taken() from None
+    def send(self, number: int, data: bytes) -> Any:
+        reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)
+        return reply | {"PartNumber": number}
 
-    def _taken(self) -> FileExistsError:
-        return FileExistsError(errno.EEXIST, f"{self} already exists")
+    def join(self, receipts: list[Any]) -> None:
+        parts = [{k: part[k] for k in _RECEIPT_FIELDS if k in part} for part in receipts]
+        self._place.create(
+            "complete_multipart_upload",
+            self._overwrite,
+            UploadId=self._id,
+            MultipartUpload={"Parts": parts},
+        )
+        self._id = None
 
-
-def _http_status(error: OSError) -> int | None:
-    reply = getattr(error.__cause__, "response", None) or {}
-    status: int | None = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return status
+    def discard(self) -> None:
+        if self._id is not None:
+            with suppress(FileNotFoundError):
+                self._call("abort_multipart_upload", UploadId=self._id)
+            self._id = None

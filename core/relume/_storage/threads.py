@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from threading import Lock, Thread
 from typing import TypeVar
 
@@ -32,7 +33,9 @@ def run_in_threads(work: Callable[[T], object], tasks: Sequence[T], threads: int
 
     # Ctrl-C can interrupt Thread.start and fool Thread.join, so each thread holds a lock instead.
     locks = [Lock() for _ in range(min(threads, len(tasks)) - 1)]
-    others = [Thread(target=drain, args=[lock], name="relume-io") for lock in locks]
+    others = [
+        Thread(target=copy_context().run, args=[drain, lock], name="relume-io") for lock in locks
+    ]
     try:
         # Python starts no thread while it exits. The caller's then does all the work.
         with suppress(RuntimeError):

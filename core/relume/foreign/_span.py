@@ -64,12 +64,17 @@ class _File:
         self.where, self._file, self._lock = where, file, Lock()
         # A read by position needs no lock, and does not disturb a forked child's reads.
         self._by_position = hasattr(os, "preadv") and type(getattr(file, "raw", None)) is io.FileIO
+        # An object in a store gives ranges to several threads at once. Small reads share a buffer.
+        self._read_range = getattr(getattr(file, "raw", None), "read_range", None)
         self.close = weakref.finalize(self, file.close)
 
     def fill(self, start: int, buffer: memoryview) -> None:
         while buffer:
             if self._by_position:
                 count = os.preadv(self._file.fileno(), [buffer[: 1 << 30]], start)
+            elif len(buffer) >= _THREADED_FROM and self._read_range:
+                data = self._read_range(start, min(len(buffer), _BYTES_AT_ONCE))
+                buffer[: (count := len(data))] = data
             else:
                 with self._lock:
                     self._file.seek(start)

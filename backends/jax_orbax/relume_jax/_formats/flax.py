@@ -61,8 +61,12 @@ class _File:
                 raise CorruptError(f"{self._location} was cut short while open; use another copy")
 
     def tree(self) -> Any:
-        # Decoding a mapping of the file touches only the pages that hold the structure.
-        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping: Any
+        if self._location.fs:
+            mapping = self._file.read()
+        else:
+            # Decoding a mapping of the file touches only the pages that hold the structure.
+            mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         self._mapped_at = _address(mapping)
         return self._join_chunks(self._decode(mapping))
 

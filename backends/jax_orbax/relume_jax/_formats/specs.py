@@ -70,7 +70,7 @@ FORMATS = (
     FormatSpec(
         name="orbax",
         factory="relume_jax._formats.orbax.format:OrbaxFormat",
-        capabilities=frozenset({"write", "contract", "checksums"}),
+        capabilities=frozenset({"write", "contract", "checksums", "remote_read"}),
         requires=("jax", "orbax", "tensorstore"),
         extra="relume[jax]",
         recognise=_is_orbax,

@@ -60,7 +60,7 @@ FORMATS: tuple[FormatSpec, ...] = (
     FormatSpec(
         name="dcp",
         factory="relume_torch._formats.dcp.format:DcpFormat",
-        capabilities=frozenset({"write", "contract", "checksums"}),
+        capabilities=frozenset({"write", "contract", "checksums", "remote_read"}),
         requires=("torch",),
         extra="relume[torch]",
         recognise=_is_dcp,

@@ -21,7 +21,7 @@ from relume_tools._work.verify import damage_in
 
 
 def copy_checkpoint(checkpoint: Checkpoint, source: Location, target: Location, job: Job) -> None:
-    if target.fs and "remote" not in formats()[checkpoint.format].capabilities:
+    if target.fs and not {"remote", "remote_read"} & set(formats()[checkpoint.format].capabilities):
         raise UnsupportedError(
             f"the format {checkpoint.format!r} cannot be read from a store such as {target}; "
             "put it there with `relume convert`"

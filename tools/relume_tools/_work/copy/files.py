@@ -14,7 +14,15 @@ from relume_tools._state.folders import is_transient
 from relume_tools._state.sizes import Progress
 from relume_tools._work.copy.transfer import are_same, send, size_of
 
-_INDEX_SUFFIXES = (".index", ".index.json")
+_INDEX_SUFFIXES = (
+    ".index",
+    ".index.json",
+    "/.metadata",
+    "/_METADATA",
+    "/_RELUME_MANIFEST",
+    "/commit_success.txt",
+)
+"""Of the files that make others a checkpoint, in the order in which they are to appear."""
 
 
 @dataclass
@@ -72,7 +80,11 @@ def copy_file(source: Location, target: Location, job: Job, *, overwrite: bool) 
 
 def index_last(names: Iterable[str]) -> list[str]:
     """Order files so that one which makes others a checkpoint comes after them."""
-    return sorted(names, key=lambda name: (name.endswith(_INDEX_SUFFIXES), name))
+
+    def turn(name: str) -> tuple[list[bool], str]:
+        return [f"/{name}".endswith(suffix) for suffix in reversed(_INDEX_SUFFIXES)], name
+
+    return sorted(names, key=turn)
 
 
 def files_under(folder: Location, names: Iterable[str], job: Job) -> Iterator[str]:

@@ -13,7 +13,7 @@ from relume import CorruptError
 from relume.plugin import Array, Box, Location
 from relume_jax._formats.flax import read_tree
 from relume_jax._formats.orbax.metadata import LeafMetadata, TreeMetadata, read_json
-from relume_jax._formats.orbax.zarr import Store
+from relume_jax._formats.orbax.zarr import Store, ZarrArray
 from relume_jax._formats.specs import AGGREGATE, MANIFEST, TREE_METADATA
 from relume_jax._variants import KEY
 
@@ -46,7 +46,7 @@ class TreeFolder:
         ocdbt = metadata.use_ocdbt
         if ocdbt is None:
             ocdbt = "manifest.ocdbt" in folder.names
-        self._store = Store(folder.path, ocdbt=ocdbt, zarr3=bool(metadata.use_zarr3))
+        self._store = Store(folder, ocdbt=ocdbt, zarr3=bool(metadata.use_zarr3))
         # Older releases left out the Zarr 3 chunks that are all zeros.
         sparse = bool(metadata.use_zarr3) and not metadata.store_array_data_equal_to_fill_value
         self._spec = {"fill_missing_data_reads": sparse}
@@ -75,33 +75,31 @@ class TreeFolder:
             return type(node)(map(self._fill_placeholders, node))
         if isinstance(node, str) and node.startswith(_PLACEHOLDER):
             name = node.removeprefix(_PLACEHOLDER)
-            return self._array(name, self._start_opening(name))
+            return self._arrays([name])[name]
         return node
 
     def _described_tree(self) -> Any:
         entries = self._metadata.tree_metadata.values()
-        arrays = [entry.name for entry in entries if entry.is_array]
-        # All are started before any is awaited, so that they open side by side.
-        openings = {name: self._start_opening(name) for name in arrays}
-        if len(openings) < len(arrays):
-            name = Counter(arrays).most_common()[0][0]
+        names = [entry.name for entry in entries if entry.is_array]
+        if len(set(names)) < len(names):
+            name = Counter(names).most_common()[0][0]
             raise CorruptError(
                 f"{self._folder} has two arrays that Orbax named {name!a}, so one overwrote the "
                 "other; save them again under keys without dots"
             )
+        arrays = self._arrays(names)
         root: dict[Any, Any] = {}
         for entry in entries:
             keys = [key.as_key() for key in entry.key_metadata]
             node = root
             for key in keys[:-1]:
                 node = node.setdefault(key, {})
-            node.setdefault(keys[-1], self._value(entry, openings.get(entry.name)))
+            node.setdefault(keys[-1], self._value(entry, arrays.get(entry.name)))
         return _with_lists(root)
 
-    def _value(self, entry: LeafMetadata, opening: Any) -> object:
+    def _value(self, entry: LeafMetadata, array: "_StoredArray | None") -> object:
         name, kind = entry.name, entry.value_metadata.value_type
-        if opening is not None:
-            array = self._array(name, opening)
+        if array is not None:
             if kind == "jax.Array":
                 array.framework = "jax"
                 if algorithm := self._key_algorithms.get(name):
@@ -135,13 +133,9 @@ class TreeFolder:
             algorithms[name] = (array.get("ext_metadata") or {}).get("random_key_impl")
         return algorithms
 
-    def _start_opening(self, name: str) -> Any:
-        with self._store.reading(name):
-            return self._store.start_opening(name, self._spec, read=True)
-
-    def _array(self, name: str, opening: Any) -> "_StoredArray":
-        with self._store.reading(name):
-            return _StoredArray(self._store, name, opening.result(), self._chunks)
+    def _arrays(self, names: list[str]) -> dict[str, "_StoredArray"]:
+        opened = self._store.open(names, self._spec)
+        return {name: _StoredArray(self._store, name, opened[name], self._chunks) for name in names}
 
 
 def _follow(node: Any, keys: list[str]) -> Any:
@@ -163,8 +157,8 @@ def _with_lists(node: Any) -> Any:
 class _StoredArray(Array):
     """An array that TensorStore has opened. Its values are read on demand."""
 
-    def __init__(self, store: Store, name: str, array: Any, cached_read: Any) -> None:
-        super().__init__(tuple(array.shape), array.dtype.numpy_dtype)
+    def __init__(self, store: Store, name: str, array: ZarrArray, cached_read: Any) -> None:
+        super().__init__(array.shape, array.dtype)
         self._store, self._name, self._array = store, name, array
         self._cached_read, self._lock = cached_read, Lock()
 
@@ -181,12 +175,11 @@ class _StoredArray(Array):
 
     def read(self, box: Box) -> NDArray[Any]:
         with self._store.reading(self._name):
-            values: NDArray[Any] = self._array[box.slices()].read().result()
-        return values
+            return self._array.read(box)
 
     def _whole_chunks(self, box: Box) -> Box:
         """Widen a box to the borders of the chunks that it touches."""
-        chunk = np.array(self._array.chunk_layout.read_chunk.shape)
+        chunk = np.array(self._array.chunk)
         start = np.array(box.offset) // chunk * chunk
         rounded_up = (np.add(box.offset, box.shape) + chunk - 1) // chunk * chunk
         stop = np.minimum(rounded_up, self.shape)

@@ -84,7 +84,7 @@ class _Reader(Reader):
 
     def __init__(self, location: Location, record: Record, storage: _Storage) -> None:
         super().__init__(record, self._whole, location)
-        self._location, self._storage, self._store = location, storage, Store(location.path)
+        self._location, self._storage, self._store = location, storage, Store(location)
         self._known_damage: dict[bool, list[str]] = {}
         outside = [name for name in storage.files if name.startswith("/") or ".." in name]
         if outside or any(leaf.name not in storage.arrays for leaf in record.stored):

@@ -1,9 +1,9 @@
-"""The arrays in an Orbax folder, through TensorStore. Only its local file driver is ever named."""
+"""The arrays in an Orbax folder, through TensorStore. It is never given a network driver."""
 
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,13 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from relume import CorruptError
-from relume.plugin import Array, Box
+from relume.plugin import Array, Box, Location, run_in_threads
+from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues
+from relume_jax._formats.orbax.remote import RemoteArray
 
 _CHUNK_BYTES = 16 << 20
 _BATCH_BYTES = 64 << 20
+_OPENED_AT_ONCE = 8
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 """The system's errors that mean a file is not where it was saved, and not that storage failed."""
@@ -23,12 +26,35 @@ _USED_BITS = {"bool": 0b1, "int2": 0b11, "int4": 0b1111, "float4_e2m1fn": 0b1111
 """The types that are narrower than their byte, whose spare bits TensorStore may change."""
 
 
-class Store:
-    """The arrays of one folder, by their dotted names. It owns TensorStore's cache of the index."""
+class DiskArray:
+    """An array that TensorStore reads by itself."""
 
-    def __init__(self, folder: str, *, ocdbt: bool = True, zarr3: bool = False) -> None:
-        self.folder = folder
-        files = {"driver": "file", "path": os.path.join(os.path.realpath(folder), "")}
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.shape, self.dtype = tuple(array.shape), array.dtype.numpy_dtype
+
+    @property
+    def chunk(self) -> Sequence[int]:
+        return tuple(self._array.chunk_layout.read_chunk.shape)
+
+    def read(self, box: Box) -> NDArray[Any]:
+        values: NDArray[Any] = self._array[box.slices()].read().result()
+        return values
+
+
+ZarrArray = DiskArray | RemoteArray
+
+
+class Store:
+    """The arrays of one folder, by their dotted names. It owns the cache of the index."""
+
+    def __init__(self, folder: Location, *, ocdbt: bool = True, zarr3: bool = False) -> None:
+        self.folder, self._zarr3 = str(folder), zarr3
+        self._remote: LooseValues | PackedValues | None = None
+        if folder.fs:
+            self._remote = PackedValues(folder) if ocdbt else LooseValues(folder)
+            return
+        files = {"driver": "file", "path": os.path.join(os.path.realpath(folder.path), "")}
         packed = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
         self._kvstore: dict[str, Any] = {**packed} if ocdbt else {**files}
         self._driver = "zarr3" if zarr3 else "zarr"
@@ -38,10 +64,30 @@ class Store:
         )
 
     def start_opening(self, name: str, spec: dict[str, Any], **options: Any) -> Any:
-        """Give the future of an array."""
+        """Give the future of an array on a disk."""
         kvstore = self._kvstore | {"path": f"{self._kvstore.get('path', '')}{name}/"}
         spec = {"driver": self._driver, "kvstore": kvstore, "recheck_cached_data": False} | spec
         return ts.open(spec | {"recheck_cached_metadata": False}, context=self._context, **options)
+
+    def open(self, names: Sequence[str], spec: dict[str, Any]) -> dict[str, ZarrArray]:
+        """Open arrays side by side."""
+        arrays: dict[str, ZarrArray] = {}
+        if (values := self._remote) is not None:
+
+            def fetch(name: str) -> None:
+                with self.reading(name):
+                    arrays[name] = RemoteArray(values, name, spec, self._zarr3)
+
+            run_in_threads(fetch, names, _OPENED_AT_ONCE)
+            return arrays
+        futures = {}
+        for name in names:
+            with self.reading(name):
+                futures[name] = self.start_opening(name, spec, read=True)
+        for name, future in futures.items():
+            with self.reading(name):
+                arrays[name] = DiskArray(future.result())
+        return arrays
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
@@ -57,13 +103,13 @@ class Store:
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Read what `Writer` wrote."""
+        array = self.open([name], {"fill_missing_data_reads": False})[name]
         with self.reading(name):
-            array = self.start_opening(name, {"fill_missing_data_reads": False}).result()
             as_values = (shape, _native(dtype))
             as_bytes = ((*shape, dtype.itemsize), np.uint8)
-            if (array.shape, array.dtype.numpy_dtype) not in (as_values, as_bytes):
+            if (array.shape, array.dtype) not in (as_values, as_bytes):
                 raise ValueError("its shape or dtype has changed")
-            values: NDArray[Any] = array.read().result()
+            values = array.read(Box.whole(array.shape))
         if values.shape != shape:
             return values.view(dtype).reshape(shape)
         if dtype.name in _USED_BITS:
@@ -78,7 +124,7 @@ class Writer:
     """
 
     def __init__(self, folder: str) -> None:
-        self._store, self._batch = Store(folder), ts.Transaction(atomic=True)
+        self._store, self._batch = Store(Location(folder)), ts.Transaction(atomic=True)
         self._pending: list[Any] = []
         self._bytes = 0
 

@@ -1,8 +1,5 @@
 """Whether a checkpoint is there, and the order in which its files go."""
 
-import os
-from contextlib import suppress
-
 from relume.plugin import Location
 from relume_safetensors._formats.relume.files.claims import (
     committed_names,
@@ -50,9 +47,7 @@ class RelumeLifeCycle:
         claimed = read_claims(location, files)
         remove_attached(location, {*owned, *standing(location, claimed, owned)}, claimed)
         location.remove_files(files)
-        if not location.is_s3 and not location.listing():
-            with suppress(OSError), location.store() as fs:
-                (fs or os).rmdir(location.path)
+        location.remove_if_empty()
 
 
 def _files_of_saves(location: Location) -> list[str]:

@@ -6,7 +6,10 @@ from collections.abc import Collection
 from relume import UnsupportedError
 
 MANIFEST = "manifest.json"
-_OURS = re.compile(r"relume-([0-9a-f]{16})(-\d+\.safetensors|\.pending|\.files|-\d+\.staged)")
+_OURS = re.compile(
+    r"relume-([0-9a-f]{16})(-\d+\.safetensors|\.pending|\.files|-\d+\.staged)"
+    r"(\.part-[0-9a-f]{16}-\d+)?"  # A store may keep the parts of an upload as objects.
+)
 _MAX_NAME_BYTES = 255
 _SEAL = re.compile(rb'{"version": \d+, "checksum": "[0-9a-f]{16}", ')
 SEAL_BYTES = 64

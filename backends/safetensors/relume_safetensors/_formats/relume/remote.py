@@ -3,20 +3,32 @@
 import errno
 from contextlib import nullcontext, suppress
 from threading import Lock
-from typing import Any
 
-from relume.plugin import Location
-from relume_safetensors._formats.relume.layout import WINDOW, Places
+from relume.plugin import Location, Upload
+from relume_safetensors._formats.relume.layout import Places
 
-_MAX_PARTS = 10_000
-_MIN_WINDOWS_PER_PART = 2
-"""S3 wants at least 5 MiB in every part but the last."""
+_SMALL = 8 << 20
 _ONE_CONNECTION = {"ftp", "sftp"}
 _turns = Lock()
 
 
-def part_size(size: int) -> int:
-    return WINDOW * max(_MIN_WINDOWS_PER_PART, -(-size // (WINDOW * _MAX_PARTS)))
+class _Whole:
+    """A small new object, which goes up in one request."""
+
+    threads = 1
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._windows: list[bytes] = []
+
+    def write(self, start: int, data: memoryview) -> None:
+        self._windows.append(bytes(data))
+
+    def finish(self) -> None:
+        self._location.put(b"".join(self._windows), overwrite=True)
+
+    def close(self) -> None:
+        self._windows.clear()
 
 
 class _Stream:
@@ -43,69 +55,48 @@ class _Stream:
             self.finish()
 
 
-class _Multipart:
-    """A new S3 object. The thread that brings a part's last window uploads that part.
+class _InParts:
+    """A large new object. The thread that brings a part's last window uploads that part.
 
     Windows are handed out in order, so memory holds at most one part more than there are threads.
     """
 
     threads = 6
 
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._part_size = location, size, part_size(size)
+    def __init__(self, upload: Upload, size: int) -> None:
+        self._upload, self._size = upload, size
         self._lock = Lock()
         self._filling: dict[int, dict[int, bytes]] = {}
-        self._parts: list[dict[str, Any]] = []
-        self._upload: str | None = None
-        if size > self._part_size:
-            self._upload = self._call("create_multipart_upload")["UploadId"]
+        """The windows of each part that is not whole yet, all by their first bytes."""
 
     def write(self, start: int, data: memoryview) -> None:
-        index = start // self._part_size
-        if (body := self._add(index, start, bytes(data))) is None:
-            return
-        if self._upload is None:
-            self._call("put_object", Body=body)
-            return
-        reply = self._call("upload_part", UploadId=self._upload, PartNumber=index + 1, Body=body)
-        part = {"PartNumber": index + 1, "ETag": reply["ETag"]}
-        if "ChecksumSHA256" in reply:
-            part["ChecksumSHA256"] = reply["ChecksumSHA256"]
-        self._parts.append(part)
+        part = start - start % self._upload.part_size
+        if (body := self._add(part, start, bytes(data))) is not None:
+            self._upload.send(part, body)
 
-    def _add(self, index: int, start: int, window: bytes) -> bytes | None:
+    def _add(self, part: int, start: int, window: bytes) -> bytes | None:
         """Give the whole part if this window completes it."""
-        wanted = min(self._part_size, self._size - index * self._part_size)
+        wanted = min(self._upload.part_size, self._size - part)
         with self._lock:
-            windows = self._filling.setdefault(index, {})
+            windows = self._filling.setdefault(part, {})
             windows[start] = window
             if sum(map(len, windows.values())) < wanted:
                 return None
-            del self._filling[index]
+            del self._filling[part]
         return b"".join(windows[start] for start in sorted(windows))
 
     def finish(self) -> None:
-        if self._upload is not None:
-            parts = {"Parts": sorted(self._parts, key=lambda part: part["PartNumber"])}
-            self._call("complete_multipart_upload", UploadId=self._upload, MultipartUpload=parts)
-            self._upload = None
+        self._upload.finish()
 
     def close(self) -> None:
         self._filling.clear()
-        # The parts of an unfinished upload show in no listing, and are billed until it is aborted.
-        if self._upload is not None:
-            with suppress(OSError):
-                self._call("abort_multipart_upload", UploadId=self._upload)
-
-    def _call(self, method: str, **arguments: object) -> Any:
-        with self._location.store() as fs:
-            bucket, key, _ = fs.split_path(self._location.path)
-            return fs.call_s3(method, fs.req_kw, Bucket=bucket, Key=key, **arguments)
+        self._upload.close()
 
 
-def remote_sink(location: Location, size: int) -> _Multipart | _Stream:
-    """Give a new object, which is uploaded in parallel parts where the store is S3."""
-    return _Multipart(location, size) if location.is_s3 else _Stream(location)
+def remote_sink(location: Location, size: int) -> _Whole | _InParts | _Stream:
+    if upload := location.start_upload(size):
+        return _InParts(upload, size)
+    return _Whole(location) if size <= _SMALL else _Stream(location)
 
 
 class RemoteSource:

@@ -22,12 +22,10 @@ class RemoteCommit(Commit):
     def _publish(self, manifest: bytes) -> Callable[[], list[str]]:
         # Of the saves that began in an empty place only one can win, so the rest are debris.
         old = self._replaced_files() if self._replacing else self._others()
-        place = self._manifest
+        check = partial(self._require_data, manifest)
         self._may_arrive = True
         try:
-            place.upload(
-                partial(place.fs.pipe_file, place.path, manifest), overwrite=self._replacing
-            )
+            self._manifest.put(manifest, overwrite=self._replacing, before_retry=check)
         except OSError as error:
             # The upload may have landed with its reply lost, and a retry then ran into it.
             if self._is_current():
@@ -37,6 +35,14 @@ class RemoteCommit(Commit):
             self._may_arrive = False
             raise ExistsError(f"another save to {self._folder} finished first") from error
         return lambda: old
+
+    def _require_data(self, manifest: bytes) -> None:
+        """While the store failed, the manifest may have landed and been replaced or pruned."""
+        files = decode_manifest(manifest, self._manifest, Storage)[1].files
+        if gone := {file.name for file in files} - set(self._folder.listing()):
+            raise FileNotFoundError(
+                f"{self._folder / min(gone)} was removed while the commit was being retried"
+            )
 
     def _replaced_files(self) -> list[str]:
         """Give only what the present manifest names: another overwrite may be under way."""

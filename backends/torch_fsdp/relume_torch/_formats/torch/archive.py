@@ -1,5 +1,6 @@
 """Reads what `torch.save` writes, in its zip layout and in the one before it, by position."""
 
+import errno
 import struct
 from collections.abc import Callable
 from copy import copy
@@ -96,6 +97,9 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
     try:
         archive = ZipFile(file.stream())
     except BadZipFile as error:
+        # zipfile reports a failed read as a bad file, and an outage must not pass for damage.
+        if isinstance(cause := error.__context__, OSError) and cause.errno != errno.EINVAL:
+            raise cause from None
         raise ValueError("it is cut short, or the list at the end of its zip is broken") from error
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     records: dict[str, Span] = {}

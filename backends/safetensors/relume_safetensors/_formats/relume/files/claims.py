@@ -80,8 +80,7 @@ def remove_attached(folder: Location, names: set[str], claimed: Iterable[Attachm
     for name in sorted(parents, reverse=True):
         place = folder / name
         if not place.listing() and not _is_beyond_link(folder, name):
-            with suppress(OSError), place.store() as fs:
-                (fs or os).rmdir(place.path)
+            place.remove_if_empty()
         elif not folder.fs:
             with suppress(FileNotFoundError, NotADirectoryError):
                 place.sync()
