@@ -10,6 +10,7 @@ import s3fs
 import relume
 import s3_server
 import toy_framework
+from loopback_server import Proxy
 from relume.plugin import register
 from thread_ranks import Job
 
@@ -17,7 +18,7 @@ from thread_ranks import Job
 @pytest.fixture
 def proxy(tmp_path, monkeypatch):
     unregister = register("toy", toy_framework)
-    with s3_server.serve(tmp_path) as port, s3_server.Proxy(port) as proxy:
+    with s3_server.serve(tmp_path) as port, Proxy(port) as proxy:
         s3_server.make_bucket(s3fs.S3FileSystem(**s3_server.client_options(port)), "bucket")
         monkeypatch.setitem(fsspec.config.conf, "s3", s3_server.client_options(proxy.port))
         yield proxy
