@@ -37,6 +37,12 @@ def path(tmp_path):
     return tmp_path / "checkpoint"
 
 
+@pytest.fixture
+def without_waiting_for_the_disk(monkeypatch):
+    """For tests of many saves. Only a real loss of power could tell, and a busy disk is slow."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 @pytest.fixture(scope="session")
 def samples():
     folder = Path(__file__).parents[2] / "shared" / "samples"

@@ -16,6 +16,8 @@ from fault_trials.injection import failing_operations, interleavings
 from fault_trials.operations import intercepted
 from fault_trials.power import power_losses
 
+pytestmark = pytest.mark.usefixtures("without_waiting_for_the_disk")
+
 EITHER = pytest.mark.parametrize("overwrite", [False, True], ids=["new", "overwrite"])
 TOOL, OLD, NEW = WithFiles(), make_state(0, 64), make_state(1, 64)
 

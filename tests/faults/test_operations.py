@@ -18,6 +18,7 @@ def test_a_fault_at_any_operation_leaves_the_old_or_the_new_checkpoint(tmp_path,
 
 @EITHER
 @pytest.mark.parametrize("locks", [True, False], ids=["locks", "no locks"])
+@pytest.mark.usefixtures("without_waiting_for_the_disk")
 def test_of_two_racing_writers_one_wins_whole_and_a_loser_is_told(tmp_path, overwrite, locks):
     outcomes = interleavings(tmp_path, overwrite=overwrite, locks=locks, stride=7)
     assert failures(outcomes) == {} and outcomes["whole"] > 20

@@ -1,16 +1,18 @@
 """One run lives through all that can happen to it, and ends as if nothing had."""
 
+import io
 import json
 import shlex
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from subprocess import PIPE
 
 import relume
 from exact_trees import assert_exact
+from relume_tools._cli.application import main
 from tools_support import contents
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -29,9 +31,9 @@ def job(folder, total, *options):
 
 
 def command(*words):
-    line = [sys.executable, "-m", "relume_tools", *map(str, words)]
-    done = subprocess.run(line, stdout=PIPE, text=True, timeout=300)
-    return done.returncode, done.stdout
+    """Run a command in this process, which has imported Orbax already."""
+    with redirect_stdout(io.StringIO()) as text:
+        return main([*map(str, words)]), text.getvalue()
 
 
 def test_a_run_is_taken_over_preempted_rewound_and_killed_and_ends_as_a_clean_one(folder):

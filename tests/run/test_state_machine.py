@@ -26,7 +26,10 @@ LOSSES = st.sampled_from([0.0, 1.0, 2.0, 3.0, nan])
 FOREIGN = -1
 """The value in each step that another tool wrote."""
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(may have diverged|is saved below|fork)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(may have diverged|is saved below|fork)"),
+    pytest.mark.usefixtures("without_waiting_for_the_disk"),
+]
 
 
 @cache

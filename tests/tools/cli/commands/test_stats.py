@@ -126,6 +126,7 @@ def test_a_step_that_is_pruned_meanwhile_is_passed_over(ok, monkeypatch):
 
 
 @pytest.mark.parametrize("columns", [32, 80])
+@pytest.mark.usefixtures("without_waiting_for_the_disk")
 def test_the_plot_fits_the_terminal_and_loses_no_spike(run, columns):
     with relume.Run("r", background=False) as writer:
         for step in range(1, 71):
