@@ -8,8 +8,9 @@ from typing import Any, SupportsIndex
 from relume import _api as relume
 from relume._data.values import is_plain
 from relume._formats.codec import encode
+from relume._formats.steps import NOTES_KEY
 from relume._live.limits import Sizes
-from relume._run.folder import FORMAT, NOTES_KEY
+from relume._run.folder import FORMAT
 from relume.plugin import Snapshot
 
 
