@@ -140,7 +140,8 @@ class _Model:
         if parts.parameters or parts.buffers or self._flattened:
             self._add_tensors(module, parts, prefix, fields)
         self._versions[prefix] = version_of(module)
-        if is_metric(type(module)):
+        kind: type = type(module)
+        if is_metric(kind):
             self._metrics[prefix + METRIC_STATE] = MetricState(module)
         elif module not in self._unsaved.prefixes:
             self._unsaved.prefixes[module] = prefix

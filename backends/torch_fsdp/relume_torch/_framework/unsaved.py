@@ -107,11 +107,12 @@ class UnsavedState:
     @cached_property
     def _unusual(self) -> list[tuple[nn.Module, str]]:
         """Most modules have only parameters and plain settings, and need no closer look."""
-        return [
-            (module, prefix)
-            for module, prefix in self.prefixes.items()
-            if not holds_only(module, _USUAL) or carried_by_forward(type(module))
-        ]
+        unusual = []
+        for module, prefix in self.prefixes.items():
+            kind: type = type(module)
+            if not holds_only(module, _USUAL) or carried_by_forward(kind):
+                unusual.append((module, prefix))
+        return unusual
 
     def _held(self) -> Iterator[tuple[str, _Held]]:
         for module, prefix in self._unusual:
