@@ -117,7 +117,8 @@ def set_raw_value(variable: Any, value: object) -> None:
 
 def variable_class(variable: Any) -> type:
     """A hijax variable stands for one of another class. Flax 0.12.0 has none, and would warn."""
-    return variable.type if _has_accessors(variable) else type(variable)  # type: ignore[no-any-return]
+    kind: type = variable.type if _has_accessors(variable) else type(variable)
+    return kind
 
 
 def _has_accessors(variable: object) -> bool:

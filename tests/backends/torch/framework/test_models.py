@@ -37,8 +37,14 @@ def hooked(model):
     return wrapped(model)
 
 
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("torch 2.16 has no torch.jit.script")
+    return torch.jit.script(model)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [wrapped, hooked, torch.jit.script])
+@pytest.mark.parametrize("wrap", [wrapped, hooked, scripted])
 def test_wrappers_leave_no_trace_and_a_real_module_segment_stays(path, wrap):
     saved = used(Net(0))
     expected = bits(saved)
