@@ -8,7 +8,14 @@ def relume_backend() -> Backend:
     loaders = FrameworkSpec(
         name="loaders",
         factory="relume_integrations._loaders.framework:LoaderFramework",
-        modules=("accelerate", "datasets", "lightning", "lightning_fabric", "torchdata"),
+        modules=(
+            "accelerate",
+            "datasets",
+            "lightning",
+            "lightning_fabric",
+            "torchdata",
+            "torchtitan",
+        ),
         kit="relume_integrations._loaders.kit:LoaderKit",
     )
     omegaconf = FrameworkSpec(

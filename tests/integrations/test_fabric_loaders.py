@@ -1,5 +1,6 @@
 import lightning
 import pytest
+import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler
@@ -33,9 +34,26 @@ def test_every_point_is_exact(path, name):
     assert inexact_points(path, lambda: set_up(StatefulDataLoader(DATA, **OPTIONS[name]()))) == []
 
 
-def test_a_plain_loader_is_refused(path):
-    with pytest.raises(relume.UnsupportedError, match="give Fabric torchdata's StatefulDataLoader"):
-        relume.save(path, set_up(DataLoader(DATA)))
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_point_of_a_plain_loader_is_exact(path, name):
+    assert inexact_points(path, lambda: set_up(DataLoader(DATA, **OPTIONS[name]()))) == []
+
+
+@pytest.mark.parametrize("size", [5, 7])
+def test_a_plain_loader_with_a_generator_of_its_own(path, size):
+    def make():
+        generator = torch.Generator().manual_seed(torch.initial_seed())
+        return set_up(DataLoader(DATA, size, shuffle=True, generator=generator))
+
+    assert inexact_points(path, make) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_plain_workers_are_exact_until_they_have_taken_the_last_indices(path):
+    def make():
+        return set_up(DataLoader(DATA, 3, shuffle=True, num_workers=1, persistent_workers=True))
+
+    assert inexact_points(path, make, points=[1, 4, 5, 6]) == [4]
 
 
 def test_a_checkpoint_of_the_loader_inside_lacks_the_epoch(path):

@@ -6,6 +6,7 @@ import datasets
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relume
@@ -55,3 +56,33 @@ def test_the_position_in_a_share_is_refused_on_fewer_ranks(tmp_path):
     launch(2, save_a_share, tmp_path / "c")
     with pytest.raises(relume.ContractError, match="on_resize"):
         relume.restore(tmp_path / "c", {"data": stream()})
+
+
+def test_the_last_example_and_the_end_of_a_pass_are_told_apart(tmp_path):
+    assert inexact_points(tmp_path / "c", stream, points=[8, 9, 17, 18]) == []
+
+
+def test_a_loop_that_was_left_goes_on(tmp_path):
+    next(iter(saved := stream()))
+    relume.save(tmp_path / "c", saved)
+    assert [each["x"] for each in relume.restore(tmp_path / "c", stream())] == [*range(1, 8)]
+
+
+def test_nodes_are_exact_at_every_point(tmp_path):
+    def make():
+        return nodes.Loader(nodes.Batcher(nodes.IterableWrapper(range(5)), 2, drop_last=False))
+
+    assert inexact_points(tmp_path / "c", make) == []
+
+
+class Stateless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+def test_a_stream_with_no_state_resumes_twice_in_one_pass(tmp_path):
+    loader = StatefulDataLoader(Stateless())
+    for expected in range(3):
+        assert next(iter(loader)).item() == expected
+        relume.save(tmp_path / "c", loader, overwrite=True)
+        loader = relume.restore(tmp_path / "c", StatefulDataLoader(Stateless()))

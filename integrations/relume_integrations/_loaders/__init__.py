@@ -1,1 +1,1 @@
-"""The data loaders and streams of other libraries, as items of a state."""
+"""Other libraries' loaders and streams, and trainers' containers, as items of a state."""

@@ -5,12 +5,15 @@ every later pass. Its state has no shuffle buffer. What shows these things is pr
 only here: `_starting_state_dict`, `_ex_iterable` and `_distributed`.
 """
 
+import gc
 from dataclasses import replace
+from types import GeneratorType
 from typing import Any
 
 from relume.plugin import Branch, Scope, Stage
 
 _EPOCH = "_relume_epoch"
+_LOOP_ENDED = "_relume_loop_ended"
 
 
 class _Once(dict[str, Any]):
@@ -41,11 +44,16 @@ def describe_stream(stream: Any) -> Branch:
         state = {**waiting} if is_unused else stream.state_dict()
         if state["epoch"] == stream.epoch and _has_moved(state.get("examples_iterable")):
             _warn_of_buffer(stream, scope)
+            if not is_unused and not _is_in_loop(stream):
+                state[_LOOP_ENDED] = True
         return {**state, _EPOCH: stream.epoch}
 
     def rebuild(state: dict[str, Any]) -> object:
         stream.set_epoch(state.pop(_EPOCH, state["epoch"]))
         stream.load_state_dict(_Once(state))
+        # A loop that was left goes on from there. After one that ran out, the next pass is whole.
+        if state.get(_LOOP_ENDED) and next(iter(stream), None) is not None:
+            stream.load_state_dict(_Once(state))
         return stream
 
     is_share = stream._distributed and _has_moved(stream.state_dict().get("examples_iterable"))
@@ -82,6 +90,13 @@ def around_loader(branch: Branch, loader: Any) -> Branch:
 
     per_rank: Any = "ask" if stream._distributed and in_epoch else branch.per_rank
     return replace(branch, content=content, rebuild=rebuild, per_rank=per_rank)
+
+
+def _is_in_loop(stream: Any) -> bool:
+    """Tell a pass's last example from its end, where the state is the same."""
+    holders = gc.get_referrers(stream)
+    passes = [each for each in holders if isinstance(each, GeneratorType) and each.gi_suspended]
+    return any(each.gi_frame.f_locals.get("self") is stream for each in passes)
 
 
 def _in_plain_dicts(state: Any) -> Any:

@@ -7,11 +7,11 @@ from relume import UnsupportedError
 from relume.plugin import Array, Branch, Leaf
 from relume_integrations._loaders import datasets, nodes
 
-_FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
 
 
 class LoaderFramework:
-    """Describes the loaders of Accelerate, Fabric, `datasets` and torchdata. It holds no state."""
+    """Describes other libraries' loaders, and the objects that prepare them. It holds no state."""
 
     def describe(self, value: Any) -> Branch | None:
         if _is_stream(value):
@@ -22,15 +22,27 @@ class LoaderFramework:
             from relume_integrations._loaders.accelerate import describe_prepared
 
             return _minding_stream(describe_prepared(value), value.base_dataloader)
-        if any(_is_a(value, module, "_FabricDataLoader") for module in _FABRIC_MODULES):
+        if any(_is_a(value, f"{package}.wrappers", "_FabricDataLoader") for package in _FABRICS):
             from relume_integrations._loaders.fabric import describe_set_up, loader_in
 
             return _minding_stream(describe_set_up(value), loader_in(value))
+        if _is_a(value, "accelerate.accelerator", "Accelerator"):
+            from relume_integrations._loaders.accelerator import describe_accelerator
+
+            return describe_accelerator(value)
+        if any(_is_a(value, f"{package}.fabric", "Fabric") for package in _FABRICS):
+            from relume_integrations._loaders.accelerator import describe_fabric
+
+            return describe_fabric(value)
         is_stateful = _is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
         if is_stateful and _is_stream(value.dataset):
             from relume_torch._framework.loaders import describe_loader
 
             return _minding_stream(describe_loader(value), value)
+        if "torchtitan" in sys.modules:
+            from relume_integrations._loaders.torchtitan import describe_container
+
+            return describe_container(value)
         return None
 
     def create(self, leaf: Leaf) -> Array:

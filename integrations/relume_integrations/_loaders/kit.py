@@ -17,5 +17,5 @@ class LoaderKit:
 
     def observe(self, loader: Any) -> object:
         # One that was just restored goes on only in a new pass, and any other in the present one.
-        is_restored = loader._next_iter_state_dict is not None
+        is_restored = loader._next_iter_state_dict is not None or loader._iter_for_state_dict
         return next(iter(loader) if is_restored else loader._it)

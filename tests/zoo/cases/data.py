@@ -93,12 +93,7 @@ CASES = [
     case("accelerate", "a stateful one", partial(prepared, use_stateful_dataloader=True)),
     case("accelerate", "one with a seedable sampler", partial(prepared, use_seedable_sampler=True)),
     case("Fabric", "a shuffled `StatefulDataLoader`", partial(set_up, stateful)),
-    case(
-        "Fabric",
-        "a plain `DataLoader`",
-        partial(set_up, partial(DataLoader, SAMPLES)),
-        refused="does not know its position",
-    ),
+    case("Fabric", "a plain `DataLoader`", partial(set_up, partial(DataLoader, SAMPLES, 3, True))),
     case("datasets", "`IterableDataset`", stream),
     case("datasets", "one with a shuffle buffer", partial(stream, 4), warned="shuffle buffer"),
     case("Grain", "the iterator of a dataset", grain_dataset),

@@ -154,21 +154,27 @@ class _Resumption:
         # the epoch is taken up. Those draws are real ones, so they are not undone.
         draws_on = loader.num_workers and getattr(sampling.innermost, "replacement", False)
         own = [] if draws_on and sampling.restores_itself else self._generators
+        # With nothing to fetch ahead, the sampler would begin only after its stand-ins have gone.
+        is_lazy = not (is_stream or loader.num_workers or notes.get("reads_ahead"))
+        # torchdata counts twice the batches of a stream that it takes up by dropping them.
+        given = skip or private.saved_batches(getattr(loader, "next_iter_state", None) or {})
         with self._stand_ins as stand_ins:
             if "order" in notes:
                 stand_ins.enter_context(sampling.reordered(notes["order"].tolist()))
             if "last_batch" in notes:
                 stand_ins.enter_context(sampling.ending_with(notes["last_batch"]))
-            if skip and not is_stream:
+            if skip and not (is_stream or is_lazy):
                 stand_ins.enter_context(sampling.skipping(skip))
             with _undoing(own), self._watching_order(seeds_workers=True):
                 iterator = start()
                 for _ in range(skip if is_stream else 0):
                     next(iterator, None)
+                if is_lazy:
+                    private.pass_over_indices(iterator, skip)
             # Samplers begin lazily, so the stand-ins stay until the first batch is asked for.
             self._stand_ins = stand_ins.pop_all()
-        if skip:
-            private.count_as_given(iterator, skip)
+        if given:
+            private.count_as_given(iterator, given)
         if notes.get("reads_ahead"):
             self._iterator = proxy(iterator)
             private.around_next_batch(iterator, self._fetch_again)

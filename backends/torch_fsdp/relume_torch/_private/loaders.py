@@ -98,6 +98,11 @@ def saved_workers(position: dict[str, Any]) -> int | None:
     return 0 if "_num_yielded" in position else None
 
 
+def saved_batches(position: dict[str, Any]) -> int:
+    """Give the batches that a StatefulDataLoader had given, if it has no workers, or else 0."""
+    return int(position.get("_num_yielded", 0))
+
+
 def dataset_states(position: dict[str, Any]) -> list[dict[str, Any]]:
     """Give the parts of a position that have a `dataset_state`: itself, or one for each worker."""
     if "_snapshot" in position:
@@ -122,6 +127,15 @@ def end_finished_epoch(iterator: Any) -> None:
 
 def batches_given(iterator: Any) -> int:
     return int(iterator._num_yielded)
+
+
+def pass_over_indices(iterator: Any, batches: int) -> None:
+    for _ in range(batches):
+        next(iterator._sampler_iter, None)
+
+
+def is_loader_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and hasattr(value, "_sampler_iter")
 
 
 def count_as_given(iterator: Any, batches: int) -> None:
