@@ -1,24 +1,101 @@
-"""Lightning's checkpoints in relume's format: `Trainer(plugins=[RelumeCheckpointIO()])`."""
+"""For Lightning: a callback that saves `fit` into a run, and a plugin for its own checkpoints."""
 
 import os
 import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from lightning.fabric import plugins
 from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import relume
 from relume.plugin import Location
+from relume_integrations._lightning.bypass import watch_saves
+from relume_integrations._lightning.fit import OWN_ITEMS, Fit
+from relume_integrations._lightning.modules import load_module
 
-__all__ = ["RelumeCheckpointIO"]
+__all__ = ["RelumeCheckpointIO", "RunCallback", "load_module"]
 
 _Path = str | os.PathLike[str]
 _MODULE_VERSIONS = "relume.module_versions"
 _CONFIG_CLASSES = "relume.config_classes"
 _HYPERPARAMETER_CLASSES = ("hparams_type", "datamodule_hparams_type")
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class RunCallback(Callback):  # type: ignore[misc]
+    """Resumes `fit` from a run's newest checkpoint, and saves the steps that the run says are due.
+
+    A checkpoint's step is `trainer.global_step`, and its metrics are those logged at that step.
+    After SIGTERM or SIGUSR1 it saves at the next optimizer step, and `fit` raises Lightning's
+    `SIGTERMException`, which ends the program.
+
+    Args:
+        run: Where the checkpoints go, when they are due, and which are kept.
+        every_epochs: Also save after each so many epochs. The end of `fit` is always saved.
+        state: More items to save. It is restored in place.
+        omit: As in `relume.save`.
+        resume_options: Options of `relume.restore`, such as `on_resize`.
+    """
+
+    def __init__(
+        self,
+        run: relume.Run,
+        *,
+        every_epochs: int | None = 1,
+        state: dict[str, Any] | None = None,
+        omit: Iterable[str] = (),
+        resume_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if every_epochs is not None and every_epochs < 1:
+            raise ValueError(f"every_epochs must be None, or 1 or more, not {every_epochs}")
+        self._state = {} if state is None else state
+        if taken := OWN_ITEMS & self._state.keys():
+            raise ValueError(f"the callback saves {min(taken)!r} itself; use another name in state")
+        self._run, self._every_epochs = run, every_epochs
+        self._omit = [omit] if isinstance(omit, str) else list(omit)
+        self._resume_options = dict(resume_options or {})
+        self._fit: Fit | None = None
+
+    def __getstate__(self) -> object:
+        raise relume.UnsupportedError(
+            "a Run cannot be sent to another process; use strategy='ddp', and not 'ddp_spawn'"
+        )
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit" or trainer.fast_dev_run:
+            return
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise relume.UnsupportedError(
+                "DeepSpeed keeps its state out of reach; use its own checkpoints"
+            )
+        self._fit = Fit(
+            trainer,
+            self._run,
+            callback=self,
+            every_epochs=self._every_epochs,
+            state=self._state,
+            omit=self._omit,
+            resume_options=self._resume_options,
+        )
+        # This starts to listen for signals before any loader starts its workers.
+        self._run.stop_requested()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        if self._fit:
+            self._fit.release()
+            self._fit = None
 
 
 class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
@@ -33,10 +110,13 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     def __init__(self, *, trust: bool = False) -> None:
         super().__init__()
         self._trust = trust
+        self._saves = 0
+        watch_saves(RelumeCheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _Path, storage_options: object = None
     ) -> None:
+        self._saves += 1
         if storage_options is not None:
             raise relume.UnsupportedError(
                 "storage_options is not supported; configure the store through fsspec"

@@ -1,0 +1,1 @@
+"""The parts of `relume_integrations.lightning`. Only `private` knows what Lightning hides."""

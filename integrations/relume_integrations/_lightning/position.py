@@ -1,0 +1,196 @@
+"""Where a fit is in its training data.
+
+Loaders with a `state_dict` are items of the state. Any other is *replayed*: its epoch is begun
+again with the generators as they were then, and the batches that were used are dropped.
+"""
+
+import warnings
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from relume import ContractError, InexactWarning
+from relume_integrations._draws import differing, set_draws, take_draws
+from relume_integrations._lightning.private import Loops, Method
+from relume_torch._framework.loaders import is_stateful_loader
+from relume_torch._framework.sampling import Sampling
+from relume_torch._private import loaders as private
+
+_STATEFUL = "use torchdata's StatefulDataLoader"
+
+
+class Position:
+    """Owns the snapshots of the generators from the moments at which the data order was decided."""
+
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        self._made: dict[str, Any] = {}
+        """From the last call of `train_dataloader`."""
+        self._opened: dict[str, Any] = {}
+        """From the start of this epoch's pass."""
+        self._begun: dict[int, dict[str, Any]] = {}
+        """For each loader, from the batch at which it last began. A sampler shuffles only then."""
+        self._unfetched = 0
+        """Batches that Lightning counts in this epoch because a `ckpt_path` did."""
+        loops.around("making_loaders", self._making_loaders)
+        loops.around("loaders_made", self._loaders_made)
+        loops.around("batch", self._batch)
+
+    def _making_loaders(self, make: Method) -> None:
+        if self._loops.will_make_loaders:
+            self._made = {"epoch": self._loops.trainer.current_epoch, "draws": take_draws()}
+        make()
+
+    def _loaders_made(self, load_states: Method) -> None:
+        load_states()
+        self._opened = self._opening()
+
+    def open_epoch(self, start: Method) -> None:
+        """Call Lightning's start of an epoch. The first pass was begun as the loaders were made."""
+        opening, passes = self._opening(), self._loops.current_pass
+        start()
+        if self._loops.current_pass is not passes:
+            self._opened = opening
+        self._begun, self._unfetched = {}, self._loops.batches_done
+
+    def _opening(self) -> dict[str, Any]:
+        alive = [_has_workers(loader) for loader in self._loops.loaders]
+        return {"draws": take_draws(), "own": self._own_draws(), "workers_alive": any(alive)}
+
+    def _batch(self, train: Method, *arguments: Any) -> None:
+        index = self._loops.batches_done - self._unfetched
+        for number, length in enumerate(self._lengths):
+            if index == 0 or (length and index % length == 0):
+                self._begun[number] = {"batch": index, "draws": take_draws()}
+        train(*arguments)
+
+    @property
+    def _lengths(self) -> list[int | None]:
+        return [_length(loader) for loader in self._loops.loaders]
+
+    def stateful_loaders(self) -> dict[int, Any]:
+        loaders = self._loops.loaders
+        return dict(enumerate(loaders)) if all(map(_has_state, loaders)) else {}
+
+    def describe(self, *, in_epoch: bool) -> dict[str, Any]:
+        loops = self._loops
+        self._warn_of_unsaved()
+        notes = {"made": self._made, "own": self._own_draws(), "validated": loops.has_validated}
+        if not in_epoch:
+            return notes
+        notes |= {"fetched": loops.fetched, "lengths": self._lengths}
+        if self.stateful_loaders():
+            return notes | {"between": loops.between_loaders_and_loop()}
+        replay = {"opened": self._opened, "begun": self._begun, "unfetched": self._unfetched}
+        return notes | replay | {"to_drop": loops.fetched - self._unfetched - loops.reads_ahead}
+
+    def make_loaders(self, notes: dict[str, Any]) -> dict[int, Any]:
+        """Make the loaders as the saved run did, and give those that have a state."""
+        set_draws(notes["made"]["draws"])
+        self._loops.make_loaders(notes["made"]["epoch"])
+        if notes.get("lengths", self._lengths) != self._lengths:
+            raise ContractError(
+                f"it was saved inside an epoch of {notes['lengths']} batches, and there are now "
+                f"{self._lengths}; use the same data, batch size and number of processes, or "
+                "rewind to the end of an epoch"
+            )
+        return self.stateful_loaders()
+
+    def go_on(self, notes: dict[str, Any]) -> None:
+        """Bring the loaders to where they were. It draws, so restore the generators after it."""
+        if notes["validated"]:
+            # Persistent workers draw their seeds only once, and the saved run is past that.
+            for loader in self._loops.make_validation_loaders():
+                if getattr(loader, "persistent_workers", False):
+                    iter(loader)
+        if "between" in notes:
+            self._loops.open_data_at(notes["between"])
+        elif "opened" in notes:
+            self._replay(notes)
+        else:
+            self._leave_last_epoch()
+        if "fetched" in notes:
+            self._loops.set_fetched(notes["fetched"])
+        self._set_own_draws(notes["own"])
+
+    def _leave_last_epoch(self) -> None:
+        """Lightning counts batches, so it leaves a loader before that has met its end."""
+        for loader in self.stateful_loaders().values():
+            if is_stateful_loader(loader) and private.is_in_epoch(loader):
+                private.pass_over_indices(iter(loader), 1)
+
+    def _replay(self, notes: dict[str, Any]) -> None:
+        self._opened, self._begun = notes["opened"], notes["begun"]
+        self._unfetched = notes["unfetched"]
+        if not self._opened["workers_alive"]:
+            self._loops.end_workers()
+        set_draws(self._opened["draws"])
+        self._set_own_draws(self._opened["own"])
+        self._loops.open_data()
+        draws_at = {begun["batch"]: begun["draws"] for begun in self._begun.values()}
+        is_watched = any(map(_streams_in_this_process, self._loops.loaders))
+        for batch in range(notes["to_drop"]):
+            if batch in draws_at:
+                set_draws(draws_at[batch])
+            before = take_draws() if is_watched else {}
+            if not self._loops.fetch():
+                raise ContractError(
+                    f"it was saved after {notes['to_drop']} batches of an epoch, and the data now "
+                    f"ends after {batch}; use the same data"
+                )
+            if before and differing(before, take_draws()):
+                is_watched = False
+                _warn(
+                    "the training stream draws from a global generator, so its batches may differ "
+                    "if training does too; give it a generator of its own, or workers"
+                )
+
+    def _warn_of_unsaved(self) -> None:
+        loaders = self._loops.loaders
+        if self.stateful_loaders():
+            return
+        if any(map(_has_state, loaders)):
+            _warn(f"only some of the training loaders have a state, so none is saved; {_STATEFUL}")
+        elif any(_has_state(getattr(loader, "dataset", None)) for loader in loaders):
+            _warn(f"a plain DataLoader does not save its dataset's state_dict; {_STATEFUL}")
+        elif any(isinstance(loader, Iterator) for loader in loaders):
+            _warn(f"the training data is an iterator, which cannot be replayed; {_STATEFUL}")
+
+    def _generators(self) -> list[torch.Generator]:
+        loaders = [each for each in self._loops.loaders if isinstance(each, DataLoader)]
+        return [generator for loader in loaders for generator in Sampling(loader).generators()]
+
+    def _own_draws(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_own_draws(self, states: list[torch.Tensor]) -> None:
+        generators = self._generators()
+        if len(generators) != len(states):
+            _warn("the training loader was saved with another generator=, so its order may differ")
+            return
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state.cpu())
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _has_workers(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and private.running_iterator(loader) is not None
+
+
+def _streams_in_this_process(loader: Any) -> bool:
+    is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+    return is_stream and not loader.num_workers
+
+
+def _length(loader: Any) -> int | None:
+    is_sized = isinstance(getattr(loader, "dataset", loader), Sized)
+    return len(loader) if is_sized and isinstance(loader, Sized) else None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"RunCallback: {message}", InexactWarning, stacklevel=2)
