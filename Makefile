@@ -73,9 +73,10 @@ faults: .venv/ready
 	touch $@
 
 # timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.
+# torchtitan comes without its loggers, and without its bound on datasets.
 .venv/zoo-ready: .venv/ready tests/zoo/requirements.txt
 	DS_ACCELERATOR=cpu $(BIN)/python $(INSTALL) --requirement tests/zoo/requirements.txt
-	$(BIN)/python $(INSTALL) --no-deps timm
+	$(BIN)/python $(INSTALL) --no-deps timm torchtitan spmd_types torch_checkpointing
 	touch $@
 
 .venv/cluster-ready: .venv/ready tests/cluster/requirements.txt Makefile

@@ -1,31 +1,56 @@
 """Has Keras's `fit` save into a `relume.Run`, and resume from it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import keras
 import numpy as np
 
 import relume
+from relume_integrations._draws import Draws, set_draws, take_draws
+from relume_integrations._keras import private
+from relume_integrations._keras.position import remembers_epochs, replay_epochs, warn
+from relume_integrations._keras.progress import Progress, may_steer_training
 
 __all__ = ["RunCallback"]
 
 _OWN_ITEMS = {"model", "optimizer", "rng", "callbacks"}
-_PROGRESS = ("wait", "best", "best_epoch", "best_weights", "stopped_epoch", "cooldown_counter")
+_STOPPER = keras.callbacks.EarlyStopping
+_PLACE = "relume.keras"
+"""The key of a `_Place` in a step's metadata. The release stored none."""
+_EPOCH_SO_FAR = "relume.epoch"
+"""The item that a save inside an epoch adds."""
+
+
+@dataclass
+class _Place:
+    """How far a `fit` has come."""
+
+    epochs: int = 0
+    batch: int = 0
+    """The batches done of the epoch after those."""
+    total: int = 0
+    """The batches done in all."""
+    by_batches: bool = False
+    """Whether steps are numbered by `total`, and not by epochs."""
+    stopped_early: bool = False
+    first_epoch: int = 0
+    """The `initial_epoch` of the run's first `fit`."""
 
 
 class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Resumes `fit` from a run's newest checkpoint, and saves at the end of epochs.
+    """Resumes `fit` from a run's newest checkpoint, and saves as it goes.
 
-    A checkpoint's step is the number of epochs done, and its metrics are that epoch's logs. After
-    SIGTERM or SIGUSR1, `fit` finishes the epoch, saves and returns. List this callback last, so
-    that it sees what the others did.
+    If the run has `every` or `every_seconds`, a step is a batch, and those that are due are saved
+    too. Otherwise a step is an epoch. After SIGTERM or SIGUSR1, `fit` finishes the batch, saves and
+    returns. List this callback last, so that it sees what the others did.
 
     Args:
         run: Where the checkpoints go, and which are kept.
-        every: Save after each so many epochs. The last epoch is always saved.
+        every: Save after each so many epochs, with their logs as metrics, and after the last.
         state: More items to save beside `model`, `optimizer` and `rng`. It is restored in place.
-        callbacks: Others whose progress is saved, such as `ReduceLROnPlateau` and `EarlyStopping`.
+        callbacks: Others whose state is saved, such as `ReduceLROnPlateau` and `EarlyStopping`.
         omit: As in `relume.save`.
     """
 
@@ -44,10 +69,8 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._state = {} if state is None else state
         if taken := _OWN_ITEMS & self._state.keys():
             raise ValueError(f"the callback saves {min(taken)!r} itself; use another name in state")
-        self._run, self._every = run, every
+        self._run, self._every, self._callbacks = run, every, list(callbacks)
         self._omit = [omit] if isinstance(omit, str) else list(omit)
-        self._callbacks = [_Progress(callback) for callback in callbacks]
-        self._batch = 0
 
     def on_train_begin(self, logs: object = None) -> None:
         if not self.model.built:
@@ -55,64 +78,184 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise relume.ContractError(
                 "the model is not built; give it an Input, or call it on a batch before fit"
             )
+        fit = private.running_fit()
+        self._feed = self._find_feed(fit)
+        self._others = [each for each in private.callbacks_of(fit) if each is not self]
+        self._listed = [Progress(callback) for callback in self._callbacks]
+        unlisted = [each for each in self._others if each not in self._callbacks]
+        self._unlisted = [Progress(each) for each in unlisted if may_steer_training(each)]
+        self._place = _Place(first_epoch=self._feed.first_epoch if self._feed else 0)
+        self._is_due = self._is_cut_short = False
+        self._so_far: dict[str, Any] = {}
+        """What was saved of the epoch that is being taken up, until its next batch trains."""
+        self._unfinished_step: int | None = None
+        """The number of an epoch that was saved before its end."""
         # This starts to listen for signals, if the run was not entered with `with`.
         self._run.stop_requested()
-        epochs_done, restored = self._run.resume(self._items())
-        self._state.update({name: restored[name] for name in self._state})
-        _start_fit_at(self.model, epochs_done)
+        self._resume()
+        self._place.by_batches |= self._run.is_scheduled
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        _start_fit_at(self.model, None)
+        private.start_fit_at(self.model, None)
+        self._place.epochs = epoch
+        if self._so_far:
+            self._epoch_draws: Draws = self._so_far["draws"]
+            self._set_metrics(self._so_far["metrics"])
+            set_draws(self._epoch_draws)
+        else:
+            self._place.batch, self._epoch_draws = 0, take_draws()
 
-    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
-        self._batch = batch
+    def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
+        if self._so_far:
+            return
+        place, length = self._place, self.params.get("steps")
+        done = batch + 1 if length is None else min(batch + 1, length)
+        steps = range(place.total + 1, place.total + done - place.batch + 1)
+        place.batch, place.total = done, steps.stop - 1
+        model = private.unsynced_model(self)
+        if model.stop_training:
+            # Another callback has ended the fit, perhaps because the weights are no good.
+            self._is_cut_short = done != length
+            return
+        if self._feed is None:
+            return
+        self._is_due = self._is_due or any(self._run.due(step) for step in steps)
+        # After the last batch, the save waits for the validation and the end of the epoch.
+        if self._is_due and done != length:
+            self._save({})
+            model.stop_training = self._is_cut_short = self._run.stop_requested()
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        model, done = self.model, epoch + 1
-        if model.stop_training and not self._reached_last_batch():
-            # A resume starts at the next epoch, so it would skip the rest of this one.
+        if self._is_cut_short:
             return
-        if self._run.stop_requested():
-            model.stop_training = True
-        if model.stop_training or done % self._every == 0 or done == self.params.get("epochs"):
-            metrics = {name: value for name, value in (logs or {}).items() if _is_number(value)}
-            self._run.save(done, self._items(), metrics=metrics, omit=self._omit)
+        model, place = self.model, self._place
+        place.epochs, place.batch = epoch + 1, 0
+        place.stopped_early = any(map(_has_stopped, self._others))
+        is_last = model.stop_training or place.epochs == self.params.get("epochs")
+        if self._is_due or is_last or place.epochs % self._every == 0 or self._must_stop():
+            self._save({name: value for name, value in (logs or {}).items() if _is_number(value)})
+            model.stop_training = self._run.stop_requested() or model.stop_training
 
     def on_train_end(self, logs: object = None) -> None:
-        _start_fit_at(self.model, None)
+        private.start_fit_at(self.model, None)
         self._run.wait()
 
-    def _reached_last_batch(self) -> bool:
-        steps = self.params.get("steps")
-        return steps is not None and self._batch + self.model.steps_per_execution >= steps
+    def _must_stop(self) -> bool:
+        # Where batches are followed, a stop makes the next one due.
+        return self._feed is None and self._run.stop_requested()
+
+    def _find_feed(self, fit: dict[str, Any]) -> private.Feed | None:
+        try:
+            return private.Feed(fit)
+        except relume.UnsupportedError:
+            if self._run.is_scheduled:
+                raise
+            # A loop of the user's own may drive the callback, by whole epochs.
+            return None
+
+    def _save(self, metrics: Mapping[str, Any]) -> None:
+        place, items = self._place, self._items()
+        self._warn_of_unlisted()
+        step = place.total if place.by_batches else place.epochs + bool(place.batch)
+        if place.batch:
+            values = [keras.ops.convert_to_numpy(each) for each in self.model.metrics_variables]
+            items[_EPOCH_SO_FAR] = {"draws": self._epoch_draws, "metrics": values}
+        self._run.save(
+            step,
+            items,
+            metrics=metrics,
+            metadata={_PLACE: asdict(place)},
+            omit=self._omit,
+            overwrite=step == self._unfinished_step,
+        )
+        self._is_due, self._unfinished_step = False, step if place.batch else None
+
+    def _warn_of_unlisted(self) -> None:
+        for progress in list(self._unlisted):
+            if changed := progress.changed():
+                self._unlisted.remove(progress)
+                name = type(progress.callback).__name__
+                warn(f"the state {changed} of a {name} is not saved; list it in callbacks=")
+
+    def _resume(self) -> None:
+        first = take_draws()
+        target = self._items() | {_EPOCH_SO_FAR: None}
+        step, restored = self._run.resume(target, keep=[_EPOCH_SO_FAR])
+        self._state.update({name: restored[name] for name in self._state})
+        if step == 0:
+            return
+        self._path = self._run.path(step)
+        with relume.open(self._path) as saved:
+            whole_epochs = {"epochs": step, "total": step * (self.params.get("steps") or 1)}
+            self._place = place = replace(self._place, **saved.metadata.get(_PLACE, whole_epochs))
+        if self._has_ended() or place.epochs >= self.params.get("epochs", np.inf):
+            private.start_fit_at(self.model, max(place.epochs, self.params.get("epochs", 0)))
+            return
+        private.start_fit_at(self.model, place.epochs)
+        if place.batch:
+            self._unfinished_step = step
+            self._so_far = relume.restore(self._path, {_EPOCH_SO_FAR: None})[_EPOCH_SO_FAR]
+        elif self._feed is None:
+            return
+        # With no iterator to be found, this refuses a step from inside an epoch.
+        feed = self._feed or private.Feed({})
+        self._replay(feed, first)
+        if place.batch:
+            feed.enter_next_epoch_at(place.batch, self.model, self._go_on)
+
+    def _replay(self, feed: private.Feed, first: Draws) -> None:
+        place = self._place
+        epochs = max(0, place.epochs - place.first_epoch)
+        if remembers_epochs(feed) and not (
+            place.batch or place.by_batches or self._run.is_scheduled
+        ):
+            # Such a program may set the position of its data by itself.
+            feed.count_epochs(epochs)
+            warn(
+                "the data starts afresh, though its batches depend on earlier epochs; to have "
+                "those replayed, give the Run every= or every_seconds="
+            )
+            return
+        replay_epochs(feed, epochs, first=first, last=self._so_far.get("draws") or take_draws())
+        if not place.batch:
+            self._restore_again(["rng", *self._state])
+
+    def _go_on(self) -> None:
+        """Undo what the data and the other callbacks did, as they began this epoch once more."""
+        self._restore_again(self._items())
+        self._so_far = {}
+
+    def _restore_again(self, names: Iterable[str]) -> None:
+        items = self._items()
+        restored = relume.restore(self._path, {name: items[name] for name in names})
+        self._state.update({name: restored[name] for name in self._state})
+
+    def _has_ended(self) -> bool:
+        """More patience, or a fit without the callback, goes on."""
+        stoppers = [each for each in self._others if isinstance(each, _STOPPER)]
+        return any(
+            _has_stopped(each) if each in self._callbacks else self._place.stopped_early
+            for each in stoppers
+        )
+
+    def _set_metrics(self, values: list[Any]) -> None:
+        variables = self.model.metrics_variables
+        if [tuple(each.shape) for each in variables] != [each.shape for each in values]:
+            warn("the model has other metrics now, so this epoch's logs cover only its rest")
+            return
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
 
     def _items(self) -> dict[str, Any]:
         items = {"model": self.model, "optimizer": self.model.optimizer, "rng": relume.RNG()}
-        if self._callbacks:
-            items["callbacks"] = self._callbacks
+        if self._listed:
+            items["callbacks"] = [progress.describe() for progress in self._listed]
         return items | self._state
 
 
-class _Progress:
-    """A view of the counters of one of Keras's callbacks, as an item of a state."""
-
-    def __init__(self, callback: object) -> None:
-        self._callback = callback
-
-    def state_dict(self) -> dict[str, Any]:
-        held = vars(self._callback)
-        return {name: held[name] for name in _PROGRESS if name in held}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self._callback).update({name: state[name] for name in _PROGRESS if name in state})
-
-
-def _start_fit_at(model: Any, epoch: int | None) -> None:
-    """Override the `initial_epoch` of a `fit` that has begun, as Keras's own backups do.
-
-    This is the one private attribute of Keras that the callback uses. None ends the override.
-    """
-    model._initial_epoch = epoch
+def _has_stopped(callback: Any) -> bool:
+    is_stopper = isinstance(callback, _STOPPER)
+    return bool(is_stopper and callback.stopped_epoch and callback.wait >= callback.patience)
 
 
 def _is_number(value: Any) -> bool:

@@ -126,6 +126,11 @@ class Run:
                 self._schedule.close()
                 self._job.close()
 
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether it was given `every` or `every_seconds`, for a trainer that has a default."""
+        return self._schedule.is_set
+
     def wait(self) -> None:
         """Wait for the save in flight and the pruning after it, and raise its failure."""
         with self._turn:

@@ -36,6 +36,7 @@ class Schedule:
         if every_seconds is not None and not (is_number and every_seconds > 0):
             raise ValueError(f"every_seconds must be None or above 0, not {every_seconds!r}")
         self._every, self._every_seconds = every, every_seconds
+        self.is_set = every is not None or every_seconds is not None
         self.listener = Listener()
         self._noted = replace(_of_process)
         """The questions until this run's last save, and the yeses until it was made."""

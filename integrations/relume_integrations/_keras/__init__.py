@@ -1,0 +1,1 @@
+"""The parts of `relume_integrations.keras`. Only `private` knows what Keras hides."""
