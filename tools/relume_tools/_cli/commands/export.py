@@ -18,6 +18,7 @@ from relume_tools._cli.options import (
 )
 from relume_tools._cli.writing import announce, write_and_announce
 from relume_tools._state.files import keep_apart, warn_of_files_left
+from relume_tools._state.folders import formats
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
@@ -46,6 +47,7 @@ def export(
 ) -> None:
     """Write just the weights for inference, from the EMA if there is one."""
     from relume_tools._work.export.choose import choose
+    from relume_tools._work.export.pretrained import names_weights, write_pretrained
     from relume_tools._work.export.shards import write_shards
 
     is_file = destination.lower().endswith(".safetensors")
@@ -55,12 +57,27 @@ def export(
         raise typer.BadParameter("--max-shard-size writes a folder in the safetensors format")
     with relume.open(source, trust=trust) as checkpoint:
         keep_apart(destination, checkpoint.path)
+        limit = max_shard_size or _DEFAULT_SHARD_BYTES
+        has_suffix = any(destination.lower().endswith(spec.suffixes) for spec in formats().values())
+        may_be_hub = not has_suffix and format in (None, "safetensors")
+        if may_be_hub and item is None and ema is None and names_weights(checkpoint):
+            terminal.say("Taking the weights and the files that from_pretrained loads.")
+            announce(
+                write_pretrained(
+                    checkpoint,
+                    destination,
+                    dtype=dtype,
+                    limit=limit,
+                    overwrite=overwrite,
+                    progress=terminal.progress,
+                )
+            )
+            return
         weights = choose(checkpoint.record.tree, item=item, ema=ema, no_ema=no_ema)
         terminal.say(" ".join([f"Taking the weights from {weights.source}.", *weights.notes]))
         warn_of_files_left(checkpoint)
         tree = weights.in_dtype(dtype)
         if max_shard_size is not None or (format == "safetensors" and not is_file):
-            limit = max_shard_size or _DEFAULT_SHARD_BYTES
             written = write_shards(
                 destination, tree, limit=limit, overwrite=overwrite, progress=terminal.progress
             )

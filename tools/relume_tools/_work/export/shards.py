@@ -15,7 +15,7 @@ from relume_tools._state.sizes import Progress, batches, metered
 from relume_tools._state.trees import leaves
 
 _SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
@@ -38,7 +38,7 @@ def _check_vacant(folder: Location, files: list[str], overwrite: bool) -> None:
     """Refuse a folder where writing these files would harm weights, or mix them with others."""
     if folder.size() is not None:
         raise relume.ExistsError(f"{folder} is a file, and the shards need a folder")
-    present = {name for name in folder.names if _SHARD.fullmatch(name) or name == _INDEX}
+    present = {name for name in folder.names if _SHARD.fullmatch(name) or name == INDEX}
     if present and (not present <= set(files) or _is_relume_checkpoint(folder)):
         raise relume.ExistsError(
             f"{folder} already holds weights, and shards cannot be replaced atomically; "
@@ -66,7 +66,7 @@ def _by_file(shards: list[dict[str, Leaf]]) -> dict[str, dict[str, Leaf]]:
 def _write_index(folder: Location, shards: dict[str, dict[str, Leaf]], total: int) -> None:
     weight_map = {name: file for file, shard in shards.items() for name in shard}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    with (folder / _INDEX).staged(overwrite=False) as scratch:
+    with (folder / INDEX).staged(overwrite=False) as scratch:
         Path(scratch).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 

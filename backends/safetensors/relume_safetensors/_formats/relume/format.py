@@ -11,6 +11,7 @@ from relume_safetensors._formats.relume.files.claims import unite_files
 from relume_safetensors._formats.relume.files.content import Content, describe, stage
 from relume_safetensors._formats.relume.layout import MAX_MANIFEST, Attachment, Claim
 from relume_safetensors._formats.relume.life_cycle import RelumeLifeCycle
+from relume_safetensors._formats.relume.named import NamedWeights, write_named_weights
 from relume_safetensors._formats.relume.names import (
     MANIFEST,
     check_file_names,
@@ -26,6 +27,9 @@ from relume_safetensors._formats.relume.visibility import (
     require_visible,
 )
 from relume_safetensors._formats.relume.writer import write_data
+
+_Offer = tuple[str, list[Attachment], bool, list[str]]
+"""A rank's files, and from rank 0: the token, whether to try the mount, and what it has written."""
 
 
 class IncompleteError(NotFoundError, CorruptError):
@@ -59,33 +63,39 @@ class RelumeFormat(RelumeLifeCycle):
         token = secrets.token_hex(8)
         kind = RemoteCommit if location.fs else DiskCommit
         commit = kind(location, token, overwrite) if team.rank == 0 else None
+        named = NamedWeights({})
         try:
             # By the time a failure has reached every rank, none of them is still writing.
             with team.failing_together():
                 if commit:
                     commit.begin()
+                    named = write_named_weights(location, token, record, files, ranks=team.size)
+                    files = named.files
                 offer = (
                     token if commit else "",
                     [describe(name, content) for name, content in files.items()],
                     team.rank == 0 and team.size > 1 and may_be_bucket(location),
+                    named.leaves,
                 )
-                offers = team.exchange("begin", offer, tuple[str, list[Attachment], bool])
-                token, _, needs_trial = offers[0]
+                offers = team.exchange("begin", offer, _Offer)
+                token, _, needs_trial, ahead = offers[0]
                 if not location.fs:
                     require_visible(location / pending_name(token), None, team.rank)
                 if needs_trial:
                     require_seen_by_first(location, team)
-                claim, writers = unite_files(token, [offered for _, offered, _ in offers])
+                claim, writers = unite_files(token, [offered for _, offered, _, _ in offers])
                 if commit:
                     commit.claim(claim)
                 else:
                     mine_alone = {name: files[name] for name in files if writers[name] == team.rank}
                     stage(location, claim, mine_alone)
-                mine = write_data(location / data_name(token, team.rank), record.stored)
+                written = set(ahead)
+                rest = [leaf for leaf in record.stored if leaf.name not in written]
+                mine = write_data(location / data_name(token, team.rank), rest)
                 reports = [Report(*parts) for parts in team.gather("written", mine)]
                 if commit:
                     _check_visible(location, reports)
-                    commit.commit(_manifest(record, reports, claim), files)
+                    commit.commit(_manifest(record, reports + named.reports, claim), files)
         except BaseException as error:
             # A save that finishes removes the files of any that it cannot tell from debris.
             # NFS calls a file stale if it is open here and another machine has removed it.

@@ -15,6 +15,9 @@ from relume_safetensors._formats.relume.layout import WINDOW, DataFile, blocks
 from relume_safetensors._formats.relume.remote import remote_sink
 from relume_safetensors._formats.relume.reports import Report
 
+_Tensors = dict[str, tuple[Leaf, Box]]
+"""The boxes of one file, by their names in its header."""
+
 
 class _Piece(msgspec.Struct):
     """A box and its range in the file. `checksums` gains each block by its start."""
@@ -45,33 +48,50 @@ class _Header(Array):
 
 
 def write_data(location: Location, stored: list[Leaf]) -> Report:
+    """Write this rank's boxes, each under the path of its leaf."""
     mine = [(leaf, box) for leaf in stored for box in leaf.boxes if 0 not in box.shape]
     if not mine:
         return Report.of(None, [], [], [])
-    # With the widest dtypes first, every element is aligned and none straddles two windows.
-    mine.sort(key=lambda piece: -piece[0].dtype.itemsize)
-    header, pieces = _lay_out(mine)
-    _write(location, [header, *pieces])
-    return Report.of(
-        DataFile(location.name, pieces[-1].stop, header.stop, header.joined_checksums()),
-        [leaf.name for leaf, _ in mine],
-        [(piece.start, *piece.box.offset, *piece.box.shape) for piece in pieces],
-        [piece.joined_checksums() for piece in pieces],
+    return _write_tensors(
+        location, {_tensor_name(leaf, box): (leaf, box) for leaf, box in mine}, {}
     )
 
 
-def _lay_out(boxes: list[tuple[Leaf, Box]]) -> tuple[_Piece, list[_Piece]]:
-    tensors, size = {}, 0
-    for leaf, box in boxes:
-        is_whole = box.shape == leaf.shape and leaf.name != "__metadata__"
-        name = leaf.name if is_whole else f"{leaf.name}%at{list(box.offset)}"
+def write_named(location: Location, weights: dict[str, Leaf]) -> Report:
+    """Write whole leaves under the given names, as Hugging Face's loaders expect them."""
+    tensors = {name: (leaf, Box.whole(leaf.shape)) for name, leaf in weights.items()}
+    return _write_tensors(location, tensors, {"__metadata__": {"format": "pt"}})
+
+
+def _tensor_name(leaf: Leaf, box: Box) -> str:
+    is_whole = box.shape == leaf.shape and leaf.name != "__metadata__"
+    return leaf.name if is_whole else f"{leaf.name}%at{list(box.offset)}"
+
+
+def _write_tensors(location: Location, tensors: _Tensors, preamble: dict[str, Any]) -> Report:
+    # With the widest dtypes first, every element is aligned and none straddles two windows.
+    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1][0].dtype.itemsize))
+    header, pieces = _lay_out(tensors, preamble)
+    _write(location, [header, *pieces])
+    filled = [piece for piece in pieces if piece.box.size]
+    return Report.of(
+        DataFile(location.name, pieces[-1].stop, header.stop, header.joined_checksums()),
+        [leaf.name for leaf, box in tensors.values() if box.size],
+        [(piece.start, *piece.box.offset, *piece.box.shape) for piece in filled],
+        [piece.joined_checksums() for piece in filled],
+    )
+
+
+def _lay_out(tensors: _Tensors, preamble: dict[str, Any]) -> tuple[_Piece, list[_Piece]]:
+    entries, size = {}, 0
+    for name, (leaf, box) in tensors.items():
         start, size = size, size + box.size * leaf.dtype.itemsize
-        tensors[name] = describe(leaf.dtype, box.shape, start, size)
-    text = encode_header(tensors)
+        entries[name] = describe(leaf.dtype, box.shape, start, size)
+    text = encode_header(preamble | entries)
     header, base = _Header((len(text),), np.dtype(np.uint8), text), len(text)
     pieces = [
-        _Piece(leaf.array, box, base + tensor.data_offsets[0], base + tensor.data_offsets[1], {})  # type: ignore[arg-type]
-        for (leaf, box), tensor in zip(boxes, tensors.values(), strict=True)
+        _Piece(leaf.array, box, base + entry.data_offsets[0], base + entry.data_offsets[1], {})  # type: ignore[arg-type]
+        for (leaf, box), entry in zip(tensors.values(), entries.values(), strict=True)
     ]
     return _Piece(header, header.boxes[0], 0, base, {}), pieces
 

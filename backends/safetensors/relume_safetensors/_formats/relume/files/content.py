@@ -8,7 +8,7 @@ from xxhash import xxh3_64
 from relume import ContractError
 from relume.plugin import Location
 from relume_safetensors._formats.relume.layout import WINDOW, Attachment, Claim
-from relume_safetensors._formats.relume.names import staged_name
+from relume_safetensors._formats.relume.names import staged_name, token_of
 
 Content = bytes | Location
 
@@ -43,10 +43,24 @@ def stage(folder: Location, claim: Claim, contents: Mapping[str, Content]) -> No
 def write(place: Location, file: Attachment, content: Content, *, overwrite: bool = True) -> None:
     """Write a file durably. Only in an object store does it appear in one step."""
     if not place.fs:
-        _copy(content, file, place.path)
+        if not _link(content, place):
+            _copy(content, file, place.path)
         return
     with place.staged(overwrite=overwrite) as path:
         _copy(content, file, path)
+
+
+def _link(content: Content, place: Location) -> bool:
+    """A data file of this very save never changes, so it can stand under a second name."""
+    if isinstance(content, bytes) or (token := token_of(content.name)) is None:
+        return False
+    if token != token_of(place.name):
+        return False
+    try:
+        os.link(content.path, place.path)
+    except OSError:
+        return False
+    return True
 
 
 def _copy(content: Content, file: Attachment, path: str) -> None:
