@@ -9,7 +9,7 @@ LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo cluster oldest exchange lint wheel bench faults
+.PHONY: demo test zoo transformers4 cluster oldest exchange lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -33,6 +33,13 @@ oldest: .venv-oldest/ready
 
 exchange: .venv/ready .venv-oldest/ready
 	$(BIN)/pytest --numprocesses 2 tests/oldest $(ARGS)
+
+# An overlay puts transformers 4 before the installed one, whose hub client has a pytest plugin.
+transformers4: build/transformers4/ready
+	PYTHONPATH=build/transformers4 USE_TF=0 USE_FLAX=0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p pytest_timeout \
+		tests/integrations/transformers tests/zoo/test_transformers_resuming.py \
+		$(or $(ARGS),-k "private or collator or epochs or gpt2")
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -70,6 +77,11 @@ faults: .venv/ready
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --root-user-action ignore \
 		--constraint tests/oldest/constraints.txt --editable '.[torch,jax,conformance]' \
 		pytest pytest-timeout pytest-xdist safetensors torchdata
+	touch $@
+
+build/transformers4/ready: .venv/ready
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.1.1
 	touch $@
 
 # timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.

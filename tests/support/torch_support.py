@@ -55,7 +55,7 @@ _SERVER.set_forkserver_preload(
 )
 
 
-def launch(size, function, *arguments):
+def launch(size, function, *arguments, server=_SERVER):
     """Run a test module's function on each rank, and give the results in rank order.
 
     A rank that dies gives None. The ranks are forked from a server that has imported torch.
@@ -69,7 +69,7 @@ def launch(size, function, *arguments):
             receiver, sender = context.Pipe(duplex=False)
             where = rank, size, port, None if rank else listener
             process = context.Process(target=_run, args=(*where, sender, *task))
-            with patch.object(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process):
+            with patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
                 process.start()
             ranks.append((process, receiver))
             sender.close()

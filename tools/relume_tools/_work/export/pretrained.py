@@ -66,7 +66,7 @@ def _weights_by_file(checkpoint: relume.Checkpoint) -> dict[str, dict[str, Leaf]
     except msgspec.ValidationError as error:
         raise relume.ContractError(f"{checkpoint.path}: {_KEY}: {error}; {remedy}") from error
     formats()["relume"].load().check_file_names(list(sets))
-    leaves = checkpoint.leaves
+    leaves = checkpoint.record.leaves
     for paths in sets.values():
         if lacking := [p for p in paths.values() if p not in leaves or leaves[p].omitted]:
             raise relume.ContractError(f"{checkpoint.path} lacks {listed(lacking)}; {remedy}")
