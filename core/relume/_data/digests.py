@@ -1,6 +1,6 @@
 """Two summaries of an array's bits: a checksum, and a fingerprint that adds up over shards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,17 @@ def checksum_of(array: Array, boxes: Iterable[Box]) -> str:
     return checksum(array.get(part) for box in boxes for part in box.split(_ELEMENTS_AT_ONCE))
 
 
+def partial_fingerprints(parts: Sequence[tuple[Array, Box]]) -> list[int]:
+    """Give the fingerprint of each box. Devices take their own, and all start before any ends."""
+    started = [array.start_fingerprint(box) if box.size else None for array, box in parts]
+    return [
+        result() % 2**64 if result else partial_fingerprint(*part)
+        for part, result in zip(parts, started, strict=True)
+    ]
+
+
 def partial_fingerprint(array: Array, box: Box) -> int:
-    """Sum each element's bits times a weight for its position, modulo 2**64."""
+    """Sum each element's bits times a weight for its position, modulo 2**64, on the host."""
     # Lanes of at most 32 bits leave room for any change to show in a 64-bit sum.
     lane = np.dtype(f"u{min(array.dtype.itemsize, 4)}")
     total = 0

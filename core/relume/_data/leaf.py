@@ -15,6 +15,8 @@ from relume._data.packed import unpack
 from relume._data.paths import Keys
 
 Role = Literal["parameter", "slot", "buffer", "gradient", "value"]
+Wait = Callable[[], object]
+"""Returns once some work of a device is done. Of those that are equal, only one is called."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -108,6 +110,9 @@ class Array:
       device that takes partial writes, and bounds the host memory that a restore needs.
 
     When the dtype is converted, `buffer` and `put` are called for parts of a box in every mode.
+
+    The `start_` methods and `pin_block` are optional, for arrays that are lazy or on a device.
+    They are called on the caller's thread, for every array before any of their waits.
     """
 
     shape: Shape
@@ -143,6 +148,9 @@ class Array:
     """Freezes or unfreezes `value`, for `check_trainable="saved"`. None if that cannot be done.
     It is called once all has been checked, and before any array of the model is filled. An
     optimizer is matched earlier, so `trainable` already says by then what the flag will be."""
+    pin_block: Callable[[NDArray[np.uint8]], Callable[[], object]] | None = None
+    """Registers the host memory that `start_copy` will be given parts of, and gives the function
+    that undoes that. Of those that are equal, one is called, once in the life of the memory."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], value: Any = None) -> None:
         self.shape, self.dtype, self.value = shape, dtype, value
@@ -155,6 +163,27 @@ class Array:
         valid for as long as the caller holds it.
         """
         raise NotImplementedError
+
+    def start_reading(self) -> Wait | None:
+        """Make the values ready for `get` on other threads, by the time that the wait returns.
+
+        A lazy array is evaluated here, and a device finishes what it is still writing.
+        """
+        return None
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Wait | None:
+        """Begin to copy a non-empty part of one of `boxes` into C-contiguous host memory.
+
+        `out` is complete when the wait returns. None declines, and then `get` is used.
+        """
+        return None
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int] | None:
+        """Begin the fingerprint of a non-empty part of one of `boxes`, where its values are.
+
+        The function gives the sum that the format defines. None declines, and then `get` is used.
+        """
+        return None
 
     def buffer(self, box: Box) -> NDArray[Any]:
         """Give writable host memory, with any strides, for a part of one of `boxes`."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from relume._data.boxes import Box
-from relume._data.digests import fingerprint, partial_fingerprint
+from relume._data.copies import make_readable
+from relume._data.digests import fingerprint, partial_fingerprints
 from relume._data.errors import listing
 from relume._data.leaf import Array
 from relume._restore.plan import Omitted
@@ -13,11 +14,15 @@ Partials = dict[str, list[tuple[Box, int]]]
 
 
 def partials_of(omitted: Sequence[Omitted]) -> Partials:
-    return {
-        _key(item): [(box, partial_fingerprint(array, box)) for box in _saved_part(array, item)]
+    held = {
+        _key(item): (array, _saved_part(array, item))
         for item in omitted
         if (array := item.node.array) and not _obstacle(item)
     }
+    make_readable(array for array, _ in held.values())
+    parts = [(array, box) for array, boxes in held.values() for box in boxes]
+    sums = iter(partial_fingerprints(parts))
+    return {key: [(box, next(sums)) for box in boxes] for key, (_, boxes) in held.items()}
 
 
 def _saved_part(array: Array, item: Omitted) -> list[Box]:
