@@ -10,12 +10,13 @@ from relume._data.record import Fields, Ranked, Record, dig, materialise, nest
 from relume._formats.format import Format, HoldsFiles, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
+from relume._formats.reshaping.layout import Layout
 from relume._formats.rewinds import REWIND_RECORD
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
 from relume._plugins.registry import register
 from relume._plugins.roles import Branch, Engine, Framework, Group, Scope
-from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec
+from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, LayoutSpec
 from relume._ranks.mailbox import Mailbox
 from relume._ranks.team import Team
 from relume._restore.restore import build_fresh
@@ -42,6 +43,8 @@ __all__ = [
     "GroupSpec",
     "HoldsFiles",
     "Keys",
+    "Layout",
+    "LayoutSpec",
     "Leaf",
     "LifeCycle",
     "Location",

@@ -3,7 +3,8 @@
 The rule: a checkpoint records which of a model's leaves train, and a restore refuses a target in
 which others do, unless `check_trainable=False`. A leaf's ID is its path. Its framework says whether
 it trains. Where the framework does not know, the `trainable=` patterns say, and without those it
-stays unknown. A leaf that is unknown on either side is not compared.
+stays unknown. A leaf that is unknown on either side is not compared. Nor is one that was frozen
+only by its optimizer, as `"frozen_by"` in its notes says: a model alone cannot know of that.
 
 With `check_trainable="saved"` the target is frozen and unfrozen as it was saved, before any `Build`
 is called. That is refused for a leaf whose framework cannot change whether it trains.
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable, Set
 from typing import Literal, NamedTuple
 
 from relume._data.errors import listing
-from relume._data.leaf import Array
+from relume._data.leaf import Array, Leaf
 from relume._data.patterns import Patterns
 
 Check = bool | Literal["saved"]
@@ -47,6 +48,11 @@ class Trainable:
         # Matching comes first, so that a pattern that agrees with the framework is no typo.
         is_named = self.patterns.match(path) is not None
         return is_named if by_framework is None and in_model else by_framework
+
+
+def saved_flag(leaf: Leaf) -> bool | None:
+    """Give what a target's flag is compared with."""
+    return None if leaf.notes and "frozen_by" in leaf.notes else leaf.trainable
 
 
 def compare(path: str, saved: bool | None, now: bool | None, array: Array) -> Change | None:

@@ -15,7 +15,7 @@ from relume._data.errors import UnsupportedError, listing
 from relume._plugins import hooks
 from relume._plugins.events import contain_failures
 from relume._plugins.roles import Framework
-from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, Spec
+from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, LayoutSpec, Spec
 
 log = logging.getLogger("relume")
 S = TypeVar("S", bound=Spec)
@@ -93,9 +93,15 @@ def _examine(name: str, plugin: object) -> Backend:
         frameworks=tuple(spec for backend in declared for spec in backend.frameworks),
         formats=tuple(spec for backend in declared for spec in backend.formats),
         groups=tuple(spec for backend in declared for spec in backend.groups),
+        layouts=tuple(spec for backend in declared for spec in backend.layouts),
         error=next((backend.error for backend in declared if backend.error), None),
     )
-    kinds = {FrameworkSpec: roles.frameworks, FormatSpec: roles.formats, GroupSpec: roles.groups}
+    kinds = {
+        FrameworkSpec: roles.frameworks,
+        FormatSpec: roles.formats,
+        GroupSpec: roles.groups,
+        LayoutSpec: roles.layouts,
+    }
     if not all(isinstance(spec, kind) for kind, specs in kinds.items() for spec in specs):
         raise UnsupportedError(f"{name!r} declares a role with something other than its spec")
     return roles
@@ -147,6 +153,10 @@ def claimants(kind: type) -> list[Framework]:
 
 def engines() -> list[GroupSpec]:
     return _imported(spec for backend in backends().values() for spec in backend.groups)
+
+
+def layouts() -> list[LayoutSpec]:
+    return _imported(spec for backend in backends().values() for spec in backend.layouts)
 
 
 def formats() -> list[FormatSpec]:

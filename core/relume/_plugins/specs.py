@@ -94,6 +94,15 @@ class GroupSpec(Spec):
     """Declares an `Engine`. It is consulted only once all that it `requires` is imported."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LayoutSpec(Spec):
+    """Declares what knows a library's files. It is asked once all that it `requires` is imported.
+
+    The role has `layout(model, saved) -> Layout | None`. A restore from another tool's file asks
+    that about each object of stage `MODEL`, with the leaves in that object's place by name.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """The roles of one plugin. `api` is the plugin interface version it was written for."""
@@ -102,5 +111,6 @@ class Backend:
     frameworks: tuple[FrameworkSpec, ...] = ()
     formats: tuple[FormatSpec, ...] = ()
     groups: tuple[GroupSpec, ...] = ()
+    layouts: tuple[LayoutSpec, ...] = ()
     error: str | None = None
     """Why the plugin cannot be used. The core sets it."""

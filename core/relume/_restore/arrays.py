@@ -190,7 +190,9 @@ class ArrayMatcher:
         now = context.trainable.of(node.path, array.trainable)
         if now is None or (namesake is source and source and source.trainable == now):
             return
-        change = trainable.compare_parts(node.path, {part.trainable for part in before}, now, array)
+        change = trainable.compare_parts(
+            node.path, set(map(trainable.saved_flag, before)), now, array
+        )
         if change and context.options.check_trainable:
             plan.findings.trainable_changes.append(change)
             if context.options.check_trainable == "saved" and change.set_trainable:

@@ -1,7 +1,6 @@
 """What all the rounds of one restore have in common."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from relume._contracts.trainable import Trainable
 from relume._data.patterns import Patterns
@@ -43,6 +42,6 @@ class Context:
         keep, on_resize = self.keeping.keep, self.keeping.on_resize
         return [keep, self.trainable.patterns, on_resize, self.sources.patterns, self.grow]
 
-    @cached_property
+    @property
     def may_reshape(self) -> bool:
-        return bool(self.grow) or self.sources.may_derive
+        return self.sources.may_derive or bool(self.grow)

@@ -23,6 +23,7 @@ from relume._plugins.roles import Branch
 from relume._restore.arrays import ArrayMatcher
 from relume._restore.context import Context
 from relume._restore.following import COMPANION_STAGES, Following
+from relume._restore.layouts import laid_out
 from relume._restore.loaded import LoadCheck
 from relume._restore.parameters import Parameters
 from relume._restore.plan import Construct, Descend, Fill, Keep, Missing, Plan, Replace, Step
@@ -330,6 +331,8 @@ class Matcher:
         else:
             own = self._unshared(node, found.entry.value)
         is_copy = own is not node
+        if own.branch and not around.kept:
+            own = laid_out(own, found.path, context, self._plan.findings)
         if own.branch:
             parts = self._content(own, around, found)
             return _load_object(own, own.branch, parts, always=not around.kept, is_copy=is_copy)

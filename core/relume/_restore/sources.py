@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from relume._data.errors import ContractError
-from relume._data.paths import loosen, prefixes_of
+from relume._data.paths import join, loosen, prefixes_of
 from relume._data.patterns import Patterns
 from relume._data.record import Record
 from relume._formats.reshaping.derived import derive
@@ -43,6 +43,8 @@ class Sources:
         self._parts_of: defaultdict[str, set[str]] = defaultdict(set)
         """For each item of the target, the top-level saved keys that a function has made it of."""
         self._answers: dict[str, str | Source | None] = {}
+        self._defaults: dict[str, tuple[str, str | Source]] = {}
+        """By target path: the loose saved path that a layout stands in for, and its source."""
         self._derived: dict[Source, Entry] = {}
         self._taken: set[str] = set()
         self.may_derive = self.opaque or any(isinstance(s, Source) for s in self._prefixes.values())
@@ -101,9 +103,22 @@ class Sources:
             if len(self._parts_of[item]) > 1:
                 self.in_use.add("")
 
+    def add_defaults(self, path: str, saved_path: str, sources: Mapping[str, Source]) -> None:
+        """Give the parts of one object other sources than their own names under `saved_path`."""
+        for name, source in sources.items():
+            part, default = join(path, name), _simplest(name, source)
+            self._defaults[part] = loosen(join(saved_path, name)), default
+            self.may_derive |= isinstance(default, Source)
+
     def find(self, path: str, *, ask: bool = True) -> tuple[str, Entry | None]:
         """Give the saved path for a target path, and its entry if it has one."""
-        if not (wanted := self.wanted(path, ask=ask)):
+        wanted = self.wanted(path, ask=ask)
+        if path in self._defaults:
+            usual, default = self._defaults[path]
+            if wanted is None or loosen(str(wanted[0])) == usual:
+                self._note(path, default)
+                wanted = default, default if isinstance(default, str) else ""
+        if not wanted:
             return path, self.find_saved(path)
         source, tail = wanted
         if isinstance(source, str):
