@@ -59,6 +59,11 @@ def current_mesh() -> Any:
     return mesh.get_concrete_mesh()
 
 
+def with_64_bits() -> Any:
+    """Give the context in which JAX keeps 64-bit dtypes. In JAX 0.7 it is experimental."""
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
+
+
 def is_tree_node(kind: type) -> bool:
     if hasattr(jax.tree_util, "is_tree_node"):
         return bool(jax.tree_util.is_tree_node(kind))

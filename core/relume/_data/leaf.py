@@ -143,6 +143,12 @@ class Array:
     abstract: bool = False
     """True if there is a shape but no values, as on torch's meta device."""
     staging: Literal["none", "whole", "chunks"] = "none"
+    constant_source: object | None = None
+    """An object that has this array's values, can never change, and can be weakly referenced.
+    A run need not look again at an array that had the same one at the last save."""
+    lends_memory: bool = False
+    """True if `get` copies nothing, and nothing can change its result while that is held, not even
+    donation. A background save may then hold the result in place of a copy."""
 
     set_trainable: Callable[[bool], object] | None = None
     """Freezes or unfreezes `value`, for `check_trainable="saved"`. None if that cannot be done.

@@ -16,10 +16,14 @@ from numpy.typing import NDArray
 from relume import UnsupportedError
 from relume.plugin import Array, Box, Branch, Leaf, Scope
 from relume_jax import _private
+from relume_jax._framework import transfers
+from relume_jax._framework.fingerprints import start_fingerprint
 from relume_jax._variants import KEY, WEAK
 
 _ALIGNMENT = 64
 """The CPU backend adopts host memory without a copy if its address is a multiple of this."""
+_ON_DEVICE = (None, "device")
+"""The kinds of memory that an accelerator computes on."""
 
 
 class _Shards(NamedTuple):
@@ -89,6 +93,8 @@ class JaxArray(Array):
             raise UnsupportedError("its devices hold unreduced partial sums; reduce it first")
         self._sharding = sharding or _private.default_sharding()
         self._set_shape(shape, dtype)
+        self.constant_source, self.lends_memory = self._data, self._is_viewable()
+        self._transfers = None if self.lends_memory else transfers.Transfers()
 
     def _set_shape(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.boxes = shape, dtype, ()
@@ -100,22 +106,53 @@ class JaxArray(Array):
         except (ValueError, IndexError) as error:
             self._unusable = f"its sharding does not fit the shape {shape}: {error}"
 
-    def get(self, box: Box) -> NDArray[Any]:
+    def _holding(self, box: Box) -> Box:
+        return box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
+
+    def _shard(self, held: Box) -> Any:
         if self._data.is_deleted():
             raise UnsupportedError("an array was deleted or donated while it was being saved")
         # Replicas are read as shards too: JAX 0.11 could not donate them after a look at the whole.
         if len(self._shards.devices) == 1 and not self.distributed:
-            held, values = self.boxes[0], np.asarray(self._data)
+            return self._data
+        device = self._shards.devices[self._shards.by_device.index(held)]
+        return next(shard for shard in _private.shards_of(self._data) if shard.device is device)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        held = self._holding(box)
+        if self._transfers:
+            values = self._transfers.take(self._shard(held), held, box.size)
         else:
-            held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
-            device = self._shards.devices[self._shards.by_device.index(held)]
-            shards = _private.shards_of(self._data)
-            values = np.asarray(next(shard for shard in shards if shard.device is device))
+            values = np.asarray(self._shard(held))
         return values if box == held else values[box.slices(held)]
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Callable[[], None] | None:
+        if not self._transfers:
+            return None
+        held = self._holding(box)
+        self._transfers.start(self._shard(held), held)
+        return lambda: np.copyto(out, self.get(box))
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int] | None:
+        # JAX cannot take the bits of the other dtypes.
+        has_lanes = self.dtype.kind not in "bc" and not transfers.is_packed(self.dtype)
+        if self._is_on_host() or not has_lanes or self._sharding.memory_kind not in _ON_DEVICE:
+            return None
+        held = self._holding(box)
+        return start_fingerprint(self._shard(held), held, box)
+
+    def _is_on_host(self) -> bool:
+        return not self.boxes or transfers.is_host(self._shards.devices[0])
+
+    def _is_viewable(self) -> bool:
+        """Say whether NumPy can read the array where it is."""
+        order = getattr(self._layout, "major_to_minor", ())
+        is_row_major = list(order) == sorted(order)
+        return self._is_on_host() and is_row_major and not transfers.is_packed(self.dtype)
 
     def buffer(self, box: Box) -> NDArray[Any]:
         # A cast arrives in parts of a shard.
-        held = box if box in self.boxes else next(b for b in self.boxes if b.intersect(box))
+        held = self._holding(box)
         if held not in self._filled:
             self._filled[held] = self._new_shard(held)
         return self._filled[held] if box == held else self._filled[held][box.slices(held)]
@@ -156,7 +193,7 @@ class JaxArray(Array):
         )
         if isinstance(self._layout, Layout) and shards and made.format.layout != self._layout:
             made = jax.device_put(made, Format(self._layout, self._sharding))
-        self._data = made
+        self._data, self.constant_source = made, None
         return made if self._key_dtype is None else _private.wrap_key(made, self._key_dtype)
 
     def like(self, leaf: Leaf) -> JaxArray:
@@ -221,6 +258,7 @@ class RefArray(JaxArray):
     def __init__(self, ref: Any) -> None:
         super().__init__(_private.array_in(ref))
         self.value, self.storage, self.replaces = ref, id(ref), None
+        self.constant_source, self.lends_memory = None, False
 
     def finish(self) -> object:
         self.value[...] = super().finish()
