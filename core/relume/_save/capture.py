@@ -11,6 +11,7 @@ import numpy as np
 from relume._contracts.reconstruction import Stage, refuse_to_save
 from relume._contracts.trainable import Trainable
 from relume._data.collector import collecting
+from relume._data.copies import make_readable
 from relume._data.dtypes import name_of
 from relume._data.errors import ContractError, Error, UnsupportedError, about, listing
 from relume._data.kinds import kind_of
@@ -113,6 +114,7 @@ class _Capture:
         self._open_models(root)
         snapshot.record.tree = self._convert(root, rank=None, replaced=False)
         snapshot._patterns += [omit, self._trainable.patterns]
+        make_readable(leaf.array for leaf in snapshot.record.leaves.values() if leaf.array)
         if omit:
             omit_frozen(snapshot, omit)
         met = {id(node.value) for node in root.walk()} if self._expected else set()

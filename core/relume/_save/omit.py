@@ -1,6 +1,6 @@
 """The `omit` option: frozen parameters are stored as a fingerprint, and not as data."""
 
-from relume._data.digests import fingerprint, partial_fingerprint
+from relume._data.digests import fingerprint, partial_fingerprints
 from relume._data.errors import ContractError, listing
 from relume._data.leaf import Leaf
 from relume._data.patterns import Patterns
@@ -11,11 +11,12 @@ from relume._save.snapshot import Snapshot
 
 def omit_frozen(snapshot: Snapshot, patterns: Patterns) -> None:
     record = snapshot.record
-    for leaf in _choose(record, patterns):
-        if leaf.array and not leaf.omitted:
-            parts = [partial_fingerprint(leaf.array, box) for box in leaf.array.boxes]
-            snapshot.partials[leaf.name] = parts
-            leaf.fingerprint = fingerprint(parts)
+    chosen = _choose(record, patterns)
+    arrays = {leaf: leaf.array for leaf in record.stored if leaf in chosen and leaf.array}
+    sums = iter(partial_fingerprints([(x, box) for x in arrays.values() for box in x.boxes]))
+    for leaf, array in arrays.items():
+        parts = snapshot.partials[leaf.name] = [next(sums) for _ in array.boxes]
+        leaf.fingerprint = fingerprint(parts)
     for leaf in record.leaves.values():
         leaf.fingerprint = record.owner(leaf).fingerprint
 
