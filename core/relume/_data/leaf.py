@@ -173,7 +173,8 @@ class Array:
     def start_reading(self) -> Wait | None:
         """Make the values ready for `get` on other threads, by the time that the wait returns.
 
-        A lazy array is evaluated here, and a device finishes what it is still writing.
+        A lazy array is evaluated here, and a device finishes what it is still writing. A restore
+        calls it too, before it fills an array whose `staging` is "chunks".
         """
         return None
 

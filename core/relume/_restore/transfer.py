@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from relume._contracts.placement import STAGED_BYTES, Donation, boxes_to_fill
 from relume._data.boxes import Box
 from relume._data.casts import cast, holds_every_value
+from relume._data.copies import make_readable
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
 from relume._formats.reader import Reader, Request, read_boxes
@@ -36,6 +37,8 @@ def transfer(
     reader: Reader, fills: Sequence[Fill], donation: Donation | None
 ) -> dict[Fill, object]:
     """Carry out the fills, and give each one's restored object."""
+    # What a device is still writing to the target would land on top of the restored values.
+    make_readable(fill.array for fill in fills if fill.array.staging == "chunks")
     restored: dict[Fill, object] = {}
     reading: deque[tuple[_Batch, Future[None]]] = deque()
     # Two batches of derived leaves would each take their own scratch memory.

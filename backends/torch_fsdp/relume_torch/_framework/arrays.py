@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from operator import sub
 from typing import Any
 
@@ -16,11 +16,15 @@ from torch.autograd.graph import increment_version
 
 from relume import Leaf, UnsupportedError
 from relume.plugin import Array, Box
+from relume_torch._framework import cuda
 from relume_torch._framework.dtypes import AS_NUMPY, dtype_of, variant_of
+from relume_torch._framework.fingerprints import start_fingerprint
 from relume_torch._framework.layouts import Layout, memory_order
 
 # torch keeps pinned blocks for reuse, so a request for a whole large tensor must not be pinned.
 _MAX_PINNED_BYTES = 32 << 20
+
+Wait = Callable[[], object]
 
 
 class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
@@ -91,6 +95,11 @@ class HostArray(_TorchArray):
 
     buffer = get
 
+    def start_reading(self) -> Wait | None:
+        # A device may still be writing to pinned memory, as under CPU offloading.
+        is_pinned = torch.cuda.is_initialized() and self.value.is_pinned()  # type: ignore[no-untyped-call]
+        return cuda.wait_for_all if is_pinned else None
+
     def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
         tensor = self.value
         if 0 in self.shape or not (start := tensor.data_ptr()):
@@ -117,27 +126,24 @@ class StagedArray(HostArray):
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(tensor)
         self.storage = (self.storage, tensor.device, tensor.is_conj(), tensor.is_neg())
-        # Reads come from other threads, and must queue behind the caller's pending work.
-        self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._staged: dict[Box, torch.Tensor] = {}
 
     def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
         # The memory of a conjugate or a negative view does not hold its values.
         return None if self.value.is_conj() or self.value.is_neg() else super().address()
 
+    def part(self, box: Box) -> torch.Tensor:
+        whole: torch.Tensor = self.value.detach()
+        return whole if box.shape == self.shape else whole[box.slices()]
+
     def _stage(self, box: Box) -> torch.Tensor:
-        pin = self.value.is_cuda and box.size * self.dtype.itemsize <= _MAX_PINNED_BYTES
-        return torch.empty(box.shape, dtype=self.value.dtype, device="cpu", pin_memory=pin)
+        return torch.empty(box.shape, dtype=self.value.dtype, device="cpu")
 
     def get(self, box: Box) -> NDArray[Any]:
-        with ExitStack() as context:
-            if self._stream:
-                # A new thread's device is the first one, which may not be this rank's.
-                context.enter_context(torch.cuda.device(self._stream.device))
-                context.enter_context(torch.cuda.stream(self._stream))
-            part = self.value.detach()[box.slices()]
-            # Such a device cannot copy into a tensor of the host's.
-            host = self._stage(box).copy_(part.cpu() if _is_addressless(self.value) else part)
+        # Between devices, torch applies the sign of a strided conjugate or negative view twice.
+        part = self.part(box).resolve_conj().resolve_neg()
+        # Such a device cannot copy into a tensor of the host's.
+        host = self._stage(box).copy_(part.cpu() if _is_addressless(self.value) else part)
         return _host_view(host, box.shape, self.dtype)
 
     def buffer(self, box: Box) -> NDArray[Any]:
@@ -145,14 +151,55 @@ class StagedArray(HostArray):
         return _host_view(self._staged[box], box.shape, self.dtype)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
-        # A blocking copy, so that staging memory cannot pile up behind a busy device.
+        self._upload(box, non_blocking=False)
+
+    def _upload(self, box: Box, *, non_blocking: bool) -> None:
         with torch.inference_mode(self.value.is_inference()):
-            self.value.detach()[box.slices()].copy_(self._staged.pop(box))
+            self.part(box).copy_(self._staged.pop(box), non_blocking=non_blocking)
+
+
+class CudaArray(StagedArray):
+    """A tensor on a CUDA device. Its copies go through pinned memory, and few of them block."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self.pin_block = cuda.pin_block
+        # Reads come from other threads, and must queue behind the caller's pending work.
+        self._stream = torch.cuda.current_stream(tensor.device)
+
+    def _stage(self, box: Box) -> torch.Tensor:
+        pin = box.size * self.dtype.itemsize <= _MAX_PINNED_BYTES
+        return torch.empty(box.shape, dtype=self.value.dtype, device="cpu", pin_memory=pin)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        # A new thread's device is the first one, which may not be this rank's.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            return super().get(box)
+
+    def start_reading(self) -> Wait:
+        # Any stream may still be writing, as FSDP2's do while they reduce gradients.
+        return cuda.wait_for(self._stream.device)
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Wait:
+        return cuda.start_copy(self.part(box), out)
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int]:
+        return start_fingerprint(self.part(box), box.offset)
+
+    def put(self, box: Box, buffer: NDArray[Any]) -> None:
+        # A part of a large tensor blocks, so that staging memory cannot pile up.
+        self._upload(box, non_blocking=box.shape == self.shape)
+
+    def finish(self) -> object:
+        # The first array of a batch waits for the copies of them all.
+        cuda.catch_up(torch.cuda.current_stream(self._stream.device))
+        return super().finish()
 
 
 def local_array(tensor: torch.Tensor) -> HostArray:
-    direct = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
-    return HostArray(tensor) if direct else StagedArray(tensor)
+    if tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg()):
+        return HostArray(tensor)
+    return CudaArray(tensor) if tensor.is_cuda else StagedArray(tensor)
 
 
 class PiecedArray(_TorchArray):
@@ -174,6 +221,9 @@ class PiecedArray(_TorchArray):
         self.staging = "none" if layout.device.type == "cpu" else "chunks"
         self._layout, self._native_dtype, self._install = layout, dtype, install
         self._tensor = self.value = tensor
+        self._pieces: list[HostArray] = []
+        if layout.device.type == "cuda":
+            self.pin_block = cuda.pin_block
         if tensor is not None:
             self.storage = layout.memory_of(tensor)
             self._pieces = [local_array(view) for view in layout.cut(tensor)]
@@ -200,6 +250,17 @@ class PiecedArray(_TorchArray):
         piece, part = self._locate(box)
         return piece.get(part)
 
+    def start_reading(self) -> Wait | None:
+        return self._pieces[0].start_reading() if self._pieces else None
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Wait | None:
+        piece, part = self._locate(box)
+        return piece.start_copy(part, out)
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int] | None:
+        piece, part = self._locate(box)
+        return start_fingerprint(piece.part(part), box.offset) if type(piece) is CudaArray else None
+
     def address(self) -> tuple[Hashable, int, Sequence[int]] | None:
         is_one_piece = self._tensor is not None and len(self._pieces) == 1
         return self._pieces[0].address() if is_one_piece else None
@@ -215,9 +276,33 @@ class PiecedArray(_TorchArray):
 
     def finish(self) -> object:
         tensor = self._allocated()
+        if self.staging == "chunks":
+            for piece in self._pieces:
+                piece.finish()
         if tensor is self.value:
             increment_version([tensor, *(piece.value for piece in self._pieces)])
         return self._install(tensor) if self._install else tensor
 
     def like(self, leaf: Leaf) -> Array:
         return PiecedArray(self._layout.with_shape(leaf.shape).ordered_as(leaf), dtype_of(leaf))
+
+
+class ReadsAnother(Array):
+    """An array whose values are read from `_source`, however it is restored."""
+
+    _source: Array
+
+    def _read_from(self, source: Array) -> None:
+        self._source, self.pin_block = source, source.pin_block
+
+    def get(self, box: Box) -> NDArray[Any]:
+        return self._source.get(box)
+
+    def start_reading(self) -> Wait | None:
+        return self._source.start_reading()
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Wait | None:
+        return self._source.start_copy(box, out)
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int] | None:
+        return self._source.start_fingerprint(box)

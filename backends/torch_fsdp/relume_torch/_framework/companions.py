@@ -11,8 +11,9 @@ import torch
 from relume import ContractError, Leaf
 from relume.plugin import Array, Fields
 from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.destinations import device_of, real_device
 from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.layouts import Layout, has_order_of, real_device
+from relume_torch._framework.layouts import Layout, has_order_of
 from relume_torch._framework.members import FlatMember, Member
 from relume_torch._framework.sparse import is_saved_sparse, new_sparse
 from relume_torch._framework.subclasses import HEADER, is_composite, is_saved_subclass, new_subclass
@@ -43,7 +44,8 @@ class Companions:
             return self.new(member, name, leaf, leaf.shape, dtype_of(leaf), present)
 
         reusable = None if isinstance(member, FlatMember) else present
-        return self._offer(saved, reusable, array_for, member.parameter.device, member.parameter)
+        parameter = member.parameter
+        return self._offer(saved, reusable, array_for, device_of(parameter), parameter)
 
     def offer_whole(self, saved: object, present: object, device: torch.device) -> object:
         """Give the target for a saved value that every rank holds whole, such as an option."""

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from relume.plugin import Fields, Leaf
+from relume_torch._framework.destinations import device_of
 from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.layouts import real_device
 from relume_torch._framework.trial import would_load
 from relume_torch._framework.untaken import QUANT_STATE
 from relume_torch._framework.versions import Versions
@@ -96,7 +96,7 @@ class Conversion:
     def device(self, key: str) -> torch.device:
         """Place an entry where the module has it, or else where it has its first tensor."""
         candidates = self._state.get(key), *self._state.values(), torch.empty(0)
-        return real_device(next(own for own in candidates if isinstance(own, torch.Tensor)).device)
+        return device_of(next(own for own in candidates if isinstance(own, torch.Tensor)))
 
 
 def _has_other_shape(leaf: object, tensor: torch.Tensor) -> TypeGuard[Leaf]:

@@ -18,8 +18,8 @@ from torch import nn
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Array, Branch, Fields, Scope, Stage
 from relume_torch._framework.companions import Companions
+from relume_torch._framework.destinations import device_of
 from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.layouts import real_device
 from relume_torch._framework.members import Member, index_flat_members, ordinary_parameters
 from relume_torch._framework.sparse import is_saved_sparse, new_sparse
 from relume_torch._framework.subclasses import is_saved_subclass, new_subclass
@@ -181,9 +181,9 @@ class _GradientTarget:
         if is_saved_sparse(saved):
             if saved["size"] != member.shape:
                 raise ContractError(f"its shape is {saved['size']}, and not {member.shape}")
-            return new_sparse(real_device(parameter.device))
+            return new_sparse(device_of(parameter))
         if is_saved_subclass(saved):
-            return new_subclass(parameter.device, like=parameter)
+            return new_subclass(device_of(parameter), like=parameter)
         if not isinstance(saved, Leaf):
             return None
         shape = saved.shape if member.shape is None else member.shape

@@ -7,14 +7,8 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from relume.plugin import Box, Leaf
+from relume_torch._framework.destinations import real_device
 from relume_torch._private.tensors import master_of
-
-
-def real_device(device: torch.device) -> torch.device:
-    """Give the device on which a tensor of this device gets its values."""
-    if device.type == "meta":
-        device = torch.get_default_device()
-    return torch.device("cpu") if device.type == "meta" else device
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:

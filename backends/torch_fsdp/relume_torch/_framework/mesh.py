@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from relume import ContractError, UnsupportedError
 from relume.plugin import Box
+from relume_torch._framework.destinations import device_of
 from relume_torch._framework.layouts import Layout
 from relume_torch._private import dtensor
 from relume_torch._private.tensors import master_of
@@ -71,7 +72,7 @@ class MeshLayout(Layout):
     @classmethod
     def of(cls, tensor: Any) -> MeshLayout:
         mesh, local = tensor.device_mesh, dtensor.local_part(tensor)
-        device = torch.device(mesh.device_type) if local.is_meta else local.device
+        device = device_of(tensor) if local.is_meta else local.device
         layout = cls(tensor.shape, device, mesh, tensor.placements)
         is_empty = not layout.boxes and not local.numel()
         fits = is_empty or tuple(local.shape) == layout.local_shape

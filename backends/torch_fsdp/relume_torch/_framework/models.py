@@ -10,6 +10,7 @@ from torch import nn
 from relume import Leaf, UnsupportedError
 from relume.plugin import Branch, Fields, Scope
 from relume_torch._framework.classes import is_instance
+from relume_torch._framework.destinations import Destination, destinations_in
 from relume_torch._framework.gradients import with_kept_gradients
 from relume_torch._framework.hooks import HookedModule
 from relume_torch._framework.members import index_flat_members, ordinary_parameters
@@ -61,6 +62,7 @@ class _Model:
         self._versions: dict[str, int] = {}
         self._parameters: list[torch.Tensor] = []
         self._left_on_meta: list[str] = []
+        self._destinations: list[Destination] = []
         self._fully_sharded: list[nn.Module] = []
         self._flattened = index_flat_members(root)
         self._unsaved = UnsavedState(self._flattened)
@@ -70,6 +72,8 @@ class _Model:
     def content(self, scope: Scope) -> Fields:
         self._scope = scope
         self._saved = scope.saved if isinstance(scope.saved, dict) else {}
+        if scope.restoring:
+            self._destinations = destinations_in(self._root)
         fields = Fields()
         self._visit(self._root, "", fields, hooks=True)
         aside = list(self._metrics) if fields else []

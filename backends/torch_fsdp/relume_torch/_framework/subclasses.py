@@ -16,9 +16,10 @@ from torch.autograd.graph import increment_version
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Array, Box, Branch, Fields, Scope
 from relume_torch._framework import contexts
-from relume_torch._framework.arrays import PiecedArray
+from relume_torch._framework.arrays import PiecedArray, ReadsAnother
+from relume_torch._framework.destinations import Destination, device_of, real_device
 from relume_torch._framework.dtypes import BY_NAME, dtype_of, name_of
-from relume_torch._framework.layouts import Layout, real_device
+from relume_torch._framework.layouts import Layout
 from relume_torch._framework.tensors import ORDINARY, dense_array, is_dtensor, local_part, trains_as
 from relume_torch._private import dtensor
 from relume_torch._private.tensors import (
@@ -109,6 +110,9 @@ class _LiveSubclass:
         self._tensor, self._outermost, self._is_buffer = tensor, outermost, is_buffer
         self._local = local_part(tensor)
         self._parts, self._context = flatten(self._local)
+        self._destinations = [
+            Destination(part, device_of(tensor)) for part in self._parts.values() if part.is_meta
+        ]
         self._saved_header: dict[str, Any] | None = None
         """Set once it has been read, so never if it is kept."""
         self._attributes: list[str] = []
@@ -185,7 +189,7 @@ class _LiveSubclass:
             return self._context
         if header["context"] == contexts.encode(self._context):
             return self._context
-        return contexts.decode(header["context"], real_device(self._local.device), self._context)
+        return contexts.decode(header["context"], device_of(self._tensor), self._context)
 
     def _take_header(self, header: dict[str, Any]) -> None:
         self._saved_header = header
@@ -210,32 +214,29 @@ class _LiveSubclass:
         swap_in(tensor, made)
 
 
-class _StandIn(Array):
+class _StandIn(ReadsAnother):
     """A part of a composite tensor that goes by that tensor's identity, and is otherwise itself."""
 
     framework = "torch"
 
     def __init__(self, part: Array, whole: torch.Tensor) -> None:
         super().__init__(part.shape, part.dtype, whole)
-        self._part = part
+        self._read_from(part)
         self.boxes, self.distributed, self.storage = part.boxes, part.distributed, part.storage
         self.variant, self.notes = part.variant, part.notes
         self.abstract, self.staging = part.abstract, part.staging
 
-    def get(self, box: Box) -> NDArray[Any]:
-        return self._part.get(box)
-
     def buffer(self, box: Box) -> NDArray[Any]:
-        return self._part.buffer(box)
+        return self._source.buffer(box)
 
     def put(self, box: Box, buffer: NDArray[Any]) -> None:
-        self._part.put(box, buffer)
+        self._source.put(box, buffer)
 
     def objection(self, leaf: Leaf) -> str | None:
-        return self._part.objection(leaf)
+        return self._source.objection(leaf)
 
     def finish(self) -> object:
-        self._part.finish()
+        self._source.finish()
         increment_version(self.value)
         return self.value
 

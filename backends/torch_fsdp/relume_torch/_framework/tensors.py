@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from relume import Leaf, UnsupportedError
-from relume.plugin import Array, Box
-from relume_torch._framework.arrays import PiecedArray, local_array
+from relume.plugin import Array
+from relume_torch._framework.arrays import PiecedArray, ReadsAnother, local_array
 from relume_torch._framework.classes import is_instance
+from relume_torch._framework.destinations import device_of
 from relume_torch._framework.dtypes import AS_NUMPY
 from relume_torch._framework.layouts import Layout
 from relume_torch._private import dtensor
@@ -46,7 +46,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
         from relume_torch._framework.mesh import MeshLayout
 
         return MeshLayout.of(tensor)
-    return Layout(tensor.shape, tensor.device, tensor)
+    return Layout(tensor.shape, device_of(tensor), tensor)
 
 
 def trains_as(array: Array, tensor: torch.Tensor, *, is_buffer: bool = False) -> Array:
@@ -113,7 +113,7 @@ def lazy_array(tensor: Any, shape: tuple[int, ...]) -> Array:
         tensor.materialize((0,), device=values.device)
         return _repoint(tensor, values)
 
-    array = PiecedArray(Layout(shape, tensor.device), tensor.dtype, install=install)
+    array = PiecedArray(Layout(shape, device_of(tensor)), tensor.dtype, install=install)
     array.value, array.storage, array.abstract = tensor, id(tensor), True
     return array
 
@@ -160,21 +160,18 @@ class _MetaArray(PiecedArray):
         return tensor
 
 
-class CopiedArray(PiecedArray):
+class CopiedArray(ReadsAnother, PiecedArray):
     """A tensor that is read where it is, but restored into new memory."""
 
     def __init__(
         self, present: Array, install: Callable[[torch.Tensor], object] | None = None
     ) -> None:
-        self._present = present
         tensor = present.value
         super().__init__(layout_of(tensor), tensor.dtype, install=install)
-        self.value, self.abstract = tensor, self._present.abstract
+        self._read_from(present)
+        self.value, self.abstract = tensor, present.abstract
         self.notes = present.notes
         self.storage = id(tensor) if install else None
-
-    def get(self, box: Box) -> NDArray[Any]:
-        return self._present.get(box)
 
 
 def _drop_caches(tensor: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,7 @@ from relume_torch._formats.forms import FORM, Form, form_of, parts_of
 from relume_torch._framework.attributes import attributes_of, changed_settings, is_code, is_plumbing
 from relume_torch._framework.classes import class_named, full_name
 from relume_torch._framework.companions import Companions, is_saved_tensor
+from relume_torch._framework.destinations import device_of
 from relume_torch._framework.holders import is_optimizer, is_scheduler
 from relume_torch._framework.members import FlatMember, Member
 from relume_torch._framework.owner import Owner
@@ -161,7 +162,7 @@ class Unpacker:
         anchor = present if isinstance(present, torch.Tensor) else beside
         # A lone number stays on the host, as torch's own counters do.
         is_counter = anchor is not present and isinstance(saved, Leaf) and not saved.shape
-        device = torch.device("cpu") if anchor is None or is_counter else anchor.device
+        device = torch.device("cpu") if anchor is None or is_counter else device_of(anchor)
         return self._companions.offer_whole(saved, present, device)
 
     def _parts(self, saved: Any, present: dict[Any, Any], member: Member | None) -> Fields:

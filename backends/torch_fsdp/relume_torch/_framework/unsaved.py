@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relume import UnsupportedError
 from relume.plugin import Scope
 from relume_torch._framework.assignments import carried_by_forward, left_by_forward
+from relume_torch._framework.cuda import on_host
 from relume_torch._framework.dtypes import name_of
 from relume_torch._framework.tensors import dense_array
 from relume_torch._framework.wrappers import unwrap
@@ -77,7 +78,7 @@ class UnsavedState:
                         )
         digests = {
             name: list(digest)
-            for name, held in self._held()
+            for name, held in _small_ones_on_host(dict(self._held())).items()
             if held.tensors and (digest := _digest(held.tensors))
         }
         return {"unsaved": digests, "rank": _rank()} if digests else {}
@@ -88,7 +89,7 @@ class UnsavedState:
         saved = notes.get("unsaved")
         if not isinstance(saved, dict) or notes.get("rank") != _rank():
             return
-        found = dict(self._held())
+        found = _small_ones_on_host(dict(self._held()))
         prefixes = {prefix.removesuffix(".") for prefix in self.prefixes.values()}
         lost = [
             name
@@ -159,6 +160,22 @@ class UnsavedState:
             for name, tensor in (*parts.parameters.items(), *parts.buffers.items())
             if name not in parts.non_persistent
         }
+
+
+def _small_ones_on_host(found: dict[str, _Held]) -> dict[str, _Held]:
+    """Fetch them together, since each would otherwise have a wait of its own."""
+    small = [
+        tensor
+        for held in found.values()
+        for tensor in held.tensors
+        if tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested
+        if tensor.numel() <= _MAX_ALWAYS_READ and not tensor.is_quantized
+    ]
+    copies = dict(zip(map(id, small), on_host(small), strict=True))
+    return {
+        name: held._replace(tensors=[copies.get(id(tensor), tensor) for tensor in held.tensors])
+        for name, held in found.items()
+    }
 
 
 def _items(value: object) -> Collection[object]:

@@ -120,6 +120,12 @@ def unsharded_gradients(model: nn.Module) -> dict[int, UnshardedGradients]:
     }
 
 
+def offloaded_parameters(model: nn.Module) -> list[torch.Tensor]:
+    """Give the sharded parameters that `CPUOffloadPolicy` keeps on the host."""
+    records = (places.record for places in unsharded_gradients(model).values())
+    return [record.sharded_param for record in records if record.offload_to_cpu]
+
+
 def _parameter_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
