@@ -29,7 +29,7 @@ def bits(value):
             return bits((value._indices(), value._values(), value.shape, value.is_coalesced()))
         if value.layout is not torch.strided:
             return value.layout, bits(value.to_dense())
-        plain = value.detach().cpu().resolve_conj().resolve_neg()
+        plain = value.detach().resolve_conj().resolve_neg().cpu()
         plain = plain.clone(memory_format=torch.contiguous_format)
         return value.dtype, tuple(value.shape), plain.view(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, dict):

@@ -1,0 +1,85 @@
+"""Two ranks that train on CUDA. Over gloo they can share one device."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import relume
+from gpu_support import NEEDS_CUDA
+from relume.plugin import capture
+from torch_support import bits, launch
+
+pytestmark = NEEDS_CUDA
+
+
+def take_device(first):
+    torch.cuda.set_device((first + dist.get_rank()) % torch.cuda.device_count())
+
+
+def build(seed, device, *, offload):
+    torch.manual_seed(seed)
+    with torch.device(device):
+        model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 3))
+    options = {"offload_policy": CPUOffloadPolicy()} if offload else {}
+    fully_shard(model, mesh=init_device_mesh("cuda", (2,)), **options)
+    torch.cuda.manual_seed(seed + dist.get_rank())
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    return {"model": model, "optimizer": optimizer, "rng": relume.RNG()}
+
+
+def tensors(state):
+    model, slots = state["model"], state["optimizer"].state
+    found = [*model.parameters(), *model.buffers()]
+    found += [slot for own in model.parameters() for _, slot in sorted(slots[own].items())]
+    return [own.to_local() if hasattr(own, "to_local") else own for own in found]
+
+
+def train(state):
+    for _ in range(2):
+        state["model"](torch.randn(4, 6, device="cuda")).square().sum().backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+    return bits(tensors(state))
+
+
+def places(state):
+    return [(tensor.device.type, tensor.is_pinned()) for tensor in tensors(state)]
+
+
+def resume_from_the_meta_device(folder):
+    for offload in (False, True):
+        take_device(1)
+        train(saved := build(0, "cpu", offload=offload))
+        with relume.Run(folder / str(offload)) as run:
+            run.save(2, saved)
+        expected = train(saved)
+        take_device(5)
+        target = build(1, "meta", offload=offload)
+        with relume.Run(folder / str(offload)) as run:
+            run.resume(target)
+        assert [kind for kind, _ in places(target)] == [kind for kind, _ in places(saved)]
+        assert places(target)[0] == places(saved)[0]
+        assert train(target) == expected
+        target["model"].double()
+
+
+def test_fsdp2_resumes_from_the_meta_device_on_other_devices_with_all_in_its_place(tmp_path):
+    launch(2, resume_from_the_meta_device, tmp_path)
+
+
+def omit_shards(folder):
+    take_device(0)
+    torch.manual_seed(0)
+    model = nn.Linear(6, 5).requires_grad_(False)
+    whole = capture({"model": model}, omit=["model"]).record.leaves["model/weight"].fingerprint
+    fully_shard(model, mesh=init_device_mesh("cuda", (2,)))
+    relume.save(folder, {"model": model}, omit=["model"])
+    relume.restore(folder, {"model": model})
+    with relume.open(folder) as checkpoint:
+        assert checkpoint.leaves["model/weight"].fingerprint == whole
+
+
+def test_the_fingerprints_of_shards_add_up_to_that_of_the_whole(path):
+    launch(2, omit_shards, path)
