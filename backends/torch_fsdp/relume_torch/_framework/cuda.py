@@ -34,7 +34,7 @@ def wait_for_all() -> None:
 
 def catch_up(stream: torch.cuda.Stream) -> None:
     """Wait for a stream, unless an earlier wait has left nothing in it."""
-    if not stream.query():  # type: ignore[no-untyped-call]
+    if not stream.query():
         stream.synchronize()
 
 

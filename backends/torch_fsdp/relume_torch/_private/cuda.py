@@ -5,4 +5,5 @@ import torch
 
 def started_devices() -> list[int]:
     """Using any other would make a context there, which takes hundreds of megabytes."""
-    return [*filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))]
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [*filter(has_context, range(torch.cuda.device_count()))]
