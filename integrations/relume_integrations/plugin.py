@@ -1,6 +1,6 @@
 """Declares the other libraries whose objects need more than the core's general rules."""
 
-from relume.plugin import Backend, FrameworkSpec, hookimpl
+from relume.plugin import Backend, FrameworkSpec, LayoutSpec, hookimpl
 
 
 @hookimpl
@@ -32,4 +32,9 @@ def relume_backend() -> Backend:
         requires=("pydantic",),
         kit="relume_integrations._configs.pydantic:PydanticKit",
     )
-    return Backend(api=1, frameworks=(loaders, omegaconf, pydantic))
+    hub = LayoutSpec(
+        name="hub",
+        factory="relume_integrations._hub.layout:HubLayout",
+        requires=("torch", "transformers"),
+    )
+    return Backend(api=1, frameworks=(loaders, omegaconf, pydantic), layouts=(hub,))
