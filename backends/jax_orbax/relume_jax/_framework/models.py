@@ -14,6 +14,7 @@ from relume_jax import _private
 from relume_jax._framework.arrays import HeldArray, RefArray, require_values
 from relume_jax._framework.attributes import attributes_of, is_function, notes_on
 from relume_jax._framework.trees import describe_box, flatten
+from relume_jax._framework.wrt import CounterArray, ParamArray, is_left_to_optimizers, notes_on_wrt
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
 _FLAT_STATE = _private.flat_state_class()
@@ -55,7 +56,8 @@ def _flat_state(state: Any) -> Branch:
     return Branch(lambda scope: nest(state), rebuild)
 
 
-def _variable(variable: Any) -> Branch:
+def _variable(variable: Any, *, of: Any = None) -> Branch:
+    """`of` is the optimizer whose counter this is, if it is one."""
     role, trainable = _role_and_trainable(variable)
 
     # Raw values bypass a variable's hooks, which would otherwise be applied twice.
@@ -63,7 +65,10 @@ def _variable(variable: Any) -> Branch:
         raw = _private.raw_value(variable)
         if isinstance(raw, _ARRAYS):
             require_values(raw, scope)
-            array: Any = HeldArray(variable, raw, partial(_private.set_raw_value, variable))
+            held = variable, raw, partial(_private.set_raw_value, variable)
+            if not scope.restoring and is_left_to_optimizers(variable):
+                return ParamArray(*held, scope)
+            array: Any = HeldArray(*held) if of is None else CounterArray(*held, of)
         elif isinstance(raw, jax.Ref):
             array = RefArray(raw)
         else:
@@ -104,6 +109,8 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
                 # A reference back to an enclosing module holds nothing new.
                 if id(value) not in ancestors:
                     parts[name] = _module(value, ancestors)
+            elif name == "step" and isinstance(module, nnx.Optimizer):
+                parts[name] = _variable(value, of=module) if _is_nnx(value) else value
             elif isinstance(value, _ARRAYS):
                 require_values(value, scope)
                 parts[name] = _attribute_array(module, name, value)
@@ -120,6 +127,8 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
         if not _is_from_library(module):
             numbers = {k: v for k, v in static.items() if isinstance(v, int | float)}
             fields.notes = notes_on({k: v for k, v in numbers.items() if k not in _MODES})
+        elif isinstance(module, nnx.Optimizer):
+            fields.notes = notes_on_wrt(module)
         fields.kind = f"{type(module).__module__}:{type(module).__qualname__}"
         return fields
 
