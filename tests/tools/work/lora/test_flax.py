@@ -235,3 +235,48 @@ def test_the_commands_on_a_training_run(run, ok):
     assert "already exists" in run("lora", "split", "r", "new", "top").refusal()
     assert not Path("new").exists()
     assert "another path" in run("lora", "merge", "base", "top", "top", "--overwrite").refusal()
+
+
+def dense_with_ones():
+    lora = {"a": np.ones((3, 4), np.float32), "b": np.ones((4, 3), np.float32)}
+    return {"dense": {"kernel": np.zeros((3, 3), np.float32), "lora": lora}}
+
+
+@pytest.mark.parametrize(("options", "value"), [("--alpha 32", 32), ("--alpha 32 --rslora", 64)])
+def test_alpha_scales_the_product(ok, options, value):
+    relume.save("a", dense_with_ones())
+    ok("lora", "fuse", "a", "b", *options.split())
+    assert (relume.load("b")["dense"]["kernel"] == value).all()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fuse a b --fan-in-fan-out",
+        "fuse a b --order oio",
+        "fuse a b --name default",
+        "export a b --step 1 --no-fused --alpha 2",
+    ],
+)
+def test_a_flag_that_can_do_nothing_is_refused(run, command):
+    relume.save("a", dense_with_ones())
+    assert run("lora", *command.split()).code
+    assert not Path("b").exists()
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)])
+def test_scanned_adapters_fuse_as_each_layer_does(axes):
+    random = np.random.default_rng(0)
+    shapes = {"w": (2, 5, 4), "a": (5, 6), "b": (6, 2, 4)}
+    lengths = (3, 7)[: len(axes)]
+    stacks = {name: random.random((*lengths, *shape), np.float32) for name, shape in shapes.items()}
+
+    def fused(w, a, b):
+        tree = {"q": {"w": w, "_LoRAEinsum_0": {"lora": {"a": a, "b": b}}}}
+        return fuse_lora(tree, config={"lora_alpha": 3})["q"]["w"]
+
+    scanned = fused(*(np.moveaxis(x, range(len(axes)), axes) for x in stacks.values()))
+    for layer in np.ndindex(lengths):
+        w, a, b = (stack[layer] for stack in stacks.values())
+        found = np.moveaxis(scanned, axes, range(len(axes)))[layer]
+        np.testing.assert_allclose(found, w + np.einsum("dr,rnh->ndh", a, b) / 2, rtol=1e-5)

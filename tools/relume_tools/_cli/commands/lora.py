@@ -34,23 +34,25 @@ if TYPE_CHECKING:
 
 group = typer.Typer(cls=Group, help="Split, merge, fuse and export LoRA adapters.")
 
-_PEFT, _FLAX = "For PEFT's adapters", "For Flax's adapters"
+_SCALE, _PEFT, _FLAX = "The scale", "For PEFT's adapters", "For Flax's adapters"
 Config = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="Their adapter_config.json.", rich_help_panel=_PEFT),
+    typer.Option(metavar="PATH", help="The adapter_config.json.", rich_help_panel=_SCALE),
 ]
 Alpha = Annotated[
     float | None,
     typer.Option(
         metavar="X",
         callback=checked_number,
-        help="Their lora_alpha, in place of a config.",
-        rich_help_panel=_PEFT,
+        help="Scale by X over the rank, in place of a config.",
+        rich_help_panel=_SCALE,
     ),
 ]
 Rslora = Annotated[
     bool,
-    typer.Option("--rslora", help="Divide --alpha by the root of the rank.", rich_help_panel=_PEFT),
+    typer.Option(
+        "--rslora", help="Divide --alpha by the root of the rank.", rich_help_panel=_SCALE
+    ),
 ]
 FanInFanOut = Annotated[
     bool | None,
@@ -222,6 +224,8 @@ def export(
     from relume_tools._work.lora.fuse import fuse as fuse_sources
 
     settings, orders = _config(config, alpha, rslora), _order(order)
+    if no_fused and any(x is not None for x in (settings, fan_in_fan_out, name, orders)):
+        raise typer.BadParameter("the options for fusing do nothing with --no-fused")
     with ExitStack() as stack:
         opened = _open(source, stack, outputs=[], trust=trust, item=item)
         if step is None:

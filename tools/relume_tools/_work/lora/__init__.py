@@ -1,4 +1,4 @@
-"""LoRA adapters in Flax's style and in PEFT's."""
+"""LoRA adapters in the styles of Flax, NNX, Keras and PEFT."""
 
 from relume_tools._work.lora.export import export_lora
 from relume_tools._work.lora.fuse import fuse_lora

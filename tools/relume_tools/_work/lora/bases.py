@@ -47,7 +47,7 @@ class Bases:
         if not found:
             tried = " or ".join("/".join(path) for path in pair.bases() if path)
             raise ContractError(f"{label(pair.a)} has no base weight: there is no {tried}")
-        if len(found) > 1 and not pair.in_einsum:
+        if len(found) > 1 and not (pair.in_einsum or pair.style == "nnx"):
             raise ContractError(f"{label(pair.a)} could adapt {' or '.join(map(label, found))}")
         return found[0]
 

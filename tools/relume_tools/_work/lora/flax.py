@@ -1,13 +1,15 @@
-"""Flax's style: `a` is (input axes, rank), `b` is (rank, output axes), and there is no scale."""
+"""Flax's style: `a` is (input axes, rank), `b` is (rank, output axes). A scan stacks them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import combinations
+from operator import methodcaller
 
 from relume import ContractError, Leaf
 from relume_tools._state.names import slashed
 from relume_tools._state.wording import array_type
-from relume_tools._work.lora.update import Update
+from relume_tools._work.lora.update import Update, misfit
 
 Order = str | Mapping[str, str] | None
 _MOST_AXES = 12
@@ -23,6 +25,7 @@ class Orders:
         self._default = order if isinstance(order, str) else None
         self._patterns = dict(order) if isinstance(order, Mapping) else {}
         self._unused = set(self._patterns)
+        self._is_default_unused = self._default is not None
 
     def choose(self, base: Leaf, fitting: list[str], *, is_dense: bool) -> str:
         """Give a weight's order, from among those that fit its shape."""
@@ -37,6 +40,7 @@ class Orders:
                 )
             return order
         if self._default in fitting:
+            self._is_default_unused = False
             return self._default
         if is_dense and "io" in fitting:
             return "io"
@@ -49,6 +53,10 @@ class Orders:
         )
 
     def check_all_used(self) -> None:
+        if self._is_default_unused:
+            raise ContractError(
+                f"the order {self._default!r} fits no weight that Flax adapts; leave it out"
+            )
         if self._unused:
             raise ContractError(f"{min(self._unused)!r} in the order matches no adapted weight")
 
@@ -84,12 +92,26 @@ def _fitting_orders(base: Leaf, a: Leaf, b: Leaf) -> list[str]:
     return fitting
 
 
-def flax_update(base: Leaf, a: Leaf, b: Leaf, orders: Orders, *, in_einsum: bool) -> Update:
-    fitting = _fitting_orders(base, a, b)
-    if not fitting:
-        raise ContractError(
-            f"{a.path} {list(a.shape)} and {b.path} {list(b.shape)} do not make {base.path} "
-            f"{list(base.shape)}; they should be (input axes, rank) and (rank, output axes)"
-        )
-    permutation = _permutation(orders.choose(base, fitting, is_dense=not in_einsum))
-    return Update(base, left=a, right=b, arrange=lambda product: product.transpose(permutation))
+def _possible_stacks(base: Leaf, a: Leaf, b: Leaf) -> list[tuple[int, ...]]:
+    """Give the axes that scans may have added to all three, the likeliest first."""
+    count = len(a.shape) + len(b.shape) - 2 - len(base.shape)
+    axes = zip(base.shape, a.shape, b.shape, strict=False)
+    shared = [axis for axis, lengths in enumerate(axes) if len(set(lengths)) == 1]
+    return list(combinations(shared, count)) if count >= 0 and len(shared) <= _MOST_AXES else []
+
+
+def _one_layer(leaf: Leaf, stacked: tuple[int, ...]) -> Leaf:
+    return replace(leaf, shape=tuple(n for axis, n in enumerate(leaf.shape) if axis not in stacked))
+
+
+def flax_update(
+    base: Leaf, a: Leaf, b: Leaf, orders: Orders, *, in_einsum: bool, scale: Callable[[int], float]
+) -> Update:
+    """`scale` gives the scale for a rank."""
+    for stacked in _possible_stacks(base, a, b):
+        weight, left, right = (_one_layer(leaf, stacked) for leaf in (base, a, b))
+        if fitting := _fitting_orders(weight, left, right):
+            axes = _permutation(orders.choose(weight, fitting, is_dense=not in_einsum))
+            arrange = methodcaller("transpose", axes)
+            return Update(base, a, b, arrange, scale=scale(right.shape[0]), stacked=stacked)
+    raise misfit(base, a, b)

@@ -1,7 +1,7 @@
 """Folds adapters into the weights that they adapt."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from relume.plugin import Keys, materialise
 from relume_tools._state.arrays import as_leaf, read
 from relume_tools._state.names import label, segments
 from relume_tools._state.trees import DROP, children, flatten, is_array, nested, rewrite
-from relume_tools._work.lora.bases import Bases, base_weights
-from relume_tools._work.lora.flax import Order, Orders, flax_update
+from relume_tools._work.lora.bases import base_weights
+from relume_tools._work.lora.flax import Order
+from relume_tools._work.lora.keras import noted_alphas
+from relume_tools._work.lora.matching import Scales, match_layers, updates_of
 from relume_tools._work.lora.pairs import Pair, find_pairs, is_adapter
-from relume_tools._work.lora.peft import Layer, peft_updates
-from relume_tools._work.lora.peft_config import check_base_is_original, read_settings
+from relume_tools._work.lora.peft_config import read_settings
 from relume_tools._work.lora.replacements import find_replacements
 from relume_tools._work.lora.source import Source, open_source
-from relume_tools._work.lora.update import Update, lazy_leaves
-from relume_tools._work.lora.wrappers import plain_keys
+from relume_tools._work.lora.update import lazy_leaves
+from relume_tools._work.lora.wrappers import plain_keys, without_nnx_wrappers
 
 
 def fuse_lora(
@@ -35,14 +36,15 @@ def fuse_lora(
     """Give the base weights with each adapter's product added, and no adapters.
 
     The sum is computed in float32 and cast to the base weight's dtype. The inputs do not change.
-    PEFT's wrappers are taken out of the names, so that the plain model loads the result.
+    The wrappers of PEFT and NNX leave the names, so that the plain model loads the result.
 
     Args:
         tree: A tree of arrays, such as Flax parameters or a `state_dict()`, which gives arrays of
             the same kind. A model or a checkpoint's path gives NumPy arrays.
         adapters: The adapters, if they are not in `tree`: a tree, a checkpoint or a PEFT folder.
-        config: For PEFT: a `LoraConfig`, a dict like one, or the path of `adapter_config.json`.
-            By default it is the file in the folder of the adapters.
+        config: A `LoraConfig`, the path of `adapter_config.json`, or a dict such as
+            `{"lora_alpha": 32}`. By default it is the file in the folder of the adapters. Without
+            one, Flax's adapters have no scale, and Keras's have the one that was saved.
         name: For PEFT: which adapter to fuse, if the model has several.
         fan_in_fan_out: For PEFT: whether square weights are (inputs, outputs), over the config.
         order: For Flax: the input and output axes of weights that several orders fit, such as
@@ -81,25 +83,25 @@ def fuse(
     every = find_pairs(source)
     _refuse_variants(source, every)
     if not every:
-        raise ContractError("there are no LoRA adapters, neither lora/a and b nor lora_A and B")
+        raise ContractError("there are no LoRA adapters, such as lora/a, lora_a or lora_A")
     name = _choose_name(every, name)
     pairs = [pair for pair in every if pair.name in (None, name)]
+    paths = set(own)
+    own, source = _unwrapped(own, source, pairs)
     bases = base_weights(own, pairs)
     is_peft = any(pair.is_peft for pair in pairs)
     whole = find_replacements(own, source, bases, name=name, is_peft=is_peft)
-    updates, layers = _match(
-        pairs,
-        bases,
-        weights=own | whole.replaced,
-        factors=source,
-        order=order,
-        anywhere=apart is not None,
+    layers = match_layers(
+        pairs, bases, weights=own | whole.replaced, factors=source, anywhere=apart is not None
     )
-    if layers:
-        updates |= _peft_updates(layers, config, fan_in_fan_out)
+    settings = None if config is None else read_settings(config)
+    scales = Scales(settings, noted_alphas((apart or base).tree))
+    updates = updates_of(layers, scales, fan_in_fan_out=fan_in_fan_out, order=order)
 
     fused = dict(zip(updates, lazy_leaves(list(updates.values())), strict=True))
     new = {keys: _like(own[keys], leaf) for keys, leaf in (whole.replaced | fused).items()}
+    if not is_peft and own.keys() != paths:
+        return nested({keys: value for keys, value in (own | new).items() if not is_adapter(keys)})
     if not is_peft:
         return rewrite(
             base.tree, lambda keys, value: DROP if is_adapter(keys) else new.get(keys, value)
@@ -113,50 +115,22 @@ def fuse(
     )
 
 
-def _match(
-    pairs: list[Pair],
-    bases: Bases,
-    *,
-    weights: dict[Keys, Any],
-    factors: dict[Keys, Any],
-    order: Order,
-    anywhere: bool,
-) -> tuple[dict[Keys, Update], dict[Keys, Layer]]:
-    """Give Flax's updates, and PEFT's layers, each by the path of its base weight."""
+def _unwrapped(
+    own: dict[Keys, Any], source: dict[Keys, Any], pairs: list[Pair]
+) -> tuple[dict[Keys, Any], dict[Keys, Any]]:
+    """Name what an `nnx.LoRA` wraps as the plain model does. `source` may be `own` itself."""
+    adapted = {pair.module for pair in pairs if pair.style == "nnx"}
 
-    def leaf_at(keys: Keys, values: dict[Keys, Any]) -> Leaf:
-        return replace(as_leaf(values[keys], label(keys)), path=label(keys))
+    def renamed(values: dict[Keys, Any]) -> dict[Keys, Any]:
+        return {
+            keys if is_adapter(keys) else without_nnx_wrappers(keys, adapted): value
+            for keys, value in values.items()
+        }
 
-    orders = Orders(order)
-    updates: dict[Keys, Update] = {}
-    layers: dict[Keys, Layer] = {}
-    for pair in pairs:
-        keys = bases.of(pair, anywhere=anywhere)
-        if keys in updates or keys in layers:
-            raise ContractError(f"{label(keys)} has two adapters; the second is {label(pair.a)}")
-        base, a, b = leaf_at(keys, weights), leaf_at(pair.a, factors), leaf_at(pair.b, factors)
-        if pair.is_peft:
-            layers[keys] = Layer(pair, base, a, b)
-        else:
-            updates[keys] = flax_update(base, a, b, orders, in_einsum=pair.in_einsum)
-    orders.check_all_used()
-    return updates, layers
-
-
-def _peft_updates(
-    layers: dict[Keys, Layer], config: Any, fan_in_fan_out: bool | None
-) -> dict[Keys, Update]:
-    if config is None:
-        raise ContractError(
-            "a checkpoint does not record PEFT's alpha; give the config that the adapters "
-            "were trained with (config=, --config or --alpha)"
-        )
-    settings = read_settings(config)
-    is_live_model = all("base_layer" in segments(keys) for keys in layers)
-    if not is_live_model:
-        check_base_is_original(settings)
-    updates = peft_updates(list(layers.values()), settings, fan_in_fan_out)
-    return dict(zip(layers, updates, strict=True))
+    if not adapted:
+        return own, source
+    plain = renamed(own)
+    return plain, plain if source is own else renamed(source)
 
 
 def _refuse_own_adapters(base: dict[Keys, Any]) -> None:
@@ -202,6 +176,10 @@ def _like(original: Any, leaf: Leaf) -> Any:
     array = as_leaf(original, leaf.path).array
     if isinstance(original, np.ndarray) or array is None:
         return np.array(read(leaf), order="C")
+    if array.framework == "jax" and array.storage is not None:
+        # An NNX variable or a `Ref` would take the new values itself.
+        detached = original[...] if array.replaces is None else copy(original)
+        array = as_leaf(detached, leaf.path).array or array
     made = array.like(leaf)
     for box in made.boxes:
         buffer = made.buffer(box)

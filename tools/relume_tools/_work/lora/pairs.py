@@ -2,21 +2,24 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from relume import ContractError
 from relume.plugin import Keys
 from relume_tools._state.names import Segments, label, segments
 from relume_tools._state.trees import is_array
-from relume_tools._work.lora.wrappers import plain
+from relume_tools._work.lora.wrappers import NNX_WRAPPER, plain
 
+_BOX = ("value",)
+"""Orbax keeps an NNX variable's array under this key."""
 _EINSUM_WRAPPER = "_LoRAEinsum_"
 _PEFT_HALF = re.compile(r"lora_(?P<embedding>embedding_)?(?P<factor>[AB])")
-_PEFT_OTHER = re.compile(r"lora_(E|[ab]|up|down|magnitude_vector)|modules_to_save")
+_NNX_OR_KERAS_HALF = re.compile(r"lora_((?P<weight>kernel|embeddings)_)?(?P<factor>[ab])")
+_PEFT_OTHER = re.compile(r"lora_(E|up|down|magnitude_vector)|modules_to_save")
 
 
-Style = Literal["flax", "linear", "embedding"]
-"""The last two are PEFT's."""
+Style = Literal["flax", "nnx", "kernel", "embeddings", "linear", "embedding"]
+"""The third and fourth are Keras's, by the weight that they adapt. The last two are PEFT's."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,11 @@ class Pair:
 
     @property
     def is_peft(self) -> bool:
-        return self.style != "flax"
+        return self.style in ("linear", "embedding")
+
+    @property
+    def is_keras(self) -> bool:
+        return self.style in ("kernel", "embeddings")
 
     @property
     def in_einsum(self) -> bool:
@@ -42,6 +49,15 @@ class Pair:
         """Give the paths that the base weight may have, the likeliest first."""
         if self.is_peft:
             return [(*plain(self.module), "weight")]
+        if self.is_keras:
+            return [(*self.module, self.style)]
+        if self.style == "nnx":
+            # `LoRA` wraps its layer, and `LoRALinear` is one that holds a `LoRA`.
+            layers = [(*self.module, NNX_WRAPPER), self.module]
+            if self.module[-1:] == ("lora",):
+                layers.append(self.module[:-1])
+            box = _BOX if segments(self.a)[-1:] == _BOX else ()
+            return [(*layer, "kernel", *box) for layer in layers]
         if self.in_einsum:
             parent, name = self.module[:-1], self.module[-1].removeprefix(_EINSUM_WRAPPER)
             return [(*parent, name), (*parent, name, "w"), (*parent, "w")]
@@ -50,8 +66,9 @@ class Pair:
 
 def is_adapter(keys: Keys) -> bool:
     path = segments(keys)
-    peft = any(_PEFT_HALF.fullmatch(part) or _PEFT_OTHER.fullmatch(part) for part in path)
-    return peft or path[-2:-1] == ("lora",)
+    patterns = (_PEFT_HALF, _PEFT_OTHER, _NNX_OR_KERAS_HALF)
+    is_named = any(pattern.fullmatch(part) for part in path for pattern in patterns)
+    return is_named or path[-2:-1] == ("lora",)
 
 
 class _Adapter(NamedTuple):
@@ -65,10 +82,14 @@ class _Adapter(NamedTuple):
 def _parse_factor(path: Segments) -> tuple[_Adapter, str] | None:
     """Give the adapter that a path is a factor of, and which: "a" or "b".
 
-    The forms are `X/lora/a`, `X.lora_A[.NAME].weight` and `X.lora_embedding_A[.NAME]`.
+    The forms are `X/lora/a`, `X/lora_a`, `X/lora_kernel_a`, `X/lora_embeddings_a`,
+    `X.lora_A[.NAME].weight` and `X.lora_embedding_A[.NAME]`.
     """
     if path[-2:] in (("lora", "a"), ("lora", "b")):
         return _Adapter(path[:-2], "flax", None), path[-1]
+    unboxed = path[:-1] if path[-1:] == _BOX else path
+    if unboxed and (half := _NNX_OR_KERAS_HALF.fullmatch(unboxed[-1])):
+        return _Adapter(unboxed[:-1], cast(Style, half["weight"] or "nnx"), None), half["factor"]
     for index in range(max(len(path) - 3, 0), len(path)):
         match = _PEFT_HALF.fullmatch(path[index])
         if not match:

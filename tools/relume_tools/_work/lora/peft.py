@@ -1,8 +1,5 @@
 """PEFT's style: `lora_A` is (rank, inputs), `lora_B` is (outputs, rank), and alpha scales them."""
 
-import math
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,29 +37,12 @@ class Layer:
             )
         return found
 
-    def scale(self, settings: Settings) -> float:
-        name, rank = ".".join(inside_model(self.pair.module)), self.a.shape[0]
-
-        def setting(patterns: Mapping[str, Any] | None, default: Any) -> Any:
-            for pattern, value in (patterns or {}).items():
-                if re.match(rf"(.*\.)?({pattern})$", name):
-                    return value
-            return default
-
-        expected = setting(settings.rank_pattern, settings.r)
-        if expected is not None and expected != rank:
-            raise ContractError(
-                f"{self.a.path} has rank {rank}, and the config says {expected:g}; "
-                "give the config that these adapters were trained with"
-            )
-        alpha: float = setting(settings.alpha_pattern, settings.lora_alpha)
-        return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
-
     def update(self, settings: Settings, *, fan_in_fan_out: bool) -> Update:
         def arrange(product: Any) -> Any:
             return product.T if fan_in_fan_out else product.reshape(self.base.shape)
 
-        scale = self.scale(settings)
+        name = ".".join(inside_model(self.pair.module))
+        scale = settings.scale(name, self.a.path, self.a.shape[0])
         return Update(
             self.base, left=self.b, right=self.a, arrange=arrange, scale=scale, rank_axis=1
         )

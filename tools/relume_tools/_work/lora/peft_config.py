@@ -38,6 +38,24 @@ class Settings(msgspec.Struct, frozen=True):
     rank_pattern: dict[str, float] | None = None
     init_lora_weights: bool | str | None = None
 
+    def scale(self, layer: str, factor: str, rank: int) -> float:
+        """Give the scale for a layer's dotted name. `factor` is a path, for a message."""
+
+        def setting(patterns: Mapping[str, Any] | None, default: Any) -> Any:
+            for pattern, value in (patterns or {}).items():
+                if re.match(rf"(.*\.)?({pattern})$", layer):
+                    return value
+            return default
+
+        expected = setting(self.rank_pattern, self.r)
+        if expected is not None and expected != rank:
+            raise ContractError(
+                f"{factor} has rank {rank}, and the config says {expected:g}; "
+                "give the config that these adapters were trained with"
+            )
+        alpha: float = setting(self.alpha_pattern, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank) if rank else 0
+
 
 def _read_json(location: Location) -> Any:
     if location.size() is None:

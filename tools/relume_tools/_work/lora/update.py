@@ -26,6 +26,8 @@ class Update:
     scale: float = 1
     rank_axis: int = -1
     """Which axis of `left` is the rank. In `right` it is the first."""
+    stacked: tuple[int, ...] = ()
+    """The axes along which a scan has stacked all three. The rest is said of one layer."""
 
     def __post_init__(self) -> None:
         for leaf in (self.base, self.left, self.right):
@@ -41,13 +43,30 @@ class Update:
                 )
 
     def compute(self) -> NDArray[Any]:
+        arrays = [read(leaf) for leaf in (self.base, self.left, self.right)]
+        if not self.stacked:
+            return self._fused(*arrays)
+        fused, count = np.empty(self.base.shape, self.base.dtype), len(self.stacked)
+        out, *stacks = (np.moveaxis(x, self.stacked, range(count)) for x in (fused, *arrays))
+        for layer in np.ndindex(out.shape[:count]):
+            out[layer] = self._fused(*(stack[layer] for stack in stacks))
+        return fused
+
+    def _fused(self, base: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> NDArray[Any]:
         # A float64 weight would lose its own digits in float32.
-        work = np.promote_types(np.float32, f"f{self.base.dtype.itemsize}")
-        left, right = read(self.left).astype(work), read(self.right).astype(work)
-        fused = self.arrange(np.tensordot(left, right, (self.rank_axis, 0)))
+        work = np.promote_types(np.float32, f"f{base.dtype.itemsize}")
+        product = np.tensordot(left.astype(work), right.astype(work), (self.rank_axis, 0))
+        fused = self.arrange(product)
         fused *= work.type(self.scale)
-        fused += read(self.base).astype(work, copy=False)
-        return cast(fused, self.base.dtype, f"{self.base.path}, once fused,")
+        fused += base.astype(work, copy=False)
+        return cast(fused, base.dtype, f"{self.base.path}, once fused,")
+
+
+def misfit(base: Leaf, a: Leaf, b: Leaf) -> ContractError:
+    return ContractError(
+        f"{a.path} {list(a.shape)} and {b.path} {list(b.shape)} do not make {base.path} "
+        f"{list(base.shape)}; they should be (input axes, rank) and (rank, output axes)"
+    )
 
 
 def lazy_leaves(updates: list[Update]) -> list[Leaf]:

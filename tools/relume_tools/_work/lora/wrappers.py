@@ -1,11 +1,14 @@
-"""Takes PEFT's wrappers out of names.
+"""Takes the wrappers of PEFT and NNX out of names.
 
 In a wrapped model, `h.0.weight` is `base_model.model.h.0.base_layer.weight`.
 """
 
+from collections.abc import Container
+
 from relume.plugin import Keys
 from relume_tools._state.names import Segments, segments, without_segments
 
+NNX_WRAPPER = "base_module"
 _PEFT_ROOT = ("base_model", "model")
 
 
@@ -41,3 +44,10 @@ def inside_model(path: Segments) -> Segments:
 def plain_keys(keys: Keys) -> Keys:
     """Do as `plain` does, and keep the path nested or dotted as it is."""
     return without_segments(keys, _wrapping(segments(keys)))
+
+
+def without_nnx_wrappers(keys: Keys, adapted: Container[Segments]) -> Keys:
+    """Make `X/base_module/kernel` into `X/kernel`, wherever `X` is one of the `adapted` modules."""
+    path = segments(keys)
+    added = {i for i, part in enumerate(path) if part == NNX_WRAPPER and path[:i] in adapted}
+    return without_segments(keys, added)
