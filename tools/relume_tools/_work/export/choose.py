@@ -177,7 +177,7 @@ def _find_weights(tree: Any, *, ema: str | None, no_ema: bool) -> Weights:
 
 
 def choose(tree: Any, *, item: str | None, ema: str | None, no_ema: bool) -> Weights:
-    """Give a state's weights for inference, as the first rank has them."""
+    """Give a state's weights for inference, as the first rank has them. Some may be omitted."""
     if item is None:
         model = _find_weights(tree, ema=ema, no_ema=no_ema)
     else:
@@ -187,10 +187,5 @@ def choose(tree: Any, *, item: str | None, ema: str | None, no_ema: bool) -> Wei
 
 
 def _for_inference(keys: Keys, value: Any) -> Any:
-    if isinstance(value, Leaf) and value.omitted:
-        raise ContractError(
-            f"{value.path} was omitted from the checkpoint; restore it onto its base and save "
-            "that, or use `relume lora fuse BASE DST --adapters CHECKPOINT`"
-        )
     is_slot = isinstance(value, Leaf) and value.role == "slot"
     return DROP if is_slot or is_metric_state(keys) else value

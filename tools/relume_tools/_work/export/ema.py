@@ -60,8 +60,32 @@ def _all_averages(model: Any, emas: dict[Keys, Any]) -> Averages:
     names = {segments(keys) for keys in leaves(model)}
     found: Averages = {}
     for keys, node in emas.items():
-        found |= _averages(keys, node, names) or _averages_of_part(keys, node, names)
+        found |= (
+            _averages(keys, node, names)
+            or _averages_of_part(keys, node, names)
+            or _listed_average(keys, node, model)
+        )
     return found
+
+
+def _listed_average(keys: Keys, node: Any, model: Any) -> Averages:
+    """Name the list that diffusers' `EMAModel` keeps: of all the parameters, or those that train.
+
+    Only a model that relume saved tells its parameters from its buffers.
+    """
+    shadows = children(node).get("shadow_params")
+    if not isinstance(shadows, list) or not all(isinstance(leaf, Leaf) for leaf in shadows):
+        return {}
+    # `parameters()` gives a tied one once.
+    unique: dict[object, tuple[Segments, Leaf]] = {}
+    for path, leaf in leaves(model).items():
+        if leaf.role == "parameter":
+            unique.setdefault(storage_of(leaf), (segments(path), leaf))
+    every = dict(unique.values())
+    for chosen in (every, {name: leaf for name, leaf in every.items() if leaf.trainable}):
+        if shadows and [x.shape for x in chosen.values()] == [x.shape for x in shadows]:
+            return {f"{label(keys)}/shadow_params": dict(zip(chosen, shadows, strict=True))}
+    return {}
 
 
 def take_inner_emas(model: Weights, place: Keys) -> dict[Keys, Any]:

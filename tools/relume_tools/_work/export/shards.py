@@ -14,12 +14,12 @@ from relume_tools._state.names import label
 from relume_tools._state.sizes import Progress, batches, metered
 from relume_tools._state.trees import leaves
 
-_SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+INDEX_SUFFIX = ".safetensors.index.json"
+INDEX = f"model{INDEX_SUFFIX}"
+_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def _flat(tree: Any) -> dict[str, Leaf]:
+def dotted(tree: Any) -> dict[str, Leaf]:
     flat: dict[str, Leaf] = {}
     for keys, leaf in leaves(tree).items():
         name = ".".join(map(str, keys))
@@ -38,7 +38,7 @@ def _check_vacant(folder: Location, files: list[str], overwrite: bool) -> None:
     """Refuse a folder where writing these files would harm weights, or mix them with others."""
     if folder.size() is not None:
         raise relume.ExistsError(f"{folder} is a file, and the shards need a folder")
-    present = {name for name in folder.names if _SHARD.fullmatch(name) or name == INDEX}
+    present = {name for name in folder.names if _WEIGHTS.fullmatch(name)}
     if present and (not present <= set(files) or _is_relume_checkpoint(folder)):
         raise relume.ExistsError(
             f"{folder} already holds weights, and shards cannot be replaced atomically; "
@@ -54,28 +54,28 @@ def _check_vacant(folder: Location, files: list[str], overwrite: bool) -> None:
         raise relume.ExistsError(f"{folder} holds a checkpoint; export to a new folder")
 
 
-def _by_file(shards: list[dict[str, Leaf]]) -> dict[str, dict[str, Leaf]]:
+def _by_file(shards: list[dict[str, Leaf]], stem: str) -> dict[str, dict[str, Leaf]]:
     if len(shards) == 1:
-        return {_SINGLE: shards[0]}
+        return {f"{stem}.safetensors": shards[0]}
     return {
-        f"model-{number:05}-of-{len(shards):05}.safetensors": shard
+        f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard
         for number, shard in enumerate(shards, 1)
     }
 
 
-def _write_index(folder: Location, shards: dict[str, dict[str, Leaf]], total: int) -> None:
-    weight_map = {name: file for file, shard in shards.items() for name in shard}
+def _write_index(file: Location, shards: dict[str, dict[str, Leaf]], total: int) -> None:
+    weight_map = {name: place for place, shard in shards.items() for name in shard}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    with (folder / INDEX).staged(overwrite=False) as scratch:
+    with file.staged(overwrite=False) as scratch:
         Path(scratch).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def write_shards(
-    path: str, tree: Any, *, limit: int, overwrite: bool, progress: Progress
+    path: str, tree: Any, *, index: str = INDEX, limit: int, overwrite: bool, progress: Progress
 ) -> Written:
     """The index goes last, so a folder that has one is whole. Other files in it are left alone."""
-    flat, folder = _flat(tree), Location(path)
-    shards = _by_file(list(batches(flat, limit)))
+    flat, folder = dotted(tree), Location(path)
+    shards = _by_file(list(batches(flat, limit)), index.removesuffix(INDEX_SUFFIX))
     _check_vacant(folder, list(shards), overwrite)
     total = sum(leaf.nbytes for leaf in flat.values())
     needs_index = len(shards) > 1
@@ -87,7 +87,7 @@ def write_shards(
                 relume.save(str(folder / file), state, overwrite=overwrite, group=False)
                 written.append(folder / file)
         if needs_index:
-            _write_index(folder, shards, total)
+            _write_index(folder / index, shards, total)
     except BaseException:
         # Shards are of no use without their index. A single file is whole, or not there.
         if needs_index:
