@@ -6,6 +6,7 @@ To see it sharded on a CPU, set XLA_FLAGS=--xla_force_host_platform_device_count
 """
 
 import sys
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -68,12 +69,23 @@ def source(target: str, saved: Collection[str]) -> str | None:
     return f"{name}/w" if name not in saved and f"{name}/w" in saved else name
 
 
+def untrained(variables: Any) -> list[str]:
+    """Name the adapters and the head, of which a model may have none."""
+    keys = [keys for keys, _ in jax.tree.leaves_with_path(variables)]
+    paths = [jax.tree_util.keystr(each, simple=True, separator="/") for each in keys]
+    return [path for path in paths if "/lora/" in path or path.startswith("params/head/")]
+
+
 def load_pretrained(path: Path, variables: Any) -> Any:
+    with relume.open(path) as checkpoint:
+        # A restore looks for leftovers only in the items that it reads.
+        if others := [name for name in checkpoint.leaves if not name.startswith("params/")]:
+            warnings.warn(f"only the checkpoint has {', '.join(others)}", stacklevel=2)
     return relume.restore(
         path,
         variables,
         sources=source,
-        keep=["**/lora/**", "params/head"],  # These keep their initial values. No others may.
+        keep=untrained(variables),  # These keep their initial values. No others may.
         unexpected="warn",
         cast=True,
         donate=True,  # Each initial array is freed as its replacement arrives.

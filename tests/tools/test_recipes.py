@@ -44,6 +44,20 @@ def test_pretrained_orbax_weights_go_into_a_sharded_lora_model(tmp_path):
     assert before["backbone"]["down"].is_deleted() and not up["lora"]["a"].is_deleted()
 
 
+def test_the_orbax_recipe_takes_a_model_with_no_adapters_and_names_every_spare_key(tmp_path):
+    import jax.numpy as jnp
+
+    one = np.ones(2, np.float32)
+    saved = {"params": {"up": {"w": one, "lora": {"a": one}}}, "stats": {"mean": one}}
+    relume.save(tmp_path / "a", saved, format="orbax")
+    plain = {"params": {"backbone": {"up": jnp.zeros(2, jnp.bfloat16)}}}
+    with pytest.warns(UserWarning) as caught:
+        loaded = example("pretrained_lora_jax").load_pretrained(tmp_path / "a", plain)
+    assert loaded["params"]["backbone"]["up"].all()
+    told = " ".join(str(warning.message) for warning in caught)
+    assert "params/up/lora/a" in told and "stats/mean" in told
+
+
 FSDP_JOB = """
 import runpy, sys, relume, torch.distributed as dist
 recipe = runpy.run_path(sys.argv[1])
