@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
 
 from peers import PEERS
 
-from fault_trials import Relume, failures, injection, make_state, power, processes
+from fault_trials import Relume, failures, injection, make_state, power, processes, reuse
 
 OURS = {"bit_flips": 1000, "kills": 200, "full_disks": 50, "races": 50}
 THEIRS = {"bit_flips": 60, "kills": 20, "full_disks": 10, "races": 10}
@@ -47,6 +47,11 @@ def try_operations(folder):
         for ranks in (1, 2):
             outcomes = power.power_losses(folder, overwrite=overwrite, ranks=ranks, nbytes=300_000)
             results.setdefault(f"each state after a power loss, {kind}", Counter()).update(outcomes)
+    results["a save with reuse: each of those faults, at each file operation"] = sum(
+        (reuse.failing_operations(folder, fault) for fault in injection.FAULTS), Counter()
+    )
+    results["a save with reuse: each state after a power loss"] = reuse.power_losses(folder)
+    results["a run with reuse: kills"] = reuse.kills(folder, OURS["kills"])
     return results
 
 

@@ -83,3 +83,20 @@ def saves_held():
 def as_another_process(name="b0b"):
     """Have runs take this process for another, for as long as the block lasts."""
     return mock.patch("relume._run.fence._process", return_value=name)
+
+
+def adapted(step, base=0):
+    """Give a state of 1 MB, of which only the adapter and the count depend on the step."""
+    random = np.random.default_rng(base)
+    frozen = {f"w{i}": random.random(32_768) for i in range(4)}
+    return {"base": frozen, "adapter": np.full(1280, float(step)), "step": np.array(step)}
+
+
+def inodes(checkpoint):
+    return {file.stat().st_ino for file in data_files(checkpoint)}
+
+
+def space(folder):
+    """Count the bytes under a folder, and those of a file with several names once."""
+    files = [file.stat() for file in Path(folder).rglob("*") if file.is_file()]
+    return sum({status.st_ino: status.st_size for status in files}.values())

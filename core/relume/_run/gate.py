@@ -10,9 +10,10 @@ from relume._data.warn import warn
 from relume._formats.steps import Entry, Listing
 from relume._run.divergence import diverged, warn_of_divergence
 from relume._run.fence import Job, claims_in
-from relume._run.folder import Folder, Notes
+from relume._run.folder import Folder, Notes, Step
 from relume._run.ledger import Ledger
 from relume._run.omitted import Parts, refuse_changes
+from relume._run.reuse import Earlier, Reuse
 from relume._run.strays import is_orphan, refuse_lost_manifests, refuse_other_uses
 
 
@@ -28,13 +29,15 @@ class Admission:
     """The step that this one follows."""
     supersedes: bool
     """An older job has gone past this step meanwhile. Its later steps give way after the commit."""
+    earlier: Earlier | None
+    """None if the run has no reuse."""
 
 
 class Gate:
     """Admits one save at a time, and moves aside what that save must not replace."""
 
-    def __init__(self, folder: Folder, ledger: Ledger, job: Job) -> None:
-        self._folder, self._ledger, self._job = folder, ledger, job
+    def __init__(self, folder: Folder, ledger: Ledger, job: Job, reuse: Reuse | None) -> None:
+        self._folder, self._ledger, self._job, self._reuse = folder, ledger, job, reuse
         self.named_step: int | None = None
         """The step that `resume` was told to take, if nothing has been saved since."""
         self._warned_of: set[str] = set()
@@ -87,7 +90,20 @@ class Gate:
             listing=listing,
             previous=previous.step if previous else None,
             supersedes=supersedes,
+            earlier=self._earlier(listing, step, notes, None if peers else newest),
         )
+
+    def _earlier(
+        self, listing: Listing, step: int, notes: Notes, newest: Entry | None
+    ) -> Earlier | None:
+        """A step that is not to be the newest has neighbours on both sides, and takes nothing."""
+        if self._reuse is None:
+            return None
+        if newest and newest.step == step:
+            newest = self._newest(listing, ignoring=[step])
+        previous = newest if newest and newest.step < step else None
+        new = Step(step, self._folder.path(listing.own_name(step)), "complete", _notes=notes)
+        return self._reuse.earlier_steps(listing, new, previous)
 
     def _newest(self, listing: Listing, ignoring: Collection[int]) -> Entry | None:
         numbers = sorted(set(listing.numbers) - self._ledger.skipped - set(ignoring), reverse=True)

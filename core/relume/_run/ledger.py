@@ -12,6 +12,8 @@ class Ledger:
         self._folder = folder
         self.skipped: set[int] = set()
         """The steps that failed verification, and have not been replaced since."""
+        self.noticed: set[int] = set()
+        """The steps that a look by this process alone found damaged. They lend no files."""
         self.suspects: set[int] = set()
         """The steps that must be verified before they count."""
         self.settled: set[int] = set()
@@ -49,12 +51,17 @@ class Ledger:
         self._known[saved.step] = saved
         self._verified.add(saved.step)
         self.skipped.discard(saved.step)
+        self.noticed.discard(saved.step)
         self.settled.discard(saved.step)
 
     def note_settled(self, step: int) -> None:
         self._known.pop(step, None)
         self.skipped.discard(step)
         self.settled.add(step)
+
+    def known_damage(self, as_of: int) -> set[int]:
+        """Give the steps that this run knows to be damaged, or that the writer of a step did."""
+        return self.skipped | self.noticed | set(self.recall(as_of)._notes.skipped) - {as_of}
 
     def sound_among(self, steps: Iterable[int]) -> list[Step]:
         """Give those that have been read, and that have shown no damage."""

@@ -14,6 +14,7 @@ from typing import Any, Self, SupportsFloat, SupportsIndex
 import msgspec
 
 from relume import _api as relume
+from relume._data.collector import collecting
 from relume._formats.steps import NOTES_KEY, Prefix
 from relume._plugins import registry
 from relume._ranks.groups import with_tags_under
@@ -28,12 +29,14 @@ from relume._run.ledger import Ledger
 from relume._run.omitted import gather_parts
 from relume._run.resume import choose, resume
 from relume._run.retention import Mode, Retention, best_first, require_count
+from relume._run.reuse import Earlier, Reuse
 from relume._run.rewind import rewind
 from relume._run.schedule import Schedule
 from relume._run.turn import Turn
 from relume._run.write import Write
 from relume._save.files import Files, take_files
 from relume._save.stage import Staging
+from relume._save.steps import EarlierSteps, Series, StepSave, new_series
 from relume._storage.retries import retrying_for
 from relume.plugin import Team, capture
 
@@ -46,6 +49,15 @@ class _Intent(msgspec.Struct, array_like=True):
     omits: bool
     patterns_used: list[str]
     ends_program: bool
+
+
+class _Terms(msgspec.Struct, array_like=True):
+    """What rank 0 has decided of a save."""
+
+    channel: str
+    name: str
+    overwrite: bool
+    earlier: Earlier | None
 
 
 class Run:
@@ -64,6 +76,8 @@ class Run:
         every_seconds: A step is also `due` once so long has passed since the last save or resume.
         prefix: Name the steps `step-N` or `checkpoint-N`. None is as the run has named them so far,
             or else `step-N`.
+        reuse: Take the files of arrays that have not changed from an earlier step, and do not write
+            them again. Each step is still whole.
         background: Have `save` return once it owns a host copy of the state.
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
@@ -79,20 +93,24 @@ class Run:
         every: int | None = None,
         every_seconds: float | None = None,
         prefix: Prefix | None = None,
+        reuse: bool = True,
         background: bool = True,
         group: object = None,
         timeout: float = 600,
     ) -> None:
         self._folder = Folder(path, prefix)
         self._ledger, self._job = Ledger(self._folder), Job(self._folder)
-        self._gate = Gate(self._folder, self._ledger, self._job)
         retention = Retention(keep_last, keep_best, keep_every)
+        sources = Reuse(retention, self._ledger) if reuse else None
+        self._gate = Gate(self._folder, self._ledger, self._job, sources)
         self._keeper = Keeper(self._folder, retention, self._ledger, self._job)
         self._schedule = Schedule(every, every_seconds)
         self._best_by = (keep_best[0], keep_best[1]) if keep_best else None
         self._background, self._group, self._timeout = background, group, timeout
         self._stop_group = group
         self._staging = Staging()
+        self._series: Series | None = None
+        """Without it, each file of an earlier step is read back before it is relied on."""
         self._pending: Pending | None = None
         self._turn = Turn()
         self._accepted: list[int] = []
@@ -156,8 +174,10 @@ class Run:
         """Give the newest sound step, or None. This process alone reads it through to make sure."""
         self.wait()
         with self._retrying():
-            entry = choose(self._folder, Team(False, 0, "run"), skipped=set()).entry
-        return entry.step if entry else None
+            choice = choose(self._folder, Team(False, 0, "run"), skipped=self._ledger.noticed)
+        if choice.damage:
+            self._series = None
+        return choice.entry.step if choice.entry else None
 
     def history(self, *, last: int | None = None) -> list[Step]:
         """Describe each step's folder in order, from its manifest alone.
@@ -215,6 +235,7 @@ class Run:
             # A restore may start a loader's workers, and a loop does before its first question.
             self._schedule.listener.shield_workers()
             self._ledger.forget()
+            self._series = None
             choice, state = resume(
                 self._folder, team, self._ledger.skipped, number, target, options
             )
@@ -285,7 +306,7 @@ class Run:
         with self._turn, self._retrying(timeout):
             self.wait()
             team, timeout = self._team(group, timeout)
-            with team.failing_together():
+            with team.failing_together(), collecting(False):
                 step = arguments.step_number(step)
                 arguments.require_own_format(format)
                 notes, own = self._notes(metrics), arguments.plain_metadata(metadata)
@@ -302,29 +323,43 @@ class Run:
                     peers = self._accepted[accepted_before:]
                     admission = self._gate.admit(step, notes, overwrite, omitted, peers)
                     notes, overwrite = admission.notes, admission.overwrite
+                earlier = admission.earlier if admission else None
+                terms = _Terms(self._channel, self._folder.own_name(step), bool(overwrite), earlier)
+                terms = team.exchange("admitted", terms, _Terms)[0]
+                if notes != Notes():
+                    own[NOTES_KEY] = msgspec.to_builtins(notes)
+                self._series = self._series or new_series()
+                save = StepSave(
+                    location=self._folder.location / terms.name,
+                    state=snapshot,
+                    metadata=own,
+                    files=contents,
+                    overwrite=terms.overwrite,
+                    series=self._series,
+                    earlier=terms.earlier and self._places_of(terms.earlier),
+                )
                 if self._background:
-                    self._staging.fill(snapshot)
-                terms = self._channel, bool(overwrite), self._folder.own_name(step)
-                name, overwrite, entry = team.exchange("admitted", terms, tuple[str, bool, str])[0]
-            if notes != Notes():
-                own[NOTES_KEY] = msgspec.to_builtins(notes)
+                    save.stage(self._staging, team)
+            channel = f"run-{terms.channel}-"
             write = Write(
-                place=self._folder.location / entry,
                 step=step,
-                snapshot=snapshot,
-                options={"metadata": own, "files": contents, "overwrite": overwrite},
+                save=save,
                 keeper=self._keeper,
                 admission=admission,
-                channel=with_tags_under(f"run-{name}-", team.group) if team.group else None,
+                channel=with_tags_under(channel, team.group) if team.group else None,
                 timeout=timeout,
             )
             self._start(write)
             if any(intent.ends_program for intent in intents):
                 self._end_program(step)
 
+    def _places_of(self, names: Earlier) -> EarlierSteps:
+        previous, source = (self._folder.location / name if name else None for name in names)
+        return previous, source
+
     def _start(self, write: Write) -> None:
         if self._background:
-            self._pending = Pending(write, self._folder.path(write.place.name))
+            self._pending = Pending(write, self._folder.path(write.save.location.name))
             self._pending.start()
         else:
             write()

@@ -1,25 +1,21 @@
 """The part of a save that needs no live object, and so may run in the background."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from relume import _api as relume
-from relume._run.folder import FORMAT
 from relume._run.gate import Admission
 from relume._run.keeper import Keeper
+from relume._save.steps import StepSave
 from relume._storage.retries import retrying_for
-from relume.plugin import Group, Location, Snapshot, Team
+from relume.plugin import Group, Team
 
 
 @dataclass(frozen=True, kw_only=True)
 class Write:
     """One admitted save. Only rank 0 has the `admission`, and uses the keeper."""
 
-    place: Location
     step: int
-    snapshot: Snapshot
-    options: dict[str, Any]
-    """For `relume.save`."""
+    save: StepSave
     keeper: Keeper
     admission: Admission | None
     channel: Group | None
@@ -51,14 +47,7 @@ class Write:
 
     def _save(self, group: object) -> None:
         try:
-            relume.save(
-                self.place,
-                self.snapshot,
-                format=FORMAT,
-                group=group,
-                timeout=self.timeout,
-                **self.options,
-            )
+            self.save.write(group, self.timeout)
         except (relume.Error, FileNotFoundError) as error:
             if self.admission:
                 self.keeper.explain(error)

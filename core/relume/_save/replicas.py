@@ -3,6 +3,7 @@
 Reading every byte first would make a save of replicas much slower. So large copies whose samples
 are equal are written once while their digests are made, and the digests are compared before the
 commit. If any differ, nothing is committed, and the save begins again with the digests.
+A background save cannot begin again, so it takes the digests first.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from relume._data.boxes import Box
-from relume._data.digests import checksum, checksum_of
+from relume._data.digests import checksum, checksum_of, fingerprint
 from relume._data.leaf import Array, Leaf
 from relume._data.record import Record
 from relume._ranks.rounds import Answer
@@ -44,6 +45,16 @@ def with_replicas_proved(
     return write(copies.digests())
 
 
+def digests_in_place(record: Record) -> tuple[dict[Leaf, str], dict[Leaf, str]]:
+    """Give a digest of all the bytes of each copy, and bring none from its device for that.
+
+    The first are fingerprints, of what is on a device or omitted. The second are hashes.
+    """
+    copies = _Copies(record)
+    sums = copies.fingerprints()
+    return sums, {leaf: digest for leaf, digest in copies.digests().items() if leaf not in sums}
+
+
 class _NotReplicas(Exception):
     """Copies whose samples were equal have turned out to differ. Every rank raises it."""
 
@@ -59,6 +70,16 @@ class _Copies:
         }
         self._digests = {leaf: leaf.fingerprint for leaf in self._arrays if leaf.fingerprint}
         self._reading = Lock()
+
+    def fingerprints(self) -> dict[Leaf, str]:
+        """Have the devices sum their arrays. Give those sums, and those of omitted leaves."""
+        started = {
+            leaf: array.start_fingerprint(array.boxes[0])
+            for leaf, array in self._arrays.items()
+            if leaf not in self._digests and leaf.nbytes and len(array.boxes) == 1
+        }
+        self._digests |= {leaf: fingerprint([wait()]) for leaf, wait in started.items() if wait}
+        return dict(self._digests)
 
     def digests(self) -> dict[Leaf, str]:
         """Give a digest of all the bytes of each."""

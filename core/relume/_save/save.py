@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from relume._data.collector import collecting
 from relume._data.errors import ExistsError, UnsupportedError
 from relume._data.leaf import Leaf
+from relume._data.record import Record
 from relume._data.values import is_plain
 from relume._formats.detect import format_to_write, recognise, require
 from relume._live.limits import Sizes
@@ -52,16 +53,28 @@ def save(
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
     """
-    team, began = Team(group, timeout, "save"), time.perf_counter()
+    team = Team(group, timeout, "save")
     with team.failing_together():
         location = Location(path)
+
+    def write() -> int:
+        if isinstance(state, Snapshot) and trainable is None and not omit:
+            snapshot = state
+        else:
+            snapshot = capture(state, trainable=trainable, omit=omit)
+        return _write(location, snapshot, format, metadata, files, overwrite, team)
+
+    saving(location, team, timeout, write)
+
+
+def saving(location: Location, team: Team, timeout: float, write: Callable[[], int]) -> None:
+    """Do a save, and tell the log and the listeners. `write` gives the size of the state."""
+    began = time.perf_counter()
     registry.emit("save_started", path=str(location), rank=team.rank)
     try:
+        # All that `write` makes is freed as it returns, so the collector has no catching up to do.
         with team.failing_together(), collecting(False), retrying_for(timeout):
-            if not isinstance(state, Snapshot) or trainable is not None or omit:
-                state = capture(state, trainable=trainable, omit=omit)
-            nbytes = _write(location, state, format, metadata, files, overwrite, team)
-            del state  # Once it is freed, the collector has nothing to catch up on.
+            nbytes = write()
     except BaseException as error:
         registry.emit("save_failed", path=str(location), rank=team.rank, error=error)
         raise
@@ -96,12 +109,9 @@ def _write(
         raise UnsupportedError("metadata may hold only plain values; put the rest in the state")
     contents = take_files(files, spec)
     if team.rank == 0:
-        _check_vacant(location, spec, overwrite)
-    where = str(location) if location.fs else os.path.realpath(location.path)
+        check_vacant(location, spec, overwrite)
 
-    def attempt(digests: dict[Leaf, str]) -> int:
-        step, whole = f"saving to {where!a}", not spec.writes_by_share
-        record, nbytes = agree_on_record(snapshot, digests, team, step, whole=whole)
+    def write(record: Record) -> None:
         record.metadata = deepcopy(metadata)
         writer = registry.implementation(spec)
         if contents:
@@ -109,6 +119,21 @@ def _write(
         else:
             writer.write(location, record, overwrite=overwrite, team=team)
         team.exchange("committed")
+
+    return agree_and_write(location, snapshot, spec, team, write)
+
+
+def agree_and_write(
+    location: Location,
+    snapshot: Snapshot,
+    spec: FormatSpec,
+    team: Team,
+    write: Callable[[Record], None],
+) -> int:
+    def attempt(digests: dict[Leaf, str]) -> int:
+        step, whole = saving_to(location), not spec.writes_by_share
+        record, nbytes = agree_on_record(snapshot, digests, team, step, whole=whole)
+        write(record)
         return nbytes
 
     if team.size == 1:
@@ -116,7 +141,13 @@ def _write(
     return with_replicas_proved(attempt, snapshot.record, team, may_guess=spec.writes_by_share)
 
 
-def _check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
+def saving_to(location: Location) -> str:
+    """Name the step at which the ranks agree, so that they meet only if their paths do."""
+    where = str(location) if location.fs else os.path.realpath(location.path)
+    return f"saving to {where!a}"
+
+
+def check_vacant(location: Location, spec: FormatSpec, overwrite: bool) -> None:
     """Refuse early. The format's atomic commit has the last word, and judges its own debris."""
     found = None
     with suppress(OSError):

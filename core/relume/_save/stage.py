@@ -1,84 +1,252 @@
-"""The host copy that a background save writes from. Training waits for nothing else."""
+"""The host copy that a background save writes from. Training waits for nothing else.
 
-from typing import Any
+A rank copies only the boxes that it writes, and of those only what the block does not hold already.
+"""
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from relume._data.boxes import Box
-from relume._data.leaf import Array
-from relume._save.snapshot import Snapshot
+from relume._data.copies import Copies
+from relume._data.leaf import Array, Leaf
+from relume._data.record import Record
+from relume._save.block import Block
 from relume._storage.threads import run_in_threads, usable_cores
 
-_ALIGNMENT = 64
+_PAGE = 4096
 _SHARED_FROM = 256 << 10
 """Below this size a copy mostly holds the interpreter's lock, so more threads only slow it."""
 _CHUNK = 32 << 20
+_SAMPLE = 64
 _MAX_THREADS = 8
 
-_Copy = tuple[Array, Box, NDArray[Any]]
+Key = tuple[str, Box]
+"""The name of a leaf, and one of its boxes."""
+
+
+class Staged(NamedTuple):
+    """What a format may know of the host copy, so as to write it with no further copy or hash."""
+
+    memory: memoryview
+    starts: Mapping[Key, int]
+    versions: Mapping[Key, object]
+    """A box whose version is the same as in an earlier save has the same bytes."""
 
 
 class _HostArray(Array):
-    """Stands in for a live array, with a copy in the staged block of each box that it held."""
+    """Stands in for a live array, with the values of the boxes that this rank writes."""
 
-    def __init__(self, live: Array) -> None:
-        self.shape, self.dtype = live.shape, live.dtype
-        self.boxes, self.distributed = live.boxes, live.distributed
-        self.copies: dict[Box, NDArray[Any]] = {}
+    def __init__(self, leaf: Leaf, values: dict[Box, NDArray[Any]]) -> None:
+        self.shape, self.dtype = leaf.shape, leaf.dtype
+        self.boxes, self._values = tuple(values), values
 
     def get(self, box: Box) -> NDArray[Any]:
-        if (whole := self.copies.get(box)) is not None:
+        if (whole := self._values.get(box)) is not None:
             return whole
-        held = next(held for held in self.copies if held.intersect(box) == box)
-        return np.asarray(self.copies[held][box.slices(held)])
+        held = next(held for held in self._values if held.intersect(box) == box)
+        return np.asarray(self._values[held][box.slices(held)])
+
+
+@dataclass(slots=True)
+class _Chunk:
+    """The part of a slot that one thread fills, and the digest of what it holds, if known."""
+
+    box: Box
+    out: NDArray[Any]
+    digest: bytes | None = None
+
+    def fill(self, live: Array, *, is_frozen: bool) -> None:
+        """Hashing takes less time than copying, so it is tried on what looks unchanged."""
+        values, held, digest = live.get(self.box), self.digest, None
+        if values.flags.c_contiguous:
+            new, old = _bytes_of(values), _bytes_of(self.out)
+            if (is_frozen and held is None) or new[:_SAMPLE] == old[:_SAMPLE]:
+                digest = xxh3_128(new).digest()
+        if digest is None or digest != held:
+            self.out[...] = values
+            self.digest = digest
+
+
+class _Slot:
+    """One box's place in the block, and the version of what is there, if it has one."""
+
+    __slots__ = ("chunks", "is_new", "out", "version")
+
+    def __init__(self, box: Box, out: NDArray[Any]) -> None:
+        self.out, self.is_new = out, True
+        self.version: object = None
+        parts = box.split(_CHUNK // out.itemsize) if out.nbytes >= _SHARED_FROM else ()
+        self.chunks = [_Chunk(part, out[part.slices(box)]) for part in parts]
+
+
+class _Wanted(NamedTuple):
+    """The boxes of one leaf that this rank writes."""
+
+    leaf: Leaf
+    live: Array
+    boxes: Collection[Box]
 
 
 class Staging:
-    """One block of memory that save after save reuses. Fill it only when no save is in flight."""
+    """One block of memory that save after save reuses. Use it only when no save is in flight."""
 
     def __init__(self) -> None:
-        self.release()
+        self._block: Block | None = None
+        self._constants: dict[str, tuple[weakref.ref[Any], object]] = {}
+        """By leaf: the immutable object that it was in the last save, and the version of that."""
+        self._forget_layout()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Staging, ()
+
+    def _forget_layout(self) -> None:
+        self._outline: object = None
+        self._slots: dict[Key, _Slot] = {}
+        self._starts: dict[Key, int] = {}
+        self._stand_ins: dict[str, Array] = {}
 
     def release(self) -> None:
-        self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._forget_layout()
+        if self._block:
+            self._block.close()
+            self._block = None
 
-    def fill(self, snapshot: Snapshot) -> None:
-        """Cut a snapshot loose from the live arrays."""
-        placed, size = [], 0
-        for leaf in snapshot.record.leaves.values():
-            if (live := leaf.array) is None:
-                continue
-            leaf.array = host = _HostArray(live)
-            if leaf.tied_to is None and leaf.fingerprint is None:
-                for box in live.boxes:
-                    placed.append((live, host, box, size))
-                    nbytes = box.size * live.dtype.itemsize
-                    size += nbytes + -nbytes % _ALIGNMENT
-        self._reserve(size)
-        small: list[_Copy] = []
-        large: list[_Copy] = []
-        for live, host, box, offset in placed:
-            host.copies[box] = out = np.ndarray(box.shape, live.dtype, self._memory, offset)
-            if out.nbytes >= _SHARED_FROM:
-                parts = box.split(_CHUNK // out.itemsize)
-                large += [(live, part, out[part.slices(box)]) for part in parts]
-            elif out.size:
-                small.append((live, box, out))
-        # The small ones are one task. The largest go next, so that the threads finish together.
-        large.sort(key=lambda copy: -copy[2].nbytes)
-        tasks = [small, *([copy] for copy in large)]
-        run_in_threads(_copy, tasks, min(usable_cores(), _MAX_THREADS, len(large)))
-
-    def _reserve(self, size: int) -> None:
-        """Keep the block if it is large enough and not much too large, or else take a new one."""
-        if not size <= len(self._memory) <= size + size // 4 + _ALIGNMENT:
+    def reserve(self, size: int, *, room: int = 0) -> Block:
+        """Give the block, fitted to a size, for another use. A new one has at least this room."""
+        self._forget_layout()
+        if not (self._block and self._block.fit(size)):
             self.release()
-            # Pages that are never touched cost nothing, and let a state grow a little.
-            memory = np.empty(size + size // 16 + _ALIGNMENT, np.uint8)
-            self._memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+            self._block = Block(size, room=max(room, size + size // 8))
+        return self._block
+
+    def fill(self, record: Record, whole: Collection[Leaf], digests: Mapping[Array, str]) -> Staged:
+        """Cut an agreed record loose from the live arrays.
+
+        Of the leaves in `whole` it takes every box that this rank holds. `digests` are of all the
+        bytes of some of its arrays.
+        """
+        wanted = [
+            _Wanted(leaf, leaf.array, leaf.array.boxes if leaf in whole else leaf.boxes)
+            for leaf in record.stored
+            if leaf.array and (leaf.boxes or leaf in whole)
+        ]
+        hashed = {leaf.name: digests[live] for leaf, live, _ in wanted if live in digests}
+        known = {**hashed, **self._versions_of_constants(wanted)}
+        copied = [each for each in wanted if not each.live.lends_memory]
+        block = self._lay_out(copied)
+        block.pin_for(each.live for each in copied)
+        try:
+            versions = self._copy(copied, known)
+        except BaseException:
+            # Nothing is known any more of what the block holds.
+            self._forget_layout()
+            raise
+        for leaf in record.leaves.values():
+            leaf.array = self._stand_ins.get(leaf.name)
+        for leaf, live, boxes in wanted:
+            if live.lends_memory:
+                leaf.array = _HostArray(leaf, {box: _view(live, box) for box in boxes})
+                versions |= {(leaf.name, box): known.get(leaf.name) for box in boxes}
+        return Staged(block.memory.data, self._starts, versions)
+
+    def _versions_of_constants(self, wanted: list[_Wanted]) -> dict[str, object]:
+        earlier, self._constants = self._constants, {}
+        for leaf, live, _ in wanted:
+            if (source := live.constant_source) is not None:
+                last = earlier.get(leaf.name)
+                if last is None or last[0]() is not source:
+                    last = weakref.ref(source), object()
+                self._constants[leaf.name] = last
+        return {name: version for name, (_, version) in self._constants.items()}
+
+    def _lay_out(self, wanted: list[_Wanted]) -> Block:
+        """Place the boxes as data files have them: with no gaps, and the widest dtypes first.
+
+        Frozen leaves follow on a page of their own, since they go to other files.
+        """
+        outline = [(x.name, x.dtype, x.trainable, x.shape, boxes) for x, _, boxes in wanted]
+        if self._block and self._block.is_ours and outline == self._outline:
+            return self._block
+        starts, size = {}, 0
+        for is_frozen in (False, True):
+            size += -size % _PAGE
+            group = [each for each in wanted if (each.leaf.trainable is False) == is_frozen]
+            for leaf, _, boxes in sorted(group, key=lambda each: -each.leaf.dtype.itemsize):
+                for box in boxes:
+                    starts[leaf.name, box], size = size, size + box.size * leaf.dtype.itemsize
+        block = self.reserve(size)
+        for leaf, _, boxes in wanted:
+            values = {}
+            for box in boxes:
+                key = leaf.name, box
+                values[box] = np.ndarray(box.shape, leaf.dtype, block.memory, starts[key])
+                self._slots[key] = _Slot(box, values[box])
+            self._stand_ins[leaf.name] = _HostArray(leaf, values)
+        self._starts, self._outline = starts, outline
+        return block
+
+    def _copy(self, wanted: list[_Wanted], known: Mapping[str, object]) -> dict[Key, object]:
+        """Bring the slots up to date, and give the version of each that has one."""
+        small: list[tuple[Array, Box, NDArray[Any]]] = []
+        large: list[tuple[Array, _Chunk, bool]] = []
+        with Copies() as copies:
+            for leaf, live, boxes in wanted:
+                version = known.get(leaf.name)
+                for box in boxes:
+                    slot = self._slots[leaf.name, box]
+                    if not slot.out.size or (version is not None and version == slot.version):
+                        continue
+                    is_frozen = slot.is_new and leaf.trainable is False
+                    slot.is_new = False
+                    if copies.start(live, box, slot.out):
+                        _forget_digests(slot.chunks)
+                    elif slot.chunks:
+                        large += [(live, chunk, is_frozen) for chunk in slot.chunks]
+                    else:
+                        small.append((live, box, slot.out))
+            _copy_on_host(small, large)
+        for (name, _), slot in self._slots.items():
+            slot.version = known.get(name) or _version_of(slot.chunks)
+        return {key: slot.version for key, slot in self._slots.items() if slot.version}
 
 
-def _copy(copies: list[_Copy]) -> None:
-    for live, box, out in copies:
-        out[...] = live.get(box)
+def _copy_on_host(
+    small: list[tuple[Array, Box, NDArray[Any]]], large: list[tuple[Array, _Chunk, bool]]
+) -> None:
+    def copy(task: tuple[Array, _Chunk, bool] | None) -> None:
+        if task:
+            live, chunk, is_frozen = task
+            chunk.fill(live, is_frozen=is_frozen)
+            return
+        for live, box, out in small:
+            out[...] = live.get(box)
+
+    # The small ones are one task. The largest go next, so that the threads finish together.
+    large.sort(key=lambda task: -task[1].out.nbytes)
+    run_in_threads(copy, [None, *large], min(usable_cores(), _MAX_THREADS, len(large)))
+
+
+def _forget_digests(chunks: Iterable[_Chunk]) -> None:
+    for chunk in chunks:
+        chunk.digest = None
+
+
+def _version_of(chunks: list[_Chunk]) -> object:
+    if not chunks:
+        return None
+    digests = tuple(chunk.digest for chunk in chunks)
+    return digests if all(digests) else None
+
+
+def _view(live: Array, box: Box) -> NDArray[Any]:
+    return live.get(box) if box.size else np.empty(box.shape, live.dtype)
+
+
+def _bytes_of(values: NDArray[Any]) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data

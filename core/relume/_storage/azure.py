@@ -2,6 +2,7 @@
 
 import errno
 import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,8 @@ from relume._storage.retries import TransientError, retry
 from relume._storage.upload import RetriedUpload, Upload
 
 _TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
+_COPY_SECONDS, _COPY_PAUSE = 60.0, 0.25
+"""Within an account a copy is mostly done at once, but the service may queue it for days."""
 _BLOCK_ID = re.compile(r"([0-9a-f]{32})-([0-9]{5})")
 """An upload's stamp and a part's number. All the IDs of one blob must have the same length."""
 _BROKEN_CONNECTION = (
@@ -67,6 +70,20 @@ class AzurePlace(BucketPlace):
     def blob(self) -> Any:
         with as_os_errors(self):
             return self.fs.service_client.get_blob_client(self.bucket, self.key)
+
+    def clone(self, source: str, size: int) -> None:
+        copy = self.call(self.blob.start_copy_from_url, AzurePlace(self.fs, source).blob.url)
+        status, deadline = copy["copy_status"], time.monotonic() + _COPY_SECONDS
+        try:
+            while status == "pending" and time.monotonic() < deadline:
+                time.sleep(_COPY_PAUSE)
+                status = self.call(self.blob.get_blob_properties).copy.status
+        finally:
+            # A blob takes no write while a copy to it is pending.
+            if status == "pending":
+                retry(self, lambda: self.call(self.blob.abort_copy, copy["copy_id"]))
+        if status != "success":
+            raise OSError(errno.EIO, f"the copy to {self} ended as {status!r}")
 
     def remove_if_empty(self) -> None:
         # The service refuses to delete a folder that holds anything.

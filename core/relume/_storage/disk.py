@@ -84,6 +84,13 @@ class DiskPlace:
             if not (is_folder and error.errno in _NOT_OFFERED | {errno.EBADF}):
                 raise
 
+    def clone(self, source: str, size: int) -> None:
+        # A link to a symbolic link would lead elsewhere from another folder.
+        if not stat.S_ISREG(DiskPlace(source)._afresh(os.lstat).st_mode):
+            raise OSError(errno.EINVAL, f"{source} is not a plain file")
+        os.link(source, self.path)
+        self.sync()
+
     def publish(self, source: str, *, overwrite: bool) -> None:
         refresh(self.path)
         moved = _identity(source)

@@ -22,6 +22,7 @@ from relume._storage.retries import TransientError
 from relume._storage.upload import RetriedUpload, Upload
 
 _OCTETS = "application/octet-stream"
+_JSON = "application/json"
 
 
 class Reply(NamedTuple):
@@ -75,6 +76,19 @@ class GcsPlace(BucketPlace):
 
     def object_path(self, key: str) -> str:
         return f"storage/v1/b/{self.bucket}/o/{quote(key, safe='')}"
+
+    def clone(self, source: str, size: int) -> None:
+        origin = self.object_path(source.partition("/")[2])
+        path = f"{origin}/rewriteTo/{self.object_path(self.key).removeprefix('storage/v1/')}"
+        progress: dict[str, Any] = {}
+        # A large object may take several requests, each going on from the one before.
+        while not progress.get("done"):
+            query = {"rewriteToken": progress.get("rewriteToken")}
+            with as_os_errors(self):
+                reply = self.request("POST", path, query, {"Content-Type": _JSON}, b"{}")
+                progress = json.loads(reply.body)
+            if not (progress.get("done") or progress.get("rewriteToken")):
+                raise OSError(errno.EIO, f"the store of {self} did not finish a copy")
 
     def _json(self, path: str, query: Mapping[str, object]) -> Any:
         with as_os_errors(self):

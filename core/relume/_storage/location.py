@@ -170,6 +170,18 @@ class Location:
         """
         self._remote_place.write(data, overwrite, before_retry or (lambda: None))
 
+    def clone(self, source: Location, size: int) -> bool:
+        """Make this new file of another of that size, with no bytes passing through the process.
+
+        It is a hard link on a disk, and the server's own copy in a store. The answer is no where
+        neither is offered, or if it fails.
+        """
+        try:
+            self._place.clone(source.path, size)
+        except OSError:
+            return False
+        return True
+
     def start_upload(self, size: int, *, resume: bool = False) -> Upload | None:
         """Begin a large object in parts. Give None if it is small, or its store takes no parts.
 

@@ -97,6 +97,10 @@ class RemotePlace:
     def start_upload(self, size: int, *, overwrite: bool, resume: bool) -> Upload | None:
         return None
 
+    def clone(self, source: str, size: int) -> None:
+        """It is tried only once, since the caller can always write the bytes instead."""
+        raise OSError(errno.ENOSYS, f"the store of {self} makes no copies")
+
     def publish(self, source: str, *, overwrite: bool) -> None:
         self.upload(partial(self.fs.put_file, source, self.path), overwrite=overwrite)
 

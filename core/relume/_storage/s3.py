@@ -1,6 +1,7 @@
 """The requests of S3, and of the stores that imitate it, through s3fs."""
 
 import errno
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,9 +13,13 @@ from botocore.parsers import ResponseParserError
 from relume._storage.bucket import STAMP, BucketPlace, Status, refusal
 from relume._storage.remote import as_os_errors
 from relume._storage.retries import TransientError, retry
+from relume._storage.threads import run_in_threads
 from relume._storage.upload import RetriedUpload, Upload
 
 _KEYS_PER_DELETE = 1000
+_COPIED_PART = 512 << 20
+"""One request copies at most 5 GB. With this size, 10,000 parts hold the largest object."""
+_COPIES_AT_ONCE = 8
 _RECEIPT_FIELDS = ("PartNumber", "ETag", "ChecksumSHA256")
 _PASSING_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout"}
 """S3 asks for the request again with these, though their status is 400 or 409."""
@@ -86,6 +91,26 @@ class S3Place(BucketPlace):
 
     def metadata(self, stamp: str) -> dict[str, str]:
         return {**self.fs.s3_additional_kwargs.get("Metadata", {}), STAMP: stamp}
+
+    def clone(self, source: str, size: int) -> None:
+        bucket, _, key = source.partition("/")
+        origin = {"Bucket": bucket, "Key": key}
+        if size <= _COPIED_PART:
+            self.call("copy_object", Key=self.key, CopySource=origin)
+            return
+        parts, receipts = _Multipart(self, secrets.token_hex(16), overwrite=True), {}
+        starts = range(0, size, _COPIED_PART)
+
+        def copy_part(start: int) -> None:
+            span = range(start, min(size, start + _COPIED_PART))
+            receipts[start] = parts.copy(start // _COPIED_PART + 1, origin, span)
+
+        parts.begin()
+        try:
+            run_in_threads(copy_part, starts, _COPIES_AT_ONCE)
+            parts.join([receipts[start] for start in starts])
+        finally:
+            retry(self, parts.discard)
 
     def remove_files(self, names: list[str]) -> None:
         super().remove_files(self._remove_in_bulk(names) if len(names) > 1 else names)
@@ -169,6 +194,16 @@ class _Multipart:
     def send(self, number: int, data: bytes) -> Any:
         reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)
         return reply | {"PartNumber": number}
+
+    def copy(self, number: int, origin: dict[str, str], span: range) -> Any:
+        reply = self._call(
+            "upload_part_copy",
+            UploadId=self._id,
+            PartNumber=number,
+            CopySource=origin,
+            CopySourceRange=f"bytes={span[0]}-{span[-1]}",
+        )
+        return reply["CopyPartResult"] | {"PartNumber": number}
 
     def join(self, receipts: list[Any]) -> None:
         parts = [{k: part[k] for k in _RECEIPT_FIELDS if k in part} for part in receipts]

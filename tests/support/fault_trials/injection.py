@@ -52,7 +52,7 @@ def failing_operations(folder, fault, *, overwrite, nbytes, tool=_PLAIN):
                 return perform()
             failed.append(operation)
             if when == "after":
-                _release(operation, perform)
+                release(operation, perform)
             raise kind(errno.EIO, "the injected fault")
 
         try:
@@ -77,7 +77,7 @@ def failing_operations(folder, fault, *, overwrite, nbytes, tool=_PLAIN):
         outcomes[outcome if outcome == "whole" else f"{outcome} at {failed[0]}"] += 1
 
 
-def _release(operation, perform):
+def release(operation, perform):
     """Perform an operation whose result the caller will never see."""
     try:
         result = perform()

@@ -115,13 +115,24 @@ def _change_names(names, added, removed):
         names.pop(path, None)
 
 
-def _lay_down(root, state):
+def lay_down(root, state):
     shutil.rmtree(root)
     root.mkdir()
     for path, content in sorted(state):
         # What was in a folder goes with the folder's name.
         if Path(path).parent.is_dir():
             Path(path).mkdir() if content is _FOLDER else Path(path).write_bytes(content)
+
+
+def crash_states(root, action, edit=lambda trace: trace):
+    """Give the states that a crash could leave during an action, and those after it."""
+    disk, during = _Disk(snapshot(root)), set()
+    for operation in edit(record(root, action)):
+        during.update(disk.after_a_crash())
+        disk.apply(operation)
+    if disk.without_a_crash() != snapshot(root):
+        raise RuntimeError("the save changed files through an operation that was not recorded")
+    return during, set(disk.after_a_crash())
 
 
 def power_losses(root, *, overwrite, ranks=1, nbytes=64, edit=lambda trace: trace, tool=None):
@@ -139,17 +150,10 @@ def power_losses(root, *, overwrite, ranks=1, nbytes=64, edit=lambda trace: trac
     def save(rank, group):
         tool.save(path, states["new"], overwrite, group)
 
-    disk = _Disk(snapshot(root))
-    trace = record(root, lambda: Job(ranks).run(save))
-    during = set()
-    for operation in edit(trace):
-        during.update(disk.after_a_crash())
-        disk.apply(operation)
-    if disk.without_a_crash() != snapshot(root):
-        raise RuntimeError("the save changed files through an operation that was not recorded")
-    afterwards, outcomes = set(disk.after_a_crash()), Counter()
+    during, afterwards = crash_states(root, lambda: Job(ranks).run(save), edit)
+    outcomes = Counter()
     for state in during | afterwards:
-        _lay_down(root, state)
+        lay_down(root, state)
         before = "old" if overwrite else "refused"
         allowed = {"new"} if state in afterwards else {"new", before}
         found = identify(tool, path, states)

@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from relume import UnsupportedError
+from relume.plugin import Box
 from relume_safetensors._formats.relume.names import check_file_names
 
 WINDOW = 4 << 20
@@ -14,6 +15,8 @@ CHECKSUM_DIGITS = 16
 MAX_MANIFEST = 2 << 30
 Places = dict[int, memoryview]
 """Memory of a target that bytes may be read straight into, by their start in a file, in order."""
+Key = tuple[str, Box]
+"""What a piece is from one save to the next: the name of its leaf, and its box."""
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**58)]
 
 
@@ -24,6 +27,28 @@ class DataFile(msgspec.Struct, gc=False):
     size: Count
     header_size: Count
     header_checksums: str
+
+
+class Stored(msgspec.Struct, gc=False):
+    """A piece's range in its file, and the checksums of its blocks."""
+
+    start: int
+    stop: int
+    checksums: str
+
+    def blocks(self) -> list[tuple[int, int, str]]:
+        """Give each block's start, stop and checksum."""
+        return [
+            (*span, self.checksums[i * CHECKSUM_DIGITS : (i + 1) * CHECKSUM_DIGITS])
+            for i, span in enumerate(blocks(self.start, self.stop))
+        ]
+
+
+class Written(msgspec.Struct):
+    """One data file, and the pieces in it that are not empty."""
+
+    file: DataFile
+    pieces: dict[Key, Stored]
 
 
 class Pieces(msgspec.Struct, array_like=True, gc=False):

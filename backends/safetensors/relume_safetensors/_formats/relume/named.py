@@ -1,23 +1,25 @@
 """Weights that other libraries load by their own names, with no second copy in the folder.
 
 A reader goes by offsets, so the names in a data file's header are free. Rank 0 writes such weights
-to a data file that holds nothing else, and one of the save's files leads the library to it.
+to data files that hold nothing else, and one of the save's files leads the library to them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
 from relume.plugin import Box, Leaf, Location, Record
 from relume_safetensors._formats.relume.files.content import Content
-from relume_safetensors._formats.relume.names import data_name
-from relume_safetensors._formats.relume.reports import Report
-from relume_safetensors._formats.relume.writer import write_named
+from relume_safetensors._formats.relume.layout import Written
+from relume_safetensors._formats.relume.share import Share
 from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX
 
 _KEY = "relume.weights"
+_PREAMBLE = {"__metadata__": {"format": "pt"}}
+"""What Hugging Face's loaders expect."""
 
 
 @dataclass
@@ -28,28 +30,39 @@ class NamedWeights:
     """The save's files, with those that lead to the weights."""
     leaves: list[str] = field(default_factory=list)
     """The names of the leaves that no rank has to write any more."""
-    reports: list[Report] = field(default_factory=list)
+    data: list[Written] = field(default_factory=list)
 
 
 def write_named_weights(
-    folder: Location, token: str, record: Record, files: Mapping[str, Content], *, ranks: int
+    folder: Location,
+    record: Record,
+    files: Mapping[str, Content],
+    share: Share,
+    places: Iterator[Location],
 ) -> NamedWeights:
     """Write each set of weights that the metadata asks for, and that this rank holds whole."""
-    requests = _requests(record)
+    requests = _requests(record.metadata)
     # A state that is saved again brings such files along, and they lead to the old data.
     written = NamedWeights({name: files[name] for name in files if name not in requests})
     for name, paths in requests.items():
         if weights := _whole_leaves(record, paths, taken=written.leaves):
-            place = folder / data_name(token, ranks + len(written.reports))
-            written.reports.append(write_named(place, weights))
+            is_index = name.endswith(INDEX_SUFFIX)
+            tensors = {key: (leaf, Box.whole(leaf.shape)) for key, leaf in weights.items()}
+            data = share.store(tensors, _PREAMBLE, places, may_split=is_index)
+            written.data += data
             written.leaves += [leaf.name for leaf in weights.values()]
-            written.files[name] = _index(place, weights) if name.endswith(INDEX_SUFFIX) else place
+            written.files[name] = _index(data, weights) if is_index else folder / data[0].file.name
     return written
 
 
-def _requests(record: Record) -> dict[str, dict[str, str]]:
+def named_paths(metadata: Mapping[str, Any]) -> set[str]:
+    """Give the paths of the leaves that rank 0 writes whole, whoever else holds them."""
+    return {path for paths in _requests(metadata).values() for path in paths.values()}
+
+
+def _requests(metadata: Any) -> dict[str, dict[str, str]]:
     with suppress(KeyError, TypeError, msgspec.ValidationError):
-        return msgspec.convert(record.metadata[_KEY], dict[str, dict[str, str]])
+        return msgspec.convert(metadata[_KEY], dict[str, dict[str, str]])
     return {}
 
 
@@ -67,7 +80,10 @@ def _whole_leaves(record: Record, paths: dict[str, str], taken: list[str]) -> di
     return weights
 
 
-def _index(place: Location, weights: dict[str, Leaf]) -> bytes:
+def _index(data: list[Written], weights: dict[str, Leaf]) -> bytes:
     size = sum(leaf.nbytes for leaf in weights.values())
-    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(weights, place.name)}
+    homes = {name: written.file.name for written in data for name, _ in written.pieces}
+    # An empty weight has no piece, and is in the last file.
+    by_name = {key: homes.get(leaf.name, data[-1].file.name) for key, leaf in weights.items()}
+    index = {"metadata": {"total_size": size}, "weight_map": by_name}
     return msgspec.json.format(msgspec.json.encode(index))

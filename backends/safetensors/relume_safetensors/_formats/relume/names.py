@@ -16,8 +16,8 @@ SEAL_BYTES = 64
 """Enough of a manifest's start to hold its checksum, which tells one save from another."""
 
 
-def data_name(token: str, rank: int) -> str:
-    return f"relume-{token}-{rank:05}.safetensors"
+def data_name(token: str, number: int) -> str:
+    return f"relume-{token}-{number:05}.safetensors"
 
 
 def pending_name(token: str) -> str:

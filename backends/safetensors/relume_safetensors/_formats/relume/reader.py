@@ -19,6 +19,8 @@ from relume_safetensors._formats.relume.layout import (
     WINDOW,
     Places,
     Storage,
+    Stored,
+    Written,
     blocks,
 )
 from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES, claim_name
@@ -65,6 +67,20 @@ class RelumeReader(Reader):
         # The claim goes first, so that an unfinished copy can be cleared like any debris.
         attached = [claim_name(self._claim.token), *self._claim.names] if self._claim else []
         return [*(file.name for file in self._files), *attached, MANIFEST]
+
+    def files_with(self, wanted: Sequence[tuple[Leaf, Box]]) -> list[Written]:
+        """Give the files that hold just such boxes of leaves of these names, with those pieces."""
+        found: dict[int, Written] = {}
+        stored = {leaf.name: leaf for leaf in self.record.stored}
+        for leaf, box in wanted:
+            own = stored.get(leaf.name)
+            if own is None or (own.shape, own.dtype) != (leaf.shape, leaf.dtype):
+                continue
+            for piece in self._index.overlapping(own, box):
+                if piece.box == box:
+                    written = found.setdefault(piece.file, Written(self._files[piece.file], {}))
+                    written.pieces[own.name, box] = Stored(piece.start, piece.stop, piece.checksums)
+        return list(found.values())
 
     def verify_files(self) -> list[str]:
         return self._attached.damage()

@@ -1,4 +1,4 @@
-"""What each rank tells rank 0 of its data file, and the manifest's table that follows from it.
+"""What each rank tells rank 0 of its data files, and the manifest's table that follows from it.
 
 A thousand ranks have a million pieces, so the table is put together in arrays.
 """
@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume.plugin import Leaf
-from relume_safetensors._formats.relume.layout import CHECKSUM_DIGITS, DataFile, Pieces
+from relume_safetensors._formats.relume.layout import CHECKSUM_DIGITS, DataFile, Pieces, Written
 
 _NUMBER = np.dtype("<i8")
 _decode_names = msgspec.msgpack.Decoder(list[str]).decode
-_decode_file = msgspec.msgpack.Decoder(DataFile | None).decode
+_decode_file = msgspec.msgpack.Decoder(DataFile).decode
 
 
 class Report(NamedTuple):
-    """One rank's pieces, in the order of its file. A steady run changes only the last two parts."""
+    """The pieces of one file, in their order. A steady run changes only the last two parts."""
 
     names: bytes
     """Of each piece's leaf."""
@@ -31,31 +31,37 @@ class Report(NamedTuple):
     file: bytes
 
     @classmethod
-    def of(
-        cls,
-        file: DataFile | None,
-        names: list[str],
-        rows: list[tuple[int, ...]],
-        checksums: list[str],
-    ) -> "Report":
+    def of(cls, written: Written) -> "Report":
+        pieces = written.pieces
+        rows = ((stored.start, *box.offset, *box.shape) for (_, box), stored in pieces.items())
+        checksums = [stored.checksums for stored in pieces.values()]
         counts = [len(text) // CHECKSUM_DIGITS for text in checksums]
         return cls(
-            names=msgspec.msgpack.encode(names),
+            names=msgspec.msgpack.encode([name for name, _ in pieces]),
             rows=np.fromiter(chain.from_iterable(rows), _NUMBER).tobytes(),
             block_counts=np.array(counts, _NUMBER).tobytes(),
             checksums="".join(checksums).encode(),
-            file=msgspec.msgpack.encode(file),
+            file=msgspec.msgpack.encode(written.file),
         )
 
     @property
-    def data_file(self) -> DataFile | None:
-        file: DataFile | None = _decode_file(self.file)
+    def data_file(self) -> DataFile:
+        file: DataFile = _decode_file(self.file)
         return file
+
+
+def message_of(files: list[Written]) -> list[bytes]:
+    """Give what a rank sends rank 0: the parts of each file's report, one after the other."""
+    return [part for written in files for part in Report.of(written)]
+
+
+def reports_in(message: list[bytes]) -> list[Report]:
+    width = len(Report._fields)
+    return [Report(*message[start : start + width]) for start in range(0, len(message), width)]
 
 
 def storage_of(reports: Sequence[Report], stored: list[Leaf]) -> dict[str, Any]:
     """Give the format's part of the manifest: the files, and the pieces of each stored leaf."""
-    reports = [report for report in reports if report.data_file]
     number_of = {leaf.name: number for number, leaf in enumerate(stored)}.__getitem__
     by_file = [np.fromiter(map(number_of, _decode_names(r.names)), _NUMBER) for r in reports]
     leaves = np.concatenate([np.empty(0, _NUMBER), *by_file])

@@ -1,27 +1,52 @@
-"""Streams this rank's boxes into one data file: pack a window, hash its blocks, write it."""
+"""Streams boxes into one data file: take a window, hash its blocks, write it."""
 
+from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
-from relume_safetensors._formats.header import describe, encode_header
+from relume_safetensors._formats.header import ALIGNMENT, describe, encode_header
 from relume_safetensors._formats.relume.buffers import Buffers
 from relume_safetensors._formats.relume.disk import DiskSink
-from relume_safetensors._formats.relume.layout import WINDOW, DataFile, blocks
+from relume_safetensors._formats.relume.layout import (
+    WINDOW,
+    DataFile,
+    Key,
+    Stored,
+    Written,
+    blocks,
+)
 from relume_safetensors._formats.relume.remote import remote_sink
-from relume_safetensors._formats.relume.reports import Report
 
-_Tensors = dict[str, tuple[Leaf, Box]]
+Tensors = dict[str, tuple[Leaf, Box]]
 """The boxes of one file, by their names in its header."""
+
+
+class Staged(Protocol):
+    """The host copy that a background save is written from. It does not change meanwhile."""
+
+    @property
+    def memory(self) -> memoryview:
+        """It starts at a multiple of the page size."""
+
+    @property
+    def starts(self) -> Mapping[Key, int]:
+        """Where each box that is in `memory` starts."""
+
+    @property
+    def versions(self) -> Mapping[Key, object]:
+        """A box whose version is the same as in an earlier save has the same bytes."""
 
 
 class _Piece(msgspec.Struct):
     """A box and its range in the file. `checksums` gains each block by its start."""
 
+    name: str | None
+    """Of its leaf. The header has none."""
     array: Array
     box: Box
     start: int
@@ -47,20 +72,10 @@ class _Header(Array):
         return np.frombuffer(self.value, np.uint8)[box.slices()]
 
 
-def write_data(location: Location, stored: list[Leaf]) -> Report:
-    """Write this rank's boxes, each under the path of its leaf."""
-    mine = [(leaf, box) for leaf in stored for box in leaf.boxes if 0 not in box.shape]
-    if not mine:
-        return Report.of(None, [], [], [])
-    return _write_tensors(
-        location, {_tensor_name(leaf, box): (leaf, box) for leaf, box in mine}, {}
-    )
-
-
-def write_named(location: Location, weights: dict[str, Leaf]) -> Report:
-    """Write whole leaves under the given names, as Hugging Face's loaders expect them."""
-    tensors = {name: (leaf, Box.whole(leaf.shape)) for name, leaf in weights.items()}
-    return _write_tensors(location, tensors, {"__metadata__": {"format": "pt"}})
+def tensors_of(stored: list[Leaf]) -> Tensors:
+    """Name this rank's boxes, each by the path of its leaf."""
+    mine = ((leaf, box) for leaf in stored for box in leaf.boxes if 0 not in box.shape)
+    return {_tensor_name(leaf, box): (leaf, box) for leaf, box in mine}
 
 
 def _tensor_name(leaf: Leaf, box: Box) -> str:
@@ -68,35 +83,50 @@ def _tensor_name(leaf: Leaf, box: Box) -> str:
     return leaf.name if is_whole else f"{leaf.name}%at{list(box.offset)}"
 
 
-def _write_tensors(location: Location, tensors: _Tensors, preamble: dict[str, Any]) -> Report:
-    # With the widest dtypes first, every element is aligned and none straddles two windows.
-    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1][0].dtype.itemsize))
+def write_file(
+    location: Location, tensors: Tensors, preamble: dict[str, Any], staged: Staged | None
+) -> Written:
     header, pieces = _lay_out(tensors, preamble)
-    _write(location, [header, *pieces])
-    filled = [piece for piece in pieces if piece.box.size]
-    return Report.of(
+    _write(location, [header, *pieces], staged)
+    return Written(
         DataFile(location.name, pieces[-1].stop, header.stop, header.joined_checksums()),
-        [leaf.name for leaf, box in tensors.values() if box.size],
-        [(piece.start, *piece.box.offset, *piece.box.shape) for piece in filled],
-        [piece.joined_checksums() for piece in filled],
+        {
+            (piece.name, piece.box): Stored(piece.start, piece.stop, piece.joined_checksums())
+            for piece in pieces
+            if piece.name is not None and piece.box.size
+        },
     )
 
 
-def _lay_out(tensors: _Tensors, preamble: dict[str, Any]) -> tuple[_Piece, list[_Piece]]:
+def has_layout_of(written: Written, tensors: Tensors, preamble: dict[str, Any]) -> bool:
+    """Say whether these tensors would get that file's header, and their places in it."""
+    header, pieces = _lay_out(tensors, preamble)
+    text, file = header.array.value, written.file
+    checksums = "".join(xxh3_64_hexdigest(text[i:j]) for i, j in blocks(0, header.stop))
+    places = {(piece.name, piece.box): piece.start for piece in pieces if piece.box.size}
+    return (checksums, pieces[-1].stop) == (file.header_checksums, file.size) and places == {
+        key: stored.start for key, stored in written.pieces.items()
+    }
+
+
+def _lay_out(tensors: Tensors, preamble: dict[str, Any]) -> tuple[_Piece, list[_Piece]]:
+    # With the widest dtypes first, every element is aligned and none straddles two windows.
+    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1][0].dtype.itemsize))
     entries, size = {}, 0
     for name, (leaf, box) in tensors.items():
         start, size = size, size + box.size * leaf.dtype.itemsize
         entries[name] = describe(leaf.dtype, box.shape, start, size)
     text = encode_header(preamble | entries)
     header, base = _Header((len(text),), np.dtype(np.uint8), text), len(text)
+    spans = (entry.data_offsets for entry in entries.values())
     pieces = [
-        _Piece(leaf.array, box, base + entry.data_offsets[0], base + entry.data_offsets[1], {})  # type: ignore[arg-type]
-        for (leaf, box), entry in zip(tensors.values(), entries.values(), strict=True)
+        _Piece(leaf.name, leaf.array, box, base + start, base + stop, {})  # type: ignore[arg-type]
+        for (leaf, box), (start, stop) in zip(tensors.values(), spans, strict=True)
     ]
-    return _Piece(header, header.boxes[0], 0, base, {}), pieces
+    return _Piece(None, header, header.boxes[0], 0, base, {}), pieces
 
 
-def _write(location: Location, pieces: list[_Piece]) -> None:
+def _write(location: Location, pieces: list[_Piece], staged: Staged | None) -> None:
     size = pieces[-1].stop
     windows: list[list[_Block]] = [[] for _ in range(0, size, WINDOW)]
     for piece in pieces:
@@ -105,19 +135,40 @@ def _write(location: Location, pieces: list[_Piece]) -> None:
 
     buffers = Buffers()
 
+    def send(window: list[_Block], data: memoryview) -> None:
+        base = window[0].start
+        for block in window:
+            checksum = xxh3_64_hexdigest(data[block.start - base : block.stop - base])
+            block.piece.checksums[block.start] = checksum
+        sink.write(base, data)
+
     def write_window(window: list[_Block]) -> None:
+        if staged and (data := _as_staged(window, staged)):
+            send(window, data)
+            return
         base = window[0].start
         with buffers.borrowed() as buffer:
             for block in window:
-                data = buffer[block.start - base : block.stop - base]
-                _pack(block.piece, block.start, data)
-                block.piece.checksums[block.start] = xxh3_64_hexdigest(data)
-            sink.write(base, buffer[: window[-1].stop - base])
+                _pack(block.piece, block.start, buffer[block.start - base : block.stop - base])
+            send(window, buffer[: window[-1].stop - base])
 
     sink = remote_sink(location, size) if location.fs else DiskSink(location, size)
     with closing(sink):
         run_in_threads(write_window, windows, sink.threads)
         sink.finish()
+
+
+def _as_staged(window: list[_Block], staged: Staged) -> memoryview | None:
+    """Give a window's bytes with no copy, if they lie in memory as they are to lie in the file."""
+    shifts = set()
+    for piece in (block.piece for block in window):
+        if piece.name is None or (start := staged.starts.get((piece.name, piece.box))) is None:
+            return None
+        shifts.add(start - piece.start)
+    shift = shifts.pop()
+    if shifts or shift % ALIGNMENT:
+        return None
+    return staged.memory[window[0].start + shift : window[-1].stop + shift]
 
 
 def _pack(piece: _Piece, start: int, block: memoryview) -> None:

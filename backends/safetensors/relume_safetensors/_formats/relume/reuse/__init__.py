@@ -1,0 +1,1 @@
+"""A run writes what has not changed once, and later steps take that file."""
