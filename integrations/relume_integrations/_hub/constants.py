@@ -14,7 +14,7 @@ from relume_integrations._hub import private
 from relume_integrations._hub.twins import non_persistent_buffers, twin_of
 from relume_torch._framework.wrappers import named_modules
 
-_ROUNDING = {"rtol": 1e-2, "atol": 1e-6}
+_ROUNDING = 1e-2
 """A model may have been through half precision."""
 
 
@@ -61,7 +61,7 @@ class Constants:
             for name, value in self._values.items()
             if type(live := self._live(name)) is torch.Tensor
             and not live.is_meta
-            and not torch.allclose(live.cpu().double(), value.double(), **_ROUNDING)
+            and not torch.allclose(live.cpu().double(), value.double(), rtol=_ROUNDING, atol=1e-6)
         ]
         if names:
             scope.warn(
@@ -86,7 +86,8 @@ class Constants:
         for name in self._on_meta:
             live, value = self._live(name), self._values[name].to(_device_of(self._model))
             if isinstance(live, nn.Parameter):
-                torch.utils.swap_tensors(live, nn.Parameter(value, live.requires_grad))
+                filled = nn.Parameter(value, live.requires_grad)
+                torch.utils.swap_tensors(live, filled)  # type: ignore[no-untyped-call]
             else:
                 setattr(*self._place(name), value)
 

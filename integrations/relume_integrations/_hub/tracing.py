@@ -67,7 +67,7 @@ def _sources(
         return
     elif name in _KEEPING:
         yield source
-    elif name in _RESHAPING:
+    elif name in _RESHAPING and outputs[0].dtype == first.dtype:
         yield source.reshape(outputs[0].shape)
     elif name == "transpose":
         order, one, other = [*range(first.ndim)], axis(0, "dim0"), axis(1, "dim1")

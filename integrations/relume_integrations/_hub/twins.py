@@ -16,7 +16,7 @@ def twin_of(module: nn.Module) -> Any:
     kind = type(module)
     # FSDP2 gives a module a new class, and transformers looks its tables up by class.
     is_sharded = is_instance(module, "torch.distributed.fsdp", "FSDPModule")
-    twin = object.__new__(kind.__bases__[-1] if is_sharded else kind)
+    twin: nn.Module = object.__new__(kind.__bases__[-1] if is_sharded else kind)
     own = vars(twin)
     own.update({name: _unshared(value) for name, value in vars(module).items()})
     for registry in ("_parameters", "_buffers"):
