@@ -2,6 +2,7 @@
 
 import pytest
 
+from clean_process import in_clean_process
 from fault_trials import failures, reuse
 
 
@@ -19,6 +20,9 @@ def test_a_loss_of_power_leaves_every_step_whole(tmp_path):
     assert failures(outcomes) == {} and outcomes["whole"] > 10
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+def kills(folder):
+    return reuse.kills(folder, 8)
+
+
 def test_kills_leave_every_step_whole(tmp_path):
-    assert reuse.kills(tmp_path / "run", 8) == {"whole": 8}
+    assert in_clean_process(kills, tmp_path / "run") == {"whole": 8}

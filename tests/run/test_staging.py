@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+import threading
 import tracemalloc
 from unittest import mock
 
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import relume
-from exact_trees import assert_exact
+from exact_trees import assert_exact, damage
+from fault_trials.operations import intercepted
 from relume.plugin import Array
 from relume_safetensors._formats.relume import writer
 from run_support import adapted
@@ -157,9 +159,9 @@ def test_a_copy_that_fails_half_way_leaves_nothing_stale_in_the_block(folder):
 def test_a_file_is_written_from_the_block_but_for_the_window_of_its_header(folder):
     sizes = {np.int8: 5_000_001, np.float64: 1_000_003, np.float16: 3_000_001}
     state = [np.arange(size).astype(np.int8).astype(dtype) for dtype, size in sizes.items()]
-    with mock.patch.object(writer, "_pack", wraps=writer._pack) as pack:
-        with relume.Run(folder, reuse=False) as run:
-            run.save(1, state)
+    run = relume.Run(folder, reuse=False)
+    with mock.patch.object(writer, "_pack", wraps=writer._pack) as pack, run:
+        run.save(1, state)
     assert sum(len(call.args[2]) for call in pack.call_args_list) == 4 << 20
     assert_exact(relume.load(run.path(1)), state)
 
@@ -192,3 +194,87 @@ def test_a_fork_shares_no_page_of_the_block_and_can_save_for_itself(folder):
         assert os.waitpid(child, 0)[1] == 0 and block.any()
         assert faults_of(lambda: block[:: mmap.PAGESIZE].fill(1)) < 100
     assert_exact(relume.load(run.path(3)), state)
+
+
+def bytes_read(folder, action):
+    counts = []
+
+    def around(operation, perform):
+        result = perform()
+        if operation.name in ("preadv", "read") and operation.path.endswith(".safetensors"):
+            counts.append(result)
+        return result
+
+    with intercepted(folder, around):
+        action()
+    return sum(counts)
+
+
+@pytest.mark.parametrize(("has_room", "passes"), [(True, 1), (False, 2)])
+def test_a_resume_reads_the_storage_once_if_there_is_room(folder, has_room, passes):
+    def make():
+        return {
+            "a": np.arange(1_200_003),
+            "b": np.arange(77, dtype=np.int8),
+            "c": np.ones((300, 99)).T,
+        }
+
+    with relume.Run(folder) as run:
+        run.save(1, make())
+    target = {name: np.zeros_like(values) for name, values in make().items()}
+    with mock.patch("relume._save.stage.can_spare", return_value=has_room):
+        read = bytes_read(folder, lambda: run.resume(target))
+    assert_exact(target, make())
+    assert read == pytest.approx(passes * sum(x.nbytes for x in target.values()), rel=0.01)
+
+
+def test_a_save_after_a_resume_trusts_nothing_that_the_block_held(folder):
+    state = adapted(1)
+    with relume.Run(folder) as run:
+        for step in range(1, 6):
+            run.save(step, state, trainable=["adapter"])
+            run.resume(state, trainable=["adapter"])
+            assert_exact(state, adapted(1))
+
+
+def test_damage_leaves_the_target_untouched_and_a_builds_view_outlives_the_block(folder):
+    views = []
+    with relume.Run(folder) as run:
+        run.save(1, adapted(1))
+        base = relume.Build(lambda state, saved: views.append(saved) or adapted(0, base=9)["base"])
+        run.resume(adapted(0) | {"base": base})
+        run.save(2, adapted(2, base=5))
+        run.wait()
+        assert_exact(views[0].read(), adapted(1)["base"])
+        damage(run.path(2), adapted(2)["adapter"])
+        with pytest.raises(relume.CorruptError):
+            run.resume(target := adapted(7, base=7), step=2)
+    assert_exact(target, adapted(7, base=7))
+
+
+@LINUX
+@pytest.mark.parametrize("is_empty", [True, False], ids=["fresh", "resumed"])
+def test_the_first_save_finds_the_pages_of_the_block_ready(folder, is_empty):
+    import torch
+
+    def make():
+        model = torch.nn.Linear(1024, 1024)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def train(state):
+        state["model"](torch.ones(1024)).sum().backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return state
+
+    if not is_empty:
+        relume.save(folder / "step-1", train(make()))
+    with relume.Run(folder) as run:
+        _, state = run.resume(make())
+        for thread in threading.enumerate():
+            if thread.name == "relume-block":
+                thread.join()
+        block = run._staging._block
+        assert faults_of(lambda: block.memory[: 12 << 20 : mmap.PAGESIZE].fill(1)) < 3
+        run.save(2, train(state))
+        assert run._staging._block is block

@@ -20,6 +20,14 @@ from relume._storage.location import Location, PathLike
 from relume._storage.retries import retrying_for
 
 
+class Opened(Location):
+    """The place of a checkpoint that is open already. `restore` reads that one, and closes it."""
+
+    def __init__(self, place: Location, checkpoint: Checkpoint) -> None:
+        super().__init__(place)
+        self.checkpoint = checkpoint
+
+
 def restore(
     path: PathLike,
     target: Any,
@@ -90,7 +98,10 @@ def _restore(
 ) -> tuple[Any, Report]:
     job = None
     try:
-        with open(path, trust=options.trust) as checkpoint:
+        checkpoint = (
+            path.checkpoint if isinstance(path, Opened) else open(path, trust=options.trust)
+        )
+        with checkpoint:
             job = Job(checkpoint, target, options, team, collects)
             with closing(job):
                 reconstruct(job)

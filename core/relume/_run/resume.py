@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,10 @@ from relume._data.paths import is_under
 from relume._data.warn import warn
 from relume._formats.reshaping.source import saved_paths
 from relume._formats.steps import LISTINGS_TRIED, Entry, Listing
+from relume._restore.restore import Opened
 from relume._run.folder import Folder, Notes, confirmed, notes_in, verify_files
 from relume._run.rewind import no_such_step
-from relume._run.shares import verify_share
+from relume._run.shares import Reserve, verify_share
 from relume._run.strays import passed_over, refuse_lost_manifests, refuse_other_uses
 from relume._run.take_over import take_over
 from relume.plugin import Location, Ranked, Record, Team, build_fresh, spell
@@ -32,6 +34,8 @@ class Choice:
     damage: list[str]
     items: Sequence[str] = ()
     notes: Notes | None = None
+    checkpoint: relume.Checkpoint | None = None
+    """Still open, if its reader was given memory to keep the verified data in."""
 
 
 def resume(
@@ -41,19 +45,22 @@ def resume(
     step: int | None,
     target: Any,
     options: dict[str, Any],
+    reserve: Reserve | None,
 ) -> tuple[Choice, Any]:
     """Choose a step and restore it. If a job prunes it meanwhile, choose again."""
     attempts = 0
     while True:
         with team.failing_together():
-            choice = choose(folder, team, skipped, step, trust=options.get("trust", False))
+            trust = options.get("trust", False)
+            choice = choose(folder, team, skipped, step, trust=trust, reserve=reserve)
             if step is None:
                 _account_for_the_rest(folder, team, choice)
             if (entry := choice.entry) is None:
                 team.exchange("empty")
                 return choice, build_fresh(target)
         try:
-            return choice, _restore(folder, team, entry, choice.items, target, options)
+            with choice.checkpoint or nullcontext():
+                return choice, _restore(folder, team, entry, choice, target, options)
         except (relume.NotFoundError, relume.CorruptError, FileNotFoundError):
             attempts += 1
             # Every rank has raised. Only with one alone is it certain that they raised the same.
@@ -65,21 +72,28 @@ def _restore(
     folder: Folder,
     team: Team,
     entry: Entry,
-    items: Sequence[str],
+    choice: Choice,
     target: Any,
     options: dict[str, Any],
 ) -> Any:
-    place = folder.location / entry.name
+    place, items = folder.location / entry.name, choice.items
     with team.failing_together():
         if not entry.is_own:
             items, options = take_over(place, entry, items, target, options)
         require_items(place, items, target, team, options)
         team.exchange("chosen")
-    return relume.restore(place, target, **options)
+    source = Opened(place, choice.checkpoint) if choice.checkpoint else place
+    return relume.restore(source, target, **options)
 
 
 def choose(
-    folder: Folder, team: Team, skipped: set[int], step: int | None = None, *, trust: bool = False
+    folder: Folder,
+    team: Team,
+    skipped: set[int],
+    step: int | None = None,
+    *,
+    trust: bool = False,
+    reserve: Reserve | None = None,
 ) -> Choice:
     """Find the newest sound step, or the one named. Damaged ones are added to `skipped`."""
     damage: dict[int, str] = {}
@@ -88,7 +102,8 @@ def choose(
         listing, entry = _next_candidate(folder, step, damage) if team.rank == 0 else (None, None)
         if (entry := team.exchange("choosing", entry, Entry | None)[0]) is None:
             return Choice(None, listing, [*damage.values()])
-        record, problem = _verify(folder, entry, team, trust)
+        keeps = reserve if entry.is_own else None
+        checkpoint, problem = _verify(folder, entry, team, trust, keeps)
         problems = team.exchange(f"verified {entry.step}", problem, str | None)
         if None in problems:
             if (vanished := vanished + 1) == LISTINGS_TRIED:
@@ -97,10 +112,15 @@ def choose(
                     "ranks do not share that folder, or a job prunes each step before it is read"
                 )
             continue
-        if record and not any(problems):
+        if checkpoint and not any(problems):
             skipped.discard(entry.step)
             return Choice(
-                entry, listing, [*damage.values()], _saved_items(record), notes_in(record.metadata)
+                entry,
+                listing,
+                [*damage.values()],
+                items=_saved_items(checkpoint._reader.record),
+                notes=notes_in(checkpoint.metadata),
+                checkpoint=checkpoint if keeps else None,
             )
         problem = next(filter(None, problems))
         if step is not None:
@@ -143,16 +163,20 @@ def _next_candidate(
 
 
 def _verify(
-    folder: Folder, entry: Entry, team: Team, trust: bool
-) -> tuple[Record | None, str | None]:
-    """Give the record, or else the damage in this rank's share: None if the step is gone."""
+    folder: Folder, entry: Entry, team: Team, trust: bool, reserve: Reserve | None
+) -> tuple[relume.Checkpoint | None, str | None]:
+    """Give the checkpoint, or else the damage in this rank's share: None if the step is gone."""
 
-    def verify() -> Record:
-        with relume.open(folder.location / entry.name, trust=trust) as checkpoint:
-            verify_share(checkpoint, team)
+    def verify() -> relume.Checkpoint:
+        with ExitStack() as closing:
+            checkpoint = relume.open(folder.location / entry.name, trust=trust)
+            closing.enter_context(checkpoint)
+            verify_share(checkpoint, team, reserve)
             if team.rank == 0:
                 verify_files(checkpoint)
-            return checkpoint.record
+            if reserve:
+                closing.pop_all()
+            return checkpoint
 
     try:
         return confirmed(verify), ""

@@ -35,6 +35,7 @@ from relume._run.schedule import Schedule
 from relume._run.turn import Turn
 from relume._run.write import Write
 from relume._save.files import Files, take_files
+from relume._save.forecast import forecast
 from relume._save.stage import Staging
 from relume._save.steps import EarlierSteps, Series, StepSave, new_series
 from relume._storage.retries import retrying_for
@@ -236,9 +237,14 @@ class Run:
             self._schedule.listener.shield_workers()
             self._ledger.forget()
             self._series = None
+            # A target with nothing in it only has the step verified.
+            uses_block = self._background and not (isinstance(target, dict) and not target)
+            reserve = self._staging.lend if uses_block else None
             choice, state = resume(
-                self._folder, team, self._ledger.skipped, number, target, options
+                self._folder, team, self._ledger.skipped, number, target, options, reserve
             )
+            if uses_block:
+                self._staging.make_ready(forecast(state, team.size))
             found = choice.entry.step if choice.entry else None
             if listing := choice.listing:
                 notes = choice.notes or Notes()

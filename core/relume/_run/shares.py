@@ -1,5 +1,6 @@
 """The ranks verify a checkpoint together, each a share of it."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from relume import _api as relume
@@ -7,23 +8,26 @@ from relume._data.balance import Balance
 from relume.plugin import Team
 
 _DAMAGE_SHOWN = 20
+Reserve = Callable[[int], memoryview | None]
+"""Gives memory in which a reader keeps what it verifies until it is closed, if there is room."""
 
 
 @runtime_checkable
 class _SharesByFile(Protocol):
     """A reader that knows where its data lies. Shared by leaf, each rank would read every file."""
 
-    def verify_share(self, rank: int, ranks: int) -> list[str]: ...
+    def verify_share(self, rank: int, ranks: int, reserve: Reserve | None) -> list[str]: ...
 
 
-def verify_share(checkpoint: relume.Checkpoint, team: Team) -> None:
+def verify_share(checkpoint: relume.Checkpoint, team: Team, reserve: Reserve | None) -> None:
     """Raise `CorruptError` for damage in this rank's share."""
-    leaves, reader = checkpoint.record.stored, checkpoint._reader
-    if team.size == 1:
-        checkpoint.verify(leaves)
-    elif isinstance(reader, _SharesByFile):
-        if damage := list(dict.fromkeys(reader.verify_share(team.rank, team.size))):
+    reader = checkpoint._reader
+    leaves = reader.record.stored
+    if isinstance(reader, _SharesByFile) and (reserve or team.size > 1):
+        if damage := list(dict.fromkeys(reader.verify_share(team.rank, team.size, reserve))):
             raise relume.CorruptError("\n".join(damage[:_DAMAGE_SHOWN]))
+    elif team.size == 1:
+        checkpoint.verify(leaves)
     else:
         balance, ranks = Balance(team.size), range(team.size)
         largest_first = sorted(leaves, key=lambda leaf: -leaf.nbytes)

@@ -3,11 +3,13 @@
 import ctypes
 import mmap
 import os
+import re
 import sys
 import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +22,9 @@ _MADV_WIPEONFORK = 18
 """A child gets zeros, so no page is shared with it. With `MADV_DONTFORK` it would get a hole, which
 it might map again and then unmap as ours."""
 _TOUCHED_AT_ONCE = 8 << 20
+_AVAILABLE = re.compile(r"MemAvailable: *(\d+) kB")
+_ANONYMOUS = re.compile(r"^anon (\d+)", re.MULTILINE)
+_CONTAINER = Path("/sys/fs/cgroup")
 _TRACED_AS = ctypes.c_uint(int.from_bytes(b"rlme"))
 
 
@@ -91,6 +96,19 @@ class Block:
         if self.is_ours:
             self._stop_touching()
             self._pinning.release()
+        else:
+            self._pinning.release.detach()
+
+
+def can_spare(size: int) -> bool:
+    """Say whether so much memory may be taken before a save has shown that it is needed."""
+    limits = []
+    with suppress(OSError, IndexError):
+        limits.append(1024 * int(_AVAILABLE.findall(Path("/proc/meminfo").read_text())[0]))
+    with suppress(OSError, IndexError, ValueError):
+        used = int(_ANONYMOUS.findall((_CONTAINER / "memory.stat").read_text())[0])
+        limits.append(int((_CONTAINER / "memory.max").read_text()) - used)
+    return size <= 0 or all(size <= limit // 2 for limit in limits)
 
 
 def _map(size: int, *, huge: bool) -> mmap.mmap:

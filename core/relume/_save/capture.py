@@ -44,6 +44,15 @@ def capture(
         return _Capture(Walk(), Trainable(trainable)).run(state, Patterns("omit", omit))
 
 
+def open_models(state: object) -> Node:
+    """Describe a state as far as its models' arrays. It warns of nothing, and opens no more."""
+    walk = Walk(lenient=True)
+    with collecting(False):
+        root = walk.root(state)
+        _Capture(walk, Trainable(None), scope=_QuietScope).open_models(root)
+    return root
+
+
 def foreign_record(tree: object, metadata: object = None) -> Record:
     """Describe a file that has no manifest, given as a state. An `Array` in it is read lazily."""
     lenient = _Capture(Walk(foreign=True), Trainable(None), packs=False)
@@ -86,6 +95,13 @@ class _SaveScope:
         warn(about(self.path, message))
 
 
+class _QuietScope(_SaveScope):
+    """For a look at a state that no save follows."""
+
+    def warn(self, message: str) -> None:
+        pass
+
+
 class _Capture:
     """One pass over a state, which fills one snapshot.
 
@@ -94,8 +110,15 @@ class _Capture:
     no model.
     """
 
-    def __init__(self, walk: Walk, trainable: Trainable, *, packs: bool = True) -> None:
-        self._walk, self._trainable, self._packs = walk, trainable, packs
+    def __init__(
+        self,
+        walk: Walk,
+        trainable: Trainable,
+        *,
+        packs: bool = True,
+        scope: type[_SaveScope] = _SaveScope,
+    ) -> None:
+        self._walk, self._trainable, self._packs, self._scope = walk, trainable, packs, scope
         self._snapshot = Snapshot(Record(None, {}))
         self._identified: dict[int, Node] = {}
         """The first name of each array in the models, by the ID of its native object."""
@@ -111,7 +134,7 @@ class _Capture:
     def run(self, state: object, omit: Patterns) -> Snapshot:
         root, snapshot = self._walk.root(state), self._snapshot
         # Models go first, so that every parameter has its ID before an optimizer asks for it.
-        self._open_models(root)
+        self.open_models(root)
         snapshot.record.tree = self._convert(root, rank=None, replaced=False)
         snapshot._patterns += [omit, self._trainable.patterns]
         make_readable(leaf.array for leaf in snapshot.record.leaves.values() if leaf.array)
@@ -137,7 +160,7 @@ class _Capture:
 
     def _open(self, node: Node) -> Node:
         try:
-            return self._walk.open(node, _SaveScope(node.path, self._identified, self._expected))
+            return self._walk.open(node, self._scope(node.path, self._identified, self._expected))
         except (ContractError, UnsupportedError) as error:
             raise node.blame(error) from error
 
@@ -158,19 +181,19 @@ class _Capture:
                     mapping.popitem()
             del snapshot._per_rank[per_rank:]
 
-    def _open_models(self, node: Node) -> None:
+    def open_models(self, node: Node) -> None:
         if node.array:
             self._identified.setdefault(id(node.value), node)
         elif not node.branch:
             for child in (node.children or {}).values():
                 if not child.optional:
-                    self._open_models(child)
+                    self.open_models(child)
                     continue
                 with self._attempting(child):
-                    self._open_models(child)
+                    self.open_models(child)
         elif node.stage is Stage.MODEL and not isinstance(node.value, Snapshot):
             with self._opened(node) as content:
-                self._open_models(content)
+                self.open_models(content)
 
     def _convert(self, node: Node, rank: int | None, replaced: bool) -> Any:
         value = node.value

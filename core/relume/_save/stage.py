@@ -5,6 +5,7 @@ A rank copies only the boxes that it writes, and of those only what the block do
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from relume._data.boxes import Box
 from relume._data.copies import Copies
 from relume._data.leaf import Array, Leaf
 from relume._data.record import Record
-from relume._save.block import Block
+from relume._save.block import Block, can_spare
+from relume._save.forecast import Forecast
 from relume._storage.threads import run_in_threads, usable_cores
 
 _PAGE = 4096
@@ -117,8 +119,25 @@ class Staging:
             self._block.close()
             self._block = None
 
-    def reserve(self, size: int, *, room: int = 0) -> Block:
-        """Give the block, fitted to a size, for another use. A new one has at least this room."""
+    def lend(self, size: int) -> memoryview | None:
+        """Give the block for another use until the next save, if the machine has the memory."""
+        held = len(self._block.memory) if self._block and self._block.is_ours else 0
+        with suppress(MemoryError):
+            return self._reserve(size).memory.data if can_spare(size - held) else None
+        return None
+
+    def make_ready(self, forecast: Forecast) -> None:
+        """Do ahead what would hold up the first save. A block that is in use has its size."""
+        if self._block and self._block.is_ours:
+            self._block.pin_for(forecast.arrays)
+        elif forecast.likely and can_spare(forecast.likely):
+            with suppress(MemoryError):
+                block = self._reserve(forecast.likely, room=forecast.most)
+                block.pin_for(forecast.arrays)
+                block.touch_meanwhile()
+
+    def _reserve(self, size: int, *, room: int = 0) -> Block:
+        """Fit the block to a size. A new one has at least this room to grow."""
         self._forget_layout()
         if not (self._block and self._block.fit(size)):
             self.release()
@@ -180,7 +199,7 @@ class Staging:
             for leaf, _, boxes in sorted(group, key=lambda each: -each.leaf.dtype.itemsize):
                 for box in boxes:
                     starts[leaf.name, box], size = size, size + box.size * leaf.dtype.itemsize
-        block = self.reserve(size)
+        block = self._reserve(size)
         for leaf, _, boxes in wanted:
             values = {}
             for box in boxes:

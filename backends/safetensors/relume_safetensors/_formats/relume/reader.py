@@ -1,7 +1,8 @@
 """Reads boxes out of the data files, and verifies every block that it reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from relume import CorruptError, NotFoundError
 from relume.plugin import Box, Leaf, Location, Reader, Request, decode_manifest, run_in_threads
 from relume_safetensors._formats.relume.buffers import Buffers
 from relume_safetensors._formats.relume.files.saved import SavedFiles
+from relume_safetensors._formats.relume.kept import Kept, Reserve, Span
 from relume_safetensors._formats.relume.layout import (
     CHECKSUM_DIGITS,
     WINDOW,
@@ -46,6 +48,10 @@ class _Block(Struct):
     request: tuple[Leaf, Box, NDArray[Any] | None] | None
 
 
+_Run = list[_Block]
+"""Neighbouring blocks of one window, which are read in one call, however many requests share it."""
+
+
 class RelumeReader(Reader):
     """One open checkpoint. It keeps its buffers, and which files it has probed, until it closes."""
 
@@ -62,6 +68,7 @@ class RelumeReader(Reader):
         self._index = PieceIndex(record, storage, self._manifest)
         self._buffers = Buffers()
         self._sound: set[int] = set()
+        self._kept = Kept()
 
     def own_files(self) -> list[str]:
         # The claim goes first, so that an unfinished copy can be cleared like any debris.
@@ -92,21 +99,22 @@ class RelumeReader(Reader):
         files = [file for file in needed if file not in self._sound]
         for file in files:
             self._check_size(file, needed[file])
-        self._run([block for file in files for block in self._header_blocks(file)], _raise)
+        self._run(_runs(block for file in files for block in self._header_blocks(file)), self._fill)
         self._sound.update(files)
 
     def read(self, requests: Sequence[Request]) -> None:
-        self._run([block for request in requests for block in self._blocks(request)], _raise)
+        self._run(_runs(block for each in requests for block in self._blocks(each)), self._fill)
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
         whole = [(leaf, Box.whole(leaf.shape), None) for leaf in leaves]
         return self._verify([block for request in whole for block in self._blocks(request)])
 
-    def verify_share(self, rank: int, ranks: int) -> list[str]:
+    def verify_share(self, rank: int, ranks: int, reserve: Reserve | None = None) -> list[str]:
         """Verify one rank's share of the data, so that the ranks together verify it all.
 
         Each file has an equal stretch of a line, which is cut into one part for each rank. So a
         rank reads few files, and on as many ranks as saved, the one that it is about to restore.
+        What it reads stays in the memory that `reserve` gives, for the reads that follow.
         """
         count = len(self._files)
         files = range(rank * count // ranks, -(-(rank + 1) * count // ranks))
@@ -121,9 +129,11 @@ class RelumeReader(Reader):
             request = leaf, Box.whole(leaf.shape), None
             for piece in self._index.in_files(leaf, files):
                 blocks += _cut(piece.file, piece.start, piece.stop, piece.checksums, piece, request)
-        return self._verify(list(filter(is_mine, blocks)))
+        return self._verify(list(filter(is_mine, blocks)), reserve, is_all=ranks == 1)
 
-    def _verify(self, todo: list[_Block]) -> list[str]:
+    def _verify(
+        self, todo: list[_Block], reserve: Reserve | None = None, *, is_all: bool = False
+    ) -> list[str]:
         damage: list[Exception] = []
         usable = set()
         for file, block in {block.file: block for block in todo}.items():
@@ -133,11 +143,27 @@ class RelumeReader(Reader):
                 todo += self._header_blocks(file)
             except CorruptError as error:
                 damage.append(error)
-        # A restore usually follows, and then finds the data in the page cache.
-        self._run([block for block in todo if block.file in usable], damage.append, again=True)
+        runs = _runs(block for block in todo if block.file in usable)
+        self._kept = Kept()
+        kept = Kept(list(map(_span, runs)), reserve)
+        # A restore usually follows, and finds in the page cache what its own rank has not kept.
+        read = partial(self._read_run, report=damage.append, again=not (kept and is_all))
+
+        def verify_run(sources: Sources, run: _Run) -> None:
+            if (room := kept.room_for(_span(run))) is None:
+                with self._buffers.borrowed() as scratch:
+                    read(sources, run, scratch)
+            elif data := read(sources, run, room):
+                kept.add(_span(run), data)
+
+        self._run(runs, verify_run)
+        if kept and not damage:
+            self._kept = kept
+            self._sound |= usable
         return sorted(map(str, damage))
 
     def close(self) -> None:
+        self._kept = Kept()
         self._buffers.clear()
 
     def _check_size(self, file: int, leaf: Leaf | None) -> None:
@@ -170,44 +196,33 @@ class RelumeReader(Reader):
             found += cut
         return found
 
-    def _run(self, todo: list[_Block], report: Report, again: bool = False) -> None:
-        """Read each run of neighbouring blocks in one call, however many requests share it."""
-        runs: list[list[_Block]] = []
-        window, stop = None, 0
-        for block in sorted(todo, key=attrgetter("file", "start")):
-            if (block.file, block.start // WINDOW) != window or block.start > stop:
-                window, stop = (block.file, block.start // WINDOW), 0
-                runs.append([])
-            runs[-1].append(block)
-            stop = max(stop, block.stop)
+    def _run(self, runs: list[_Run], read_run: Callable[[Sources, _Run], None]) -> None:
         # Small blocks keep the interpreter busy, and more threads would only fight over it.
-        crowded = len(todo) > _CROWDED * len(runs) and not self._folder.fs
-        sources = Sources(self._folder, self._files, [run[0].file for run in runs])
+        crowded = sum(map(len, runs)) > _CROWDED * len(runs) and not self._folder.fs
+        unread = [run[0].file for run in runs if not self._kept.find(_span(run))]
+        with closing(Sources(self._folder, self._files, unread)) as sources:
+            run_in_threads(partial(read_run, sources), runs, 2 if crowded else sources.threads)
 
-        def read_run(run: list[_Block]) -> None:
-            with self._buffers.borrowed() as scratch:
-                self._read_run(sources, report, again, run, scratch)
-
-        with closing(sources):
-            run_in_threads(read_run, runs, 2 if crowded else sources.threads)
+    def _fill(self, sources: Sources, run: _Run) -> None:
+        if kept := self._kept.find(_span(run)):
+            base = run[0].start
+            for block in run:
+                _deliver(block, kept[block.start - base : block.stop - base])
+            return
+        with self._buffers.borrowed() as scratch:
+            self._read_run(sources, run, scratch, _raise, again=False)
 
     def _read_run(
-        self,
-        sources: Sources,
-        report: Report,
-        again: bool,
-        run: list[_Block],
-        scratch: memoryview,
-    ) -> None:
-        file, base = run[0].file, run[0].start
-        places = _places(run)
-        stop = max(block.stop for block in run)
+        self, sources: Sources, run: _Run, scratch: memoryview, report: Report, *, again: bool
+    ) -> memoryview | None:
+        """Read, verify and deliver the blocks. Give their bytes, if all are sound."""
+        (file, base, stop), places, is_sound = _span(run), _places(run), True
         with sources.using(file) as source:
             try:
                 data, placed = source.read(base, stop, scratch, places, again=again)
             except (FileNotFoundError, EOFError):
                 report(self._damage(file, "has been removed or cut short"))
-                return
+                return None
         for block in run:
             place = places.get(block.start) if placed else None
             values = place or data[block.start - base : block.stop - base]
@@ -217,8 +232,27 @@ class RelumeReader(Reader):
             ):
                 part = f"the data of {block.request[0].name}" if block.request else "its header"
                 report(self._damage(file, f"is damaged: {part} does not match its checksum"))
+                is_sound = False
             elif place is None:
                 _deliver(block, values)
+        return data if is_sound else None
+
+
+def _runs(blocks: Iterable[_Block]) -> list[_Run]:
+    runs: list[_Run] = []
+    window, stop = None, 0
+    for block in sorted(blocks, key=attrgetter("file", "start")):
+        if (block.file, block.start // WINDOW) != window or block.start > stop:
+            window, stop = (block.file, block.start // WINDOW), 0
+            runs.append([])
+        runs[-1].append(block)
+        stop = max(stop, block.stop)
+    return runs
+
+
+def _span(run: _Run) -> Span:
+    """Blocks never overlap in part, so the one that starts last also stops last."""
+    return run[0].file, run[0].start, run[-1].stop
 
 
 def _raise(error: Exception) -> None:
