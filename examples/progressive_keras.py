@@ -2,6 +2,9 @@
 
 python examples/progressive_keras.py runs/grow --stop-after 6   # stops inside the second stage
 python examples/progressive_keras.py runs/grow                  # builds that stage, and resumes
+
+It also resumes in the folder of a `tf.train.CheckpointManager` that saved `step`, `model` and
+`optimizer`, each time with `checkpoint_number=step`.
 """
 
 import argparse
@@ -42,6 +45,11 @@ def grow(state, stage):
     state |= {"model": deeper, "optimizer": make_optimizer(deeper, stage)}
 
 
+def digest(model, optimizer):
+    variables = model.variables + optimizer.variables
+    return hashlib.sha256(b"".join(v.numpy().tobytes() for v in variables)).hexdigest()[:16]
+
+
 def train(folder, stop_after=STEPS):
     """Train from where the folder left off, and give a digest of every variable."""
     keras.utils.set_random_seed(0)
@@ -66,8 +74,7 @@ def train(folder, stop_after=STEPS):
             state["step"] = step + 1
             run.save(step + 1, state)
             print(f"step {step + 1}, stage {stage}: loss {loss:.4f}")
-    variables = state["model"].variables + state["optimizer"].variables
-    return hashlib.sha256(b"".join(v.numpy().tobytes() for v in variables)).hexdigest()[:16]
+    return digest(state["model"], state["optimizer"])
 
 
 if __name__ == "__main__":

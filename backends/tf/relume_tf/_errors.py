@@ -1,6 +1,9 @@
-"""Puts the errors of TensorFlow and HDF5 into words for relume's own."""
+"""Words for messages, such as those in the errors of TensorFlow and HDF5."""
 
+from collections.abc import Sequence
 from typing import Any
+
+_MOST_LISTED = 5
 
 
 def first_line(error: Any) -> str:
@@ -14,3 +17,8 @@ def first_line(error: Any) -> str:
 def printable(text: str) -> str:
     """Escape all but plain ASCII, as `ascii` does, without its quotes."""
     return ascii(text)[1:-1]
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MOST_LISTED])
+    return f"{shown} and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else shown

@@ -3,7 +3,10 @@
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
 
 # Where a layer files what its own attributes hold, and what `compile` and `fit` attach to it.
 _BOOKKEEPING = frozenset(
@@ -140,14 +143,32 @@ def building_scope(optimizer: Any) -> AbstractContextManager[object]:
     return scope
 
 
-def keras_file_layout(model: Any, passed_over: list[Any]) -> dict[str, dict[str, Any]]:
-    """Ask Keras which values it would store in each group of a weights file for this model."""
-    from keras.src.saving import saving_lib
+class FileGroup(NamedTuple):
+    """One object in a weights file."""
 
-    groups: dict[str, dict[str, Any]] = {}
+    path: str
+    values: dict[str, Any]
+    """By name, each variable that is stored, or None in place of a NumPy array."""
 
-    class Recorder(saving_lib.H5IOStore):  # type: ignore[misc]
-        """A store that opens no file, and gives Keras one of `groups` for each path."""
+
+class _Names(dict[str, Any]):
+    """Keeps no array, since those of a whole model or optimizer would add up to a copy of it."""
+
+    def __setitem__(self, name: str, value: object) -> None:
+        super().__setitem__(name, None if isinstance(value, np.ndarray | np.generic) else value)
+
+
+def keras_file_groups(model: Any, library: str, passed_over: list[Any]) -> dict[int, FileGroup]:
+    """Ask Keras or tf_keras where in a weights file it would store each object, by its `id`.
+
+    It enters no object that is passed over, and gives the values that it would store for the rest.
+    """
+    saving_lib = import_module(f"{library}.src.saving.saving_lib")
+    groups: dict[int, FileGroup] = {}
+    made: list[FileGroup] = []
+
+    class Recorder(saving_lib.H5IOStore):  # type: ignore[misc,name-defined]
+        """A store that opens no file."""
 
         def __init__(self) -> None:
             pass
@@ -156,10 +177,30 @@ def keras_file_layout(model: Any, passed_over: list[Any]) -> dict[str, dict[str,
             return True
 
         def make(self, path: str, metadata: object = None) -> dict[str, Any]:
-            return groups.setdefault(path, {})
+            made.append(FileGroup(path.strip("/"), _Names()))
+            return made[-1].values
 
-    saving_lib._save_state(model, Recorder(), None, "", {id(part) for part in passed_over})
+    class Visited(set[int]):
+        """Keras adds each object here just after it has filled that object's group."""
+
+        def add(self, identity: int) -> None:
+            super().add(identity)
+            if made:
+                groups[identity] = made.pop()
+
+    saving_lib._save_state(model, Recorder(), None, "", Visited(map(id, passed_over)))
     return groups
+
+
+def stores_own_variables(layer: Any) -> bool:
+    """Say whether a layer of tf_keras leaves `save_own_variables` as it is."""
+    return bool(type(layer).save_own_variables.__qualname__ == "Layer.save_own_variables")
+
+
+def operation_numbers(model: Any) -> dict[int, int]:
+    """Give the place among all operations of each layer of a Keras 3 graph, by its `id`."""
+    graph = vars(model).get("_functional") or model
+    return {id(layer): place for place, layer in enumerate(getattr(graph, "_operations", ()))}
 
 
 def global_seed_generator() -> Any:

@@ -1,4 +1,4 @@
-"""Keras's own files: .keras, .weights.h5 and its shards. Only the weights are read."""
+"""Keras's own files: .keras, .weights.h5 and its shards. Only the arrays are read."""
 
 import errno
 import json
@@ -14,12 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import CorruptError, UnsupportedError
-from relume.plugin import Array, Box, Keys, Leaf, Location, Reader, Record, Team, foreign_record
+from relume.plugin import (
+    Array,
+    Box,
+    Keys,
+    Leaf,
+    Location,
+    Reader,
+    Record,
+    Team,
+    dig,
+    foreign_record,
+)
 from relume_tf._errors import printable
-from relume_tf._formats.names import tree_of
+from relume_tf._formats.names import tree_of, with_optimizer_noted
 from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS, ZIP
 from relume_tf._names import keys_of
 
+_CONFIG = "config.json"
 _BEST_COMPRESSION = 1100
 """Deflate shrinks data by less than this factor, so a dataset that claims more is damaged."""
 _READ_FAILURES = (
@@ -64,17 +76,30 @@ class _KerasReader(Reader):
     def __init__(self, location: Location, files: ExitStack) -> None:
         self._location = location
         self._unverified: zipfile.ZipFile | None = None
-        metadata = {}
+        metadata, config = {}, None
         if location.head.startswith(ZIP):
             archive = self._unverified = files.enter_context(zipfile.ZipFile(location.path))
             metadata = dict(json.loads(archive.read("metadata.json")))
+            if _CONFIG in archive.namelist():
+                config = archive.read(_CONFIG)
             sources: list[Any] = [files.enter_context(archive.open(KERAS_WEIGHTS))]
         else:
             sources = [files.enter_context(file.open()) for file in _weights_files(location)]
+            if _CONFIG in location.names:
+                config = (location / _CONFIG).read()
         values: list[tuple[Keys, object]] = []
+        optimizers: dict[Keys, dict[str, Any]] = {}
         for source in sources:
-            values += _datasets(files.enter_context(h5py.File(source, "r")), location)
-        super().__init__(foreign_record(tree_of(values, location), metadata))
+            file = files.enter_context(h5py.File(source, "r"))
+            datasets = _datasets(file, location)
+            values += datasets
+            optimizers |= _optimizers(file, [keys for keys, _ in datasets])
+        if config and ("optimizer",) in optimizers:
+            optimizers["optimizer",] |= _compiled_optimizer(json.loads(config))
+        tree = tree_of(values, location)
+        for keys, recorded in optimizers.items():
+            tree = with_optimizer_noted(tree, keys, recorded)
+        super().__init__(foreign_record(tree, metadata))
         self.checksummed = self._unverified is not None
         self._files = files.pop_all()
 
@@ -122,6 +147,43 @@ def _datasets(file: Any, where: Location) -> list[tuple[Keys, object]]:
     # It follows no link to another file.
     file.visititems(add)
     return values
+
+
+def _optimizers(file: Any, datasets: list[Keys]) -> dict[Keys, dict[str, Any]]:
+    """Give the name of each optimizer that `compile` attached, by its path."""
+    groups = [keys[:-1] for keys in datasets if keys[-3:] == ("optimizer", "vars", 0)]
+    return {
+        keys[:-1]: {"name": str(file["/".join(map(str, keys))].attrs.get("name", ""))}
+        for keys in groups
+    }
+
+
+def _compiled_optimizer(model: Any) -> dict[str, Any]:
+    """Give what a model's config says of its optimizer, and of the layers that did not train."""
+    recorded: dict[str, Any] = {"frozen": [*_frozen_layers(model, [])]}
+    optimizer = dig(model, ("compile_config", "optimizer"))
+    if isinstance(optimizer, dict):
+        recorded["serialized"] = optimizer
+    elif isinstance(optimizer, str):
+        recorded["name"] = optimizer
+    return recorded
+
+
+def _frozen_layers(layer: Any, path: list[object]) -> Iterator[list[object]]:
+    if dig(layer, ("config", "trainable")) is False:
+        yield path
+    elif dig(layer, ("class_name",)) in ("Sequential", "Functional"):
+        entries = dig(layer, ("config", "layers"), ())
+        # A model's `layers` has no bare operations, and a Sequential's has no input.
+        has_input = layer["class_name"] == "Functional"
+        layers = [
+            entry
+            for entry in entries
+            if dig(entry, ("config", "trainable")) is not None
+            or (has_input and dig(entry, ("class_name",)) == "InputLayer")
+        ]
+        for index, entry in enumerate(layers):
+            yield from _frozen_layers(entry, [*path, "layers", index])
 
 
 class _Dataset(Array):

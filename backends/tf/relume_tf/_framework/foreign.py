@@ -3,58 +3,97 @@
 from typing import Any
 
 from relume import ContractError
-from relume.plugin import Fields, Keys, Leaf, Scope, materialise, nest, spell
-from relume_tf import _private
-from relume_tf._framework.kinds import Kind, is_a, is_from
-from relume_tf._framework.structure import Part
-from relume_tf._names import keys_of
+from relume.plugin import Branch, Fields, Keys, Leaf, Scope, Stage, dig, materialise, nest, spell
+from relume_tf._errors import listing
+from relume_tf._framework.foreign_optimizers import RESTORED
+from relume_tf._framework.keras_files import are_from_keras_file, as_in_keras_file
+from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
+from relume_tf._framework.structure import Part, given_name, with_owners
+from relume_tf._framework.unread import groups_named, unread
+from relume_tf._notes import FOREIGN_OPTIMIZER, UNTRACKED_WEIGHTS, note_of
 
 
 def foreign_content(model: Any, parts: list[Part], values: dict[Keys, Any], scope: Scope) -> Fields:
     """Give the values that such a file can hold, and warn of those that it cannot."""
     leaves: list[Leaf] = []
     materialise(scope.saved, leaves.append)
-    if is_from(model, "keras") and _are_from_keras_file(leaves):
-        kept = _as_in_keras_file(model, parts, values)
-        present = set(map(id, kept.values()))
-        lacking = [keys for keys, value in values.items() if id(value) not in present]
+    if kind_of(model) is Kind.LAYER and are_from_keras_file(leaves):
+        kept = as_in_keras_file(model, parts, values, scope)
     else:
-        seeds = [(*part.keys, "state") for part in parts if is_a(part.value, "SeedGenerator")]
-        has_seeds = any(leaf.path.endswith("state") for leaf in leaves)
-        lacking = [] if has_seeds else seeds
-        kept = {keys: value for keys, value in values.items() if keys not in lacking}
-    if lacking:
-        names = ", ".join(map(spell, lacking[:3]))
-        if len(lacking) > 3:
-            names += ", ..."
+        kept = _as_in_tf_train(parts, values, scope)
+        if not any(leaf.path.endswith("state") for leaf in leaves):
+            for part in parts:
+                if is_a(part.value, "SeedGenerator"):
+                    kept.pop((*part.keys, "state"), None)
+    present = set(map(id, kept.values()))
+    present |= {id(values[part.keys]) for part in _other_names(parts, values, present)}
+    if lacking := [keys for keys, value in values.items() if id(value) not in present]:
+        names = listing([spell(keys) for keys in lacking])
         scope.warn(f"the file holds only weights, so these stay as they are: {names}")
-    content = nest(kept)
-    # A None in the content takes what was saved there, and drops it.
-    if "optimizer" in scope.saved and "optimizer" not in content and is_a(model, "Model"):
-        scope.warn("the file's optimizer is left out, because it stores its slots by position")
-        content["optimizer"] = None
+    if is_a(model, "Model"):
+        for keys, saved in groups_named("optimizer", scope.saved):
+            if len(keys) == 1 or note_of(saved, FOREIGN_OPTIMIZER) is not None:
+                kept.setdefault(keys, _left_to_another_item(saved, scope))
     if "save_counter" in scope.saved:
-        content.setdefault("save_counter", None)
-    return content
+        kept.setdefault(("save_counter",), unread(scope.saved["save_counter"]))
+    return nest(kept)
 
 
-def _are_from_keras_file(leaves: list[Leaf]) -> bool:
-    """Keras's own files keep every array in a group `vars`, as in `layers/dense/vars/0`."""
-    return bool(leaves) and all(len(leaf.keys) > 1 and leaf.keys[-2] == "vars" for leaf in leaves)
+def _other_names(parts: list[Part], values: dict[Keys, Any], present: set[int]) -> list[Part]:
+    """Give each name of the variables that are filled under one of their names."""
+    variables = [part for part in parts if part.kind is Kind.VARIABLE]
+    filled = {id(part.value) for part in variables if id(values[part.keys]) in present}
+    return [part for part in variables if id(part.value) in filled]
 
 
-def _as_in_keras_file(model: Any, parts: list[Part], values: dict[Keys, Any]) -> dict[Keys, Any]:
-    """Lay the model out as Keras would in its file. Positions count only within one layer."""
-    arrays = {id(part.value): values[part.keys] for part in parts if part.kind is Kind.VARIABLE}
-    optimizers = [getattr(part.value, "optimizer", None) for part in parts]
-    optimizers += [part.value for part in parts if part.kind is Kind.OPTIMIZER]
-    laid_out: dict[Keys, Any] = {}
-    for group, stored in _private.keras_file_layout(model, optimizers).items():
-        for name, variable in stored.items():
-            if id(variable) not in arrays:
-                raise ContractError(
-                    f"Keras computes what it stores for {group}, as for LoRA or quantised "
-                    "layers; load this file with model.load_weights"
-                )
-            laid_out[keys_of(f"{group}/vars/{name}".lstrip("/"))] = arrays[id(variable)]
-    return laid_out
+def _left_to_another_item(saved: Any, scope: Scope) -> Branch:
+    """Pass over a saved optimizer. Only after the optimizers' stage is it known if one took it."""
+
+    def warn_unless_restored(_: object) -> None:
+        if not note_of(saved, RESTORED):
+            scope.warn(
+                "the file's optimizer is left out; to restore it, make an optimizer an item of the "
+                "target, with its saved path in sources"
+            )
+
+    return Branch(lambda _: unread(saved), warn_unless_restored, Stage.STATE)
+
+
+def _as_in_tf_train(parts: list[Part], values: dict[Keys, Any], scope: Scope) -> dict[Keys, Any]:
+    """Move each variable that the file has in another place than its own."""
+    moved: dict[Keys, Keys] = {}
+    for part, owner in with_owners(parts):
+        # tf_keras knows a weight by the name that `add_weight` got, before that of its attribute.
+        if part.kind is Kind.VARIABLE and is_from(owner.value, "tf_keras"):
+            by_name = (*owner.keys, given_name(part.value))
+            is_elsewhere = dig(scope.saved, part.keys) is None and by_name not in values
+            if is_elsewhere and isinstance(dig(scope.saved, by_name), Leaf):
+                moved[part.keys] = by_name
+    passed_over = {}
+    for part in parts:
+        group = (*part.keys, UNTRACKED_WEIGHTS)
+        if (untracked := dig(scope.saved, group)) is not None:
+            found = _untracked_weights(part, parts, scope) if part.kind is Kind.LAYER else {}
+            moved |= found
+            if not found:
+                passed_over[group] = unread(untracked)
+    return {moved.get(keys, keys): value for keys, value in values.items()} | passed_over
+
+
+def _untracked_weights(model: Part, parts: list[Part], scope: Scope) -> dict[Keys, Keys]:
+    """Pair the weights that the file lacks with those that it has only in an optimizer's list."""
+    variables = [part for part in parts if part.kind is Kind.VARIABLE]
+    found = {id(part.value) for part in variables if dig(scope.saved, part.keys) is not None}
+    trained = map(id, model.value.trainable_variables)
+    places = {variable: place for place, variable in enumerate(trained) if variable not in found}
+    if not places:
+        return {}
+    group = (*model.keys, UNTRACKED_WEIGHTS)
+    cause = "Keras hides from tf.train the layers that are in lists and dicts"
+    if set(places.values()) != dig(scope.saved, group).keys():
+        raise ContractError(
+            f"{cause}, so the file has their weights only by position among the trainable ones, "
+            "and those positions differ here; build and freeze the model as it was saved"
+        )
+    scope.warn(f"{cause}, so {len(places)} weights are bound by position")
+    return {p.keys: (*group, places[id(p.value)]) for p in variables if id(p.value) in places}

@@ -15,6 +15,15 @@ _EMBEDDED_GRAPH = b".is_dataset"
 _NO_SEED = (0, 0)
 
 
+def iterator_state(state: bytes) -> dict[str, object]:
+    """Give what a checkpoint holds of an iterator, for its serialised tensor."""
+    return {"holds_datasets": _EMBEDDED_GRAPH in state, "state": np.frombuffer(state, np.uint8)}
+
+
+def is_iterator(saved: dict[Any, Any]) -> bool:
+    return "holds_datasets" in saved and isinstance(saved.get("state"), Leaf)
+
+
 def describe_iterator(iterator: Any) -> Branch:
     elements = str(_private.element_spec(iterator))
     trusted = False
@@ -30,9 +39,12 @@ def describe_iterator(iterator: Any) -> Branch:
                 "shuffle a fixed seed="
             )
         if scope.restoring:
-            if saved.get("elements") != elements or not isinstance(saved.get("state"), Leaf):
+            if not is_iterator(saved):
+                raise ContractError("what is saved there is not the position of a tf.data iterator")
+            # TensorFlow's own checkpoints do not say what the elements were.
+            if saved.get("elements", elements) != elements:
                 raise ContractError(
-                    f"it gave {saved.get('elements')!a} when saved, and now gives {elements}; "
+                    f"it gave {saved['elements']!a} when saved, and now gives {elements}; "
                     "make the same pipeline"
                 )
             trusted = scope.trust
@@ -45,12 +57,8 @@ def describe_iterator(iterator: Any) -> Branch:
                 f"{scope.path}: TensorFlow cannot save this iterator, as with from_generator or a "
                 f"stateful map; use stateless operations ({first_line(error)})"
             ) from error
-        return {
-            "elements": elements,
-            "seeds": seeds,
-            "holds_datasets": _EMBEDDED_GRAPH in state,
-            "state": np.frombuffer(state, np.uint8),
-        }
+        gives_numpy = isinstance(iterator, tf.data.NumpyIterator)
+        return {"elements": elements, "seeds": seeds, "numpy": gives_numpy, **iterator_state(state)}
 
     def rebuild(saved: dict[str, Any]) -> object:
         state = np.asarray(saved["state"]).tobytes()

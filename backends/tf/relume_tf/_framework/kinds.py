@@ -53,6 +53,7 @@ class _Lineage(NamedTuple):
     """The top-level package of each base."""
     keras_classes: frozenset[str]
     """The names of the bases that are from Keras or tf_keras."""
+    is_trackable: bool
 
 
 def kind_of(value: Any) -> Kind | None:
@@ -67,6 +68,13 @@ def is_a(value: Any, name: str) -> bool:
 def is_from(value: Any, library: str) -> bool:
     """Say whether this object's class, or one of its bases, is from that package."""
     return library in _lineage(value.__class__).libraries
+
+
+def is_trackable(value: Any) -> bool:
+    """Say whether `tf.train` sees an object, or would if Keras ran on TensorFlow."""
+    lineage = _lineage(type(value))
+    is_seen_on_tensorflow = lineage.kind in (Kind.LAYER, Kind.VARIABLE, Kind.OPTIMIZER)
+    return lineage.is_trackable or is_seen_on_tensorflow or isinstance(value, tuple)
 
 
 def is_from_library(value: object) -> bool:
@@ -86,4 +94,5 @@ def _lineage(cls: type) -> _Lineage:
         if library in libraries and issubclass(cls, attrgetter(name)(sys.modules[library]))
     )
     keras_classes = frozenset(name for library, name in bases if library in ("keras", "tf_keras"))
-    return _Lineage(next(kinds, None), libraries, keras_classes)
+    is_trackable = ("tensorflow", "Trackable") in bases
+    return _Lineage(next(kinds, None), libraries, keras_classes, is_trackable)

@@ -8,9 +8,11 @@ from relume_tf import _private
 from relume_tf._framework.foreign import foreign_content
 from relume_tf._framework.freezing import FROZEN_LAYERS, Freezer, frozen_layers
 from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
+from relume_tf._framework.routes import routes_of
 from relume_tf._framework.settings import settings_of
 from relume_tf._framework.structure import Part, parts_of
 from relume_tf._framework.variables import Role, VariableArray, variable_content
+from relume_tf._notes import ROUTES
 
 
 def describe_model(model: Any) -> Branch:
@@ -29,6 +31,8 @@ def describe_model(model: Any) -> Branch:
             return _mark_hidden(foreign_content(model, parts, values, scope), parts, scope)
         fields = _mark_hidden(nest(values), parts, scope)
         fields.notes = {FROZEN_LAYERS: frozen_layers(parts), "settings": settings_of(parts)}
+        if not scope.restoring:
+            fields.notes[ROUTES] = routes_of(parts)
         return fields
 
     def rebuild(_: object) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 from relume import ContractError, UnsupportedError
 from relume.plugin import Branch, Fields, Keys, Leaf, Scope, Stage, dig, nest, spell
 from relume_tf import _private
+from relume_tf._framework.foreign_optimizers import ForeignTransfer, is_foreign
 from relume_tf._framework.kinds import is_a, is_from
 from relume_tf._framework.options import (
     options_of,
@@ -16,10 +17,13 @@ from relume_tf._framework.options import (
     schedule_of,
     set_options,
     unused_twin,
+    warn_if_traced,
 )
 from relume_tf._framework.parameters import ParameterFinder
+from relume_tf._framework.routes import optimizer_routes
 from relume_tf._framework.slots import ACCUMULATORS, Members, UnbuiltVariable, start_over
 from relume_tf._framework.variables import REPLICAS, replicas_of, variable_content
+from relume_tf._notes import OPTIMIZER_ROUTES
 
 
 def describe_optimizer(optimizer: Any) -> Branch:
@@ -28,11 +32,14 @@ def describe_optimizer(optimizer: Any) -> Branch:
             f"tf_keras's legacy and loss-scaling optimizers, such as this "
             f"{type(optimizer).__name__}, cannot be captured; use one from tf_keras.optimizers"
         )
-    transfer: _Transfer
+    transfer: _Transfer | ForeignTransfer
 
     def content(scope: Scope) -> Fields:
         nonlocal transfer
-        transfer = _Transfer(optimizer, scope, scope.saved, outer=None)
+        if is_foreign(scope.saved):
+            transfer = ForeignTransfer(optimizer, scope)
+        else:
+            transfer = _Transfer(optimizer, scope, scope.saved, outer=None)
         return transfer.content()
 
     def rebuild(restored: Any) -> object:
@@ -91,6 +98,7 @@ class _Transfer:
         content |= {"variables": self._variables(), "slots": self._slots()}
         if self._inner:
             content["inner"] = [inner.content() for inner in self._inner]
+        content.notes = {OPTIMIZER_ROUTES: optimizer_routes(optimizer, self._members)}
         return content
 
     def rebuild(self, restored: Any) -> object:
@@ -203,8 +211,8 @@ class _Transfer:
         saved, own = self._saved, type(self._optimizer).__name__
         if not isinstance(saved, dict) or not saved.keys() >= {"class", "parameters", "slots"}:
             raise ContractError(
-                "what is saved there is not a Keras optimizer as relume stores one. Other tools "
-                "store slots by position, which cannot be checked; leave it out of the target"
+                "what is saved there is no Keras optimizer, or is a legacy one, as before "
+                "TensorFlow 2.11; leave it out of the target"
             )
         if saved["class"] != own:
             raise ContractError(f"it was saved from a {saved['class']!a}, and is now a {own!r}")
@@ -233,13 +241,8 @@ class _Transfer:
 
     def _warn_of_traced_options(self) -> None:
         optimizer, saved = self._optimizer, self._saved
-        if not _private.has_stepped(optimizer):
-            return
         if options_of(optimizer) != saved["options"] or schedule_of(optimizer) != saved["schedule"]:
-            self._scope.warn(
-                "its options change, but a step that is already traced keeps the old ones; trace "
-                "it again, for fit with model.make_train_function(force=True)"
-            )
+            warn_if_traced(optimizer, self._scope)
 
     def _prepare(self) -> None:
         """Set the saved options, which decide what slots there are, and then build."""

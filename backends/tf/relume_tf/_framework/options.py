@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from relume import ContractError
+from relume.plugin import Scope
 from relume_tf import _private
 from relume_tf._framework.kinds import Kind, is_from, kind_of
 
@@ -35,11 +36,31 @@ def set_options(owner: Any, options: dict[str, Any]) -> None:
             setattr(owner, name, options[name])
 
 
+def warn_if_traced(optimizer: Any, scope: Scope) -> None:
+    """Call this for an optimizer whose options or schedule a restore changes."""
+    if _private.has_stepped(optimizer):
+        scope.warn(
+            "its options change, but a step that is already traced keeps the old ones; trace "
+            "it again, for fit with model.make_train_function(force=True)"
+        )
+
+
+def options_in(config: dict[str, Any], owner: Any) -> dict[str, Any]:
+    """Give those entries of a saved `get_config` that are options of this owner too."""
+    return {n: config[n] for n in options_of(owner) if n in config and _is_plain(config[n])}
+
+
+def twin_of(optimizer: Any) -> Any:
+    """Make an unbuilt optimizer like this one with a fixed rate, or give None if that fails."""
+    with suppress(TypeError, ValueError, LookupError), _private.building_scope(optimizer):
+        return type(optimizer).from_config(_private.with_fixed_rate(optimizer).get_config())
+    return None
+
+
 def unused_twin(optimizer: Any, options: dict[str, Any]) -> Any:
     """Make an unbuilt optimizer like this one, which must have the options given."""
-    if options_of(optimizer) == options:
-        with suppress(TypeError, ValueError, LookupError), _private.building_scope(optimizer):
-            return type(optimizer).from_config(_private.with_fixed_rate(optimizer).get_config())
+    if options_of(optimizer) == options and (twin := twin_of(optimizer)) is not None:
+        return twin
     raise ContractError("it was saved unbuilt, and this one is built in another way; use a new one")
 
 

@@ -35,25 +35,37 @@ class ParameterFinder:
 
     def as_saved(self, *, whole_model: bool) -> dict[Keys, VariableArray]:
         """Give the variables on which to build an optimizer that is not built yet."""
-        candidates = [array for array in self._arrays if array.role != "buffer"]
-        known = {self._id_of(array): array for array in candidates}
+        known = {self._id_of(array): array for array in self._candidates}
         model = next((known[keys].model for keys in self._saved_ids if keys in known), None)
         if whole_model and model is not None:
-            # Keras pairs slots with `trainable_variables` by position, so that order is binding.
-            by_variable = {id(array.value): array for array in candidates}
-            arrays = [by_variable[id(variable)] for variable in model.trainable_variables]
-            held = [by_variable.get(id(variable)) for variable in model.variables]
-            will_train = [array for array in held if array and array.trainable]
-            # These differ where `check_trainable="saved"` is about to freeze or unfreeze some.
-            if set(map(id, will_train)) != set(map(id, arrays)):
-                arrays = will_train
-            return {self._id_of(array): array for array in arrays}
+            return self.of_model(model)
         if missing := [keys for keys in self._saved_ids if keys not in known]:
             raise ContractError(
                 f"{len(missing)} of its saved parameters, such as {spell(missing[0])}, are in no "
                 "model of the target; add the model, and if that is a Build make this one too"
             )
         return {keys: known[keys] for keys in self._saved_ids}
+
+    def of_model(self, model: Any) -> dict[Keys, VariableArray]:
+        """Give the variables that a model will train."""
+        # Keras pairs slots with `trainable_variables` by position, so that order is binding.
+        by_variable = {id(array.value): array for array in self._candidates}
+        arrays = [by_variable[id(variable)] for variable in model.trainable_variables]
+        held = [by_variable.get(id(variable)) for variable in model.variables]
+        will_train = [array for array in held if array and array.trainable]
+        # These differ where `check_trainable="saved"` is about to freeze or unfreeze some.
+        if set(map(id, will_train)) != set(map(id, arrays)):
+            arrays = will_train
+        return {self._id_of(array): array for array in arrays}
+
+    def models(self) -> list[Any]:
+        """Give the outermost Keras layers that have something to train."""
+        held = [array for array in self._candidates if array.trainable and array.model is not None]
+        return [*{id(array.model): array.model for array in held}.values()]
+
+    @cached_property
+    def _candidates(self) -> list[VariableArray]:
+        return [array for array in self._arrays if array.role != "buffer"]
 
     @cached_property
     def _arrays(self) -> list[VariableArray]:

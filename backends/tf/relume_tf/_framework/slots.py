@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import ContractError, UnsupportedError
-from relume.plugin import Array, Box, Leaf
+from relume.plugin import Array, Box, Keys, Leaf
 from relume_tf import _private
 from relume_tf._framework.kinds import Kind, kind_of
 from relume_tf._framework.variables import variable_content
@@ -21,13 +21,14 @@ class Members:
     """What an optimizer holds at one moment, by attribute. Building the optimizer outdates it.
 
     A slot is a list with one variable, or None, for each parameter. `variables` has the lone
-    ones, such as `iterations`, and `inner` has the optimizers that it wraps.
+    ones, such as `iterations`, and `inner` has the optimizers that it wraps, at `inner_paths`.
     """
 
     def __init__(self, optimizer: Any) -> None:
         self.variables: dict[str, Any] = {}
         self.slots: dict[str, list[Any]] = {}
         self.inner: list[Any] = []
+        self.inner_paths: list[Keys] = []
         parameter_count = max((_private.positions(optimizer) or {}).values(), default=-1) + 1
         held = dict(_private.attributes(optimizer))
         for name, value in zip(without_underscores([*held]), held.values(), strict=True):
@@ -35,7 +36,10 @@ class Members:
             items = value if is_list else [value]
             kinds = {kind_of(item) for item in items if item is not None}
             if kinds == {Kind.OPTIMIZER}:
-                self.inner += [item for item in items if not any(item is o for o in self.inner)]
+                for index, item in enumerate(items):
+                    if not any(item is other for other in self.inner):
+                        self.inner.append(item)
+                        self.inner_paths.append((name, index) if is_list else (name,))
             elif kinds == {Kind.VARIABLE} and not is_list:
                 self.variables[name] = value
             elif kinds == {Kind.VARIABLE} and len(items) == parameter_count:

@@ -43,6 +43,17 @@ def parts_of(root: object) -> list[Part]:
     return walk.parts
 
 
+def with_owners(parts: list[Part]) -> Iterator[tuple[Part, Part]]:
+    """Give each part but the root, with the nearest other one on its path."""
+    by_path = {part.keys: part for part in parts}
+    for part in parts:
+        if part.keys:
+            keys = part.keys[:-1]
+            while keys not in by_path:
+                keys = keys[:-1]
+            yield part, by_path[keys]
+
+
 class _FirstVisit(NamedTuple):
     """What the walk found when it first met an object."""
 
@@ -184,14 +195,18 @@ def _children(container: Any) -> Iterable[tuple[Any, Any]]:
     return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
 
 
+def given_name(variable: Any) -> str:
+    """Give the name that `add_weight` got. tf_keras says "dense/kernel:0" for "kernel"."""
+    return str(variable.name).rpartition("/")[2].partition(":")[0]
+
+
 def _name_variables(tracked: list[Any]) -> Iterator[tuple[str | int, Any]]:
     """Give keys to variables that `add_weight` made and no attribute holds."""
     variables = [v for v in tracked if kind_of(v) is Kind.VARIABLE]
     numbered: list[tuple[int, Any]] = []
     counts: Counter[str] = Counter()
     for variable in variables:
-        # tf_keras says "dense/kernel:0" for "kernel".
-        name = variable.name.rpartition("/")[2].partition(":")[0]
+        name = given_name(variable)
         if automatic := _AUTOMATIC_NAME.fullmatch(name):
             numbered.append((int(automatic[1] or 0), variable))
         else:

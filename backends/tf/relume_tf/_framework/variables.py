@@ -1,6 +1,6 @@
 """A variable of TensorFlow or Keras in a tree, with a leaf for each replica if they differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal, cast
@@ -34,12 +34,21 @@ class VariableArray(Array):
         self.framework = "keras" if is_from(variable, "keras") else "tf"
         self.distributed, self.staging = inner.distributed, inner.staging
         self.storage = id(variable) if inner.storage is None else inner.storage
-        self._inner = inner
+        self._inner, self.pin_block = inner, inner.pin_block
         if role != "slot" and self.framework == "keras":
             self.set_trainable = partial(setattr, variable, "trainable")
 
     def get(self, box: Box) -> NDArray[Any]:
         return self._inner.get(box)
+
+    def start_reading(self) -> Callable[[], object] | None:
+        return self._inner.start_reading()
+
+    def start_copy(self, box: Box, out: NDArray[Any]) -> Callable[[], object] | None:
+        return self._inner.start_copy(box, out)
+
+    def start_fingerprint(self, box: Box) -> Callable[[], int] | None:
+        return self._inner.start_fingerprint(box)
 
     def buffer(self, box: Box) -> NDArray[Any]:
         return self._inner.buffer(box)

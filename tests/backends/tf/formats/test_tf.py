@@ -22,6 +22,7 @@ def trained():
     return {"model": model, "optimizer": model.optimizer}
 
 
+@pytest.mark.filterwarnings("ignore:.*only relume will bring back")
 def test_the_whole_contract_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(tf_format, "_SHARD_BYTES", 200)
     path, state = tmp_path / "run [1]*", trained()
@@ -52,7 +53,8 @@ def test_tensorflow_opens_what_relume_wrote(path):
         return {"module": module, "model": sequential()}
 
     state, other = make(1.0), make(0.0)
-    relume.save(path, state, format="tf")
+    with pytest.warns(relume.InexactWarning, match="bring back model/layers/3/seed_generator"):
+        relume.save(path, state, format="tf")
     reader = tf.train.load_checkpoint(str(path))
     assert reader.get_tensor("module/rows/1/inner/.ATTRIBUTES/VARIABLE_VALUE") == 2
     tf.train.Checkpoint(**other).read(tf.train.latest_checkpoint(path)).expect_partial()
@@ -84,7 +86,7 @@ def test_relume_opens_what_tensorflow_wrote(tmp_path):
         assert all(map(np.array_equal, other[name].get_weights(), model.get_weights()))
     for place in (tmp_path, f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
         assert relume.load(place)["text"] == b"hello"
-    with pytest.raises(relume.ContractError, match="by position"):
+    with pytest.raises(relume.ContractError, match=r"by position.*add the model"):
         target = {"optimizer": keras.optimizers.Adam()}
         relume.restore(prefix, target, sources={"optimizer": "model/optimizer"})
     tf.train.Checkpoint(w=tf.Variable(1)).write(tmp_path / "second")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from relume import CorruptError
@@ -39,6 +40,13 @@ def storage_failure(error: Exception, where: object) -> OSError | None:
     return None
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """Say whether a checkpoint can hold this dtype. Any other is stored as bytes."""
+    is_long_double = dtype.type in (np.longdouble, np.clongdouble)
+    standard = dtype.type.__module__ == "numpy" and not is_long_double
+    return dtype.isnative and (standard or dtype.name == "bfloat16")
+
+
 class Bundle:
     """Owns TensorFlow's reader of one prefix, which checks each tensor's CRC as it reads it."""
 
@@ -53,15 +61,23 @@ class Bundle:
             path = os.path.join(self._links.name, "linked")
             for name in self._files:
                 os.symlink((prefix.parent / name).path, path + name.removeprefix(prefix.name))
+        self._path = path
         with self._reading(f"{prefix}.index"):
             self._reader = tf.compat.v1.train.NewCheckpointReader(path)
             self.shapes = self._reader.get_variable_to_shape_map()
             self.dtypes = self._reader.get_variable_to_dtype_map()
 
     def tensor(self, key: str) -> Any:
-        name, _, _ = key.partition("/.ATTR")
-        with self._reading(f"{self.prefix}, at {spell(keys_of(name))},"):
+        with self._reading(self._place_of(key)):
             return self._reader.get_tensor(key)
+
+    def serialized_variant(self, key: str) -> bytes:
+        """Read a tensor of the dtype `variant`, of which NumPy and so the reader know nothing."""
+        with self._reading(self._place_of(key)), tf.init_scope(), tf.device("CPU:0"):
+            [variant] = tf.raw_ops.RestoreV2(
+                prefix=self._path, tensor_names=[key], shape_and_slices=[""], dtypes=[tf.variant]
+            )
+            return bytes(tf.io.serialize_tensor(variant).numpy())
 
     def check_files(self) -> None:
         shards = [re.search(r"\.data-\d{5}-of-(\d{5})$", name) for name in self._files]
@@ -70,6 +86,10 @@ class Bundle:
             name = f"{self.prefix.name}.data-{number:05}-of-{count:05}"
             if name not in self._files:
                 raise CorruptError(f"{self.prefix.parent / name} is missing; use another copy")
+
+    def _place_of(self, key: str) -> str:
+        name, _, _ = key.partition("/.ATTR")
+        return f"{self.prefix}, at {spell(keys_of(name))},"
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

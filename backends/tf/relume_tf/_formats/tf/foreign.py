@@ -15,9 +15,10 @@ from relume.plugin import (
     Reader,
     foreign_record,
 )
-from relume_tf._formats.names import tree_of
+from relume_tf._formats.names import tree_of, with_optimizer_noted
 from relume_tf._formats.tf.bundle import Bundle
-from relume_tf._formats.tf.graph import GRAPH_KEY, read_graph
+from relume_tf._formats.tf.graph import GRAPH_KEY, ObjectGraph
+from relume_tf._framework.iterators import iterator_state
 from relume_tf._names import keys_of
 
 
@@ -26,24 +27,35 @@ class ForeignReader(Reader):
 
     def __init__(self, bundle: Bundle) -> None:
         bundle.check_files()
-        try:
-            paths = read_graph(bundle.tensor(GRAPH_KEY)) if GRAPH_KEY in bundle.shapes else {}
-        except (DecodeError, LookupError, ValueError) as error:
-            raise CorruptError(f"{bundle.prefix} has a damaged object graph") from error
         self._bundle = bundle
         self._held: dict[str, NDArray[Any]] = {}
+        try:
+            graph = ObjectGraph(bundle.tensor(GRAPH_KEY) if GRAPH_KEY in bundle.shapes else None)
+            paths, iterators = graph.tensors(), graph.iterators()
+            untracked, optimizers = graph.untracked_weights(), graph.optimizers()
+        except (DecodeError, LookupError, ValueError) as error:
+            raise CorruptError(f"{bundle.prefix} has a damaged object graph") from error
         values: list[tuple[Keys, object]] = []
         for key in sorted(bundle.shapes.keys() - {GRAPH_KEY}):
             keys = paths.get(key) or keys_of(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))
             dtype = bundle.dtypes[key]
             if dtype == tf.string:
                 values.append((keys, np.array(bundle.tensor(key), object).tolist()))
+            elif dtype == tf.variant and key in iterators:
+                state = iterator_state(bundle.serialized_variant(key))
+                values += [((*iterators[key], name), value) for name, value in state.items()]
             elif dtype.is_quantized:
                 raise UnsupportedError(f"{bundle.prefix} holds {key!a} as {dtype.name}")
             elif dtype.is_numpy_compatible:
                 shape = tuple(bundle.shapes[key])
-                values.append((keys, _Tensor(self, key, shape, np.dtype(dtype.as_numpy_dtype))))
-        super().__init__(foreign_record(tree_of(values, bundle.prefix)))
+                tensor = _Tensor(self, key, shape, np.dtype(dtype.as_numpy_dtype))
+                values.append((keys, tensor))
+                if key in untracked:
+                    values.append((untracked[key], tensor))
+        tree = tree_of(values, bundle.prefix)
+        for keys, recorded in optimizers.items():
+            tree = with_optimizer_noted(tree, keys, recorded)
+        super().__init__(foreign_record(tree))
         self.checksummed = True
 
     def whole(self, key: str) -> NDArray[Any]:
@@ -61,7 +73,8 @@ class _Tensor(Array):
         self, reader: ForeignReader, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> None:
         super().__init__(shape, dtype)
-        self._reader, self._key = reader, key
+        self._reader = reader
+        self.storage = self._key = key
 
     def get(self, box: Box) -> NDArray[Any]:
         part: NDArray[Any] = self._reader.whole(self._key)[box.slices()]

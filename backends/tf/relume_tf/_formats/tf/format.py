@@ -1,6 +1,7 @@
 """TensorFlow's checkpoints. relume writes one in a folder, with its manifest as a tensor."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from relume import CorruptError, ExistsError, NotFoundError
+from relume import CorruptError, ExistsError, InexactWarning, NotFoundError
 from relume.plugin import (
     Leaf,
     Location,
@@ -19,11 +20,12 @@ from relume.plugin import (
     decode_manifest,
     encode_manifest,
 )
-from relume_tf._errors import first_line
+from relume_tf._errors import first_line, listing
 from relume_tf._formats.specs import prefixes
-from relume_tf._formats.tf.bundle import Bundle, storage_failure
+from relume_tf._formats.tf.bundle import Bundle, is_native, storage_failure
 from relume_tf._formats.tf.foreign import ForeignReader
-from relume_tf._formats.tf.graph import GRAPH_KEY, tensor_key, write_graph
+from relume_tf._formats.tf.graph import GRAPH_KEY
+from relume_tf._formats.tf.tracking import Tracking, tensor_key
 
 _PREFIX = "relume-arrays"
 _MANIFEST_KEY = "_RELUME_MANIFEST"
@@ -56,15 +58,31 @@ class TensorFlowFormat:
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         if not location.exists() and prefixes(location):
             raise ExistsError(f"{location} is the prefix of a checkpoint; save to another path")
-        texts = {GRAPH_KEY: write_graph(record), _MANIFEST_KEY: encode_manifest(record)}
+        tracking = Tracking(record)
+        for loss in _losses(tracking):
+            warnings.warn(f"{location}: {loss}", InexactWarning, stacklevel=2)
         with location.staged(overwrite=overwrite) as folder, tf.device("CPU:0"):
             os.mkdir(folder)
             try:
-                _write_bundle(folder, _shards(record, texts))
+                _write_bundle(folder, _shards(record, tracking))
             except tf.errors.OpError as error:
                 failure = storage_failure(error, location)
                 raise failure or OSError(f"{location}: {first_line(error)}") from error
             Path(folder, "checkpoint").write_bytes(_POINTER)
+
+
+def _losses(tracking: Tracking) -> Iterator[str]:
+    if tracking.left_behind:
+        yield (
+            "tf.train.Checkpoint restores only the variables and iterators that it tracks, so only "
+            f"relume will bring back {listing(tracking.left_behind)}"
+        )
+    if tracking.through_optimizer:
+        yield (
+            "Keras hides from tf.train.Checkpoint the layers that are in lists and dicts, so it "
+            f"finds {listing(tracking.through_optimizer)} only through the optimizer; build that "
+            "before you read, or keep the layers in tuples"
+        )
 
 
 def _write_bundle(folder: str, shards: Iterator[dict[str, Any]]) -> None:
@@ -86,9 +104,12 @@ def _write_bundle(folder: str, shards: Iterator[dict[str, Any]]) -> None:
     )
 
 
-def _shards(record: Record, texts: dict[str, bytes]) -> Iterator[dict[str, Any]]:
+def _shards(record: Record, tracking: Tracking) -> Iterator[dict[str, Any]]:
     """Copy the leaves into tensors, a bounded amount at a time."""
+    texts = {GRAPH_KEY: tracking.graph(), _MANIFEST_KEY: encode_manifest(record)}
     tensors, size = {key: tf.constant(text) for key, text in texts.items()}, 0
+    for key, state in tracking.iterators.items():
+        tensors[key] = tf.io.parse_tensor(state.read().tobytes(), tf.variant)
     for leaf in record.stored:
         if size and size + leaf.nbytes > _SHARD_BYTES:
             yield tensors
@@ -96,18 +117,11 @@ def _shards(record: Record, texts: dict[str, bytes]) -> Iterator[dict[str, Any]]
             tensors.clear()
             size = 0
         values = leaf.read()
-        if not _is_native(leaf.dtype):
+        if not is_native(leaf.dtype):
             values = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         tensors[tensor_key(leaf)] = tf.constant(values)
         size += leaf.nbytes
     yield tensors
-
-
-def _is_native(dtype: np.dtype[Any]) -> bool:
-    """Say whether a checkpoint can hold this dtype. Any other is stored as bytes."""
-    is_long_double = dtype.type in (np.longdouble, np.clongdouble)
-    standard = dtype.type.__module__ == "numpy" and not is_long_double
-    return dtype.isnative and (standard or dtype.name == "bfloat16")
 
 
 class _OwnReader(Reader):
@@ -122,6 +136,6 @@ class _OwnReader(Reader):
 
     def _whole(self, leaf: Leaf) -> NDArray[Any]:
         values = np.asarray(self._bundle.tensor(tensor_key(leaf)))
-        if _is_native(leaf.dtype) or values.nbytes != leaf.nbytes:
+        if is_native(leaf.dtype) or values.nbytes != leaf.nbytes:
             return values
         return values.view(leaf.dtype).reshape(leaf.shape)

@@ -1,107 +1,155 @@
-"""The object graph of a TensorFlow checkpoint, which says whose variable each tensor is."""
+"""Reads the object graph of a TensorFlow checkpoint, which says whose variable each tensor is."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import product
 from typing import Any
 
-from relume.plugin import Fields, Keys, Leaf, Ranked, Record
+from relume.plugin import Keys
 from relume_tf import _private
 from relume_tf._names import key_of, without_underscores
+from relume_tf._notes import OWN_VARIABLES, PARAMETERS, UNTRACKED_WEIGHTS
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 VALUE = "VARIABLE_VALUE"
-
-# Keras 3 tracks `kernel` as `_kernel`, behind a property, so the graph gets both names.
-_UNDERSCORED = ("kernel", "embeddings")
-
-
-def tensor_key(leaf: Leaf) -> str:
-    return f"{leaf.name}/.ATTRIBUTES/{VALUE}"
+ITERATOR, NUMPY_ITERATOR = "ITERATOR", "_STATE"
+ITERATOR_KEYS = {ITERATOR: "ITERATOR_STATE", NUMPY_ITERATOR: "_STATE"}
+"""For each kind of iterator, the name of its attribute, and that of its tensor."""
 
 
-def write_graph(record: Record) -> bytes:
-    """Describe a record so that `tf.train.Checkpoint` finds its arrays by their paths."""
-    data: bytes = _GraphBuilder(record).build().SerializeToString()
-    return data
+class ObjectGraph:
+    """The objects of one checkpoint, each under the path that relume would give it.
 
-
-class _GraphBuilder:
-    """Owns the graph of one record while it grows. A node's ID is its place in `graph.nodes`."""
-
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._graph = _private.object_graph()
-        self._variables: dict[Leaf, int] = {}
-        """The node of each stored leaf, which the leaves tied to it share."""
-
-    def build(self) -> Any:
-        # The root must be node 0, so it is added before its children.
-        root = self._graph.nodes.add()
-        tree = self._record.tree
-        if isinstance(tree, Ranked):
-            tree = tree.first
-        for name, child in self._add_children(tree).items():
-            root.children.add(local_name=name, node_id=child)
-        return self._graph
-
-    def _add(self, tree: Any) -> int | None:
-        """Add the nodes of a tree, and give the top one, or None if the tree stores no array."""
-        if isinstance(tree, Ranked):
-            return self._add(tree.first)
-        if isinstance(tree, Leaf):
-            return self._add_variable(self._record.owner(tree))
-        children = self._add_children(tree)
-        return self._add_node(children) if children else None
-
-    def _add_variable(self, leaf: Leaf) -> int | None:
-        if leaf not in self._variables and not leaf.omitted:
-            self._variables[leaf] = self._add_node({})
-            self._graph.nodes[-1].attributes.add(name=VALUE, checkpoint_key=tensor_key(leaf))
-        return self._variables.get(leaf)
-
-    def _add_children(self, tree: Any) -> dict[str, int]:
-        found = {_printable(key): self._add(child) for key, child in _items(tree)}
-        children = {name: child for name, child in found.items() if child is not None}
-        if isinstance(tree, Fields):
-            children = {f"_{n}": children[n] for n in _UNDERSCORED if n in children} | children
-            if tree.kind == "keras.src.models.sequential:Sequential" and "layers" in children:
-                children["_functional"] = self._add_functional(children["layers"])
-        return children
-
-    def _add_functional(self, layers: int) -> int:
-        """Add the model through which a Sequential tracks its layers. Its input is operation 0."""
-        edges = self._graph.nodes[layers].children
-        operations = {str(int(edge.local_name) + 1): edge.node_id for edge in edges}
-        return self._add_node({"_operations": self._add_node(operations)})
-
-    def _add_node(self, children: dict[str, int]) -> int:
-        node = self._graph.nodes.add()
-        for name, child in children.items():
-            node.children.add(local_name=name, node_id=child)
-        return len(self._graph.nodes) - 1
-
-
-def _items(tree: Any) -> Iterable[tuple[object, Any]]:
-    if isinstance(tree, dict):
-        return tree.items()
-    if isinstance(tree, list | tuple | deque):
-        return enumerate(tree)
-    return ()
-
-
-def _printable(key: object) -> str:
-    return str(key).encode(errors="backslashreplace").decode()
-
-
-def read_graph(data: bytes) -> dict[str, Keys | None]:
-    """Give each tensor's key the path that relume would give its variable, if there is one.
-
-    The keys themselves are the shortest paths, which often lead to a model's weights by their
-    positions in an optimizer's list.
+    The tensors' own keys are the shortest paths, which often lead to a model's weights by their
+    positions in an optimizer's list. A node is known by its number.
     """
-    graph = _private.object_graph()
-    graph.ParseFromString(data)
-    nodes = graph.nodes
+
+    def __init__(self, data: bytes | None) -> None:
+        graph = _private.object_graph()
+        if data is None:
+            graph.nodes.add()  # TensorFlow 1 wrote no graph.
+        else:
+            graph.ParseFromString(data)
+        self._nodes = graph.nodes
+        self._paths = _paths_of(graph.nodes)
+        self._optimizers = [
+            node
+            for node in self._paths
+            if {"_iterations", OWN_VARIABLES} <= {*self._children(node)}
+        ]
+
+    def tensors(self) -> dict[str, Keys]:
+        """Give the path of each tensor that has one, by its key."""
+        paths = dict(self._paths)
+        # What no attribute leads to has only its place in one of an optimizer's lists.
+        for optimizer, name in product(self._optimizers, (OWN_VARIABLES, PARAMETERS)):
+            for place, node in enumerate(self._items_of(optimizer, name)):
+                paths.setdefault(node, (*paths[optimizer], name, place))
+        return {
+            attribute.checkpoint_key: keys if attribute.name == VALUE else (*keys, attribute.name)
+            for node, keys in paths.items()
+            for attribute in self._nodes[node].attributes
+        }
+
+    def iterators(self) -> dict[str, Keys]:
+        """Give the path of each iterator, by the key of its state."""
+        return {
+            attribute.checkpoint_key.removesuffix(attribute.name) + ending: keys
+            for node, keys in self._paths.items()
+            for attribute in self._nodes[node].attributes
+            if (ending := ITERATOR_KEYS.get(attribute.name))
+        }
+
+    def untracked_weights(self) -> dict[str, Keys]:
+        """Give a path in their model to the tensors that only its optimizer leads to."""
+        return {
+            attribute.checkpoint_key: keys
+            for node, keys in self._untracked.items()
+            for attribute in self._nodes[node].attributes
+        }
+
+    def optimizers(self) -> dict[Keys, dict[str, Any]]:
+        """Give what is recorded of each optimizer, by its path."""
+        return {self._paths[node]: self._recorded(node) for node in self._optimizers}
+
+    def _recorded(self, optimizer: int) -> dict[str, Any]:
+        counter = self._variable_name(self._children(optimizer)["_iterations"])
+        recorded: dict[str, Any] = {"name": counter.rpartition("/")[0].rpartition("/")[2]}
+        parameters = self._items_of(optimizer, PARAMETERS) or self._named_parameters(optimizer)
+        paths = [self._paths.get(node) or self._untracked.get(node) for node in parameters]
+        if paths and all(paths):
+            recorded["parameters"] = [list(keys) for keys in paths if keys]
+        return recorded
+
+    def _named_parameters(self, optimizer: int) -> list[int]:
+        """tf_keras lists no parameters, but has them in its slots' names: `m/dense/kernel`."""
+        names = [name for name in self._children(optimizer) if not _private.is_bookkeeping(name)]
+        slots = [self._items_of(optimizer, name) for name in names]
+        parameters = []
+        for variables in zip(*filter(None, slots), strict=False):
+            endings = set.intersection(*(_endings(self._variable_name(v)) for v in variables))
+            name = max(endings & self._weights_by_name.keys(), key=len, default=None)
+            if name is None or len(self._weights_by_name[name]) > 1:
+                return []
+            parameters += self._weights_by_name[name]
+        return parameters if len(set(parameters)) == len(parameters) else []
+
+    @cached_property
+    def _weights_by_name(self) -> dict[str, list[int]]:
+        optimizers = [self._paths[node] for node in self._optimizers]
+        weights = defaultdict(list)
+        for node, keys in self._paths.items():
+            is_slot = any(keys[: len(optimizer)] == optimizer for optimizer in optimizers)
+            if not is_slot and (name := self._variable_name(node)):
+                weights[name].append(node)
+        return weights
+
+    @cached_property
+    def _untracked(self) -> dict[int, Keys]:
+        """Keras 3 hides from `tf.train` the layers that a model keeps in a list or a dict."""
+        for optimizer in self._optimizers:
+            parameters = dict(enumerate(self._items_of(optimizer, PARAMETERS)))
+            hidden = {place: node for place, node in parameters.items() if node not in self._paths}
+            if hidden and (model := self._model_of(optimizer)) is not None:
+                return {node: (*model, UNTRACKED_WEIGHTS, place) for place, node in hidden.items()}
+        return {}
+
+    def _model_of(self, optimizer: int) -> Keys | None:
+        """Give the path of the model that was compiled with it, or else of the only candidate."""
+        holders = [n for n in self._paths if self._children(n).get("optimizer") == optimizer]
+        compiled = [node for node in holders if "_compiled_trainable_state" in self._children(node)]
+        # The graph names no classes, and a model that keeps all in lists has no children.
+        items = {
+            node
+            for node in self._children(0).values()
+            if node not in self._optimizers
+            and not self._nodes[node].attributes
+            and "_state_var" not in self._children(node)
+        }
+        models = compiled or [*items]
+        return self._paths.get(models[0]) if len(models) == 1 else None
+
+    def _children(self, node: int) -> dict[str, int]:
+        return {edge.local_name: edge.node_id for edge in self._nodes[node].children}
+
+    def _items_of(self, owner: int, attribute: str) -> list[int]:
+        """Give the items of an attribute that is a list with no gaps, and otherwise nothing."""
+        node = self._children(owner).get(attribute)
+        items = {} if node is None else self._children(node)
+        places = [str(place) for place in range(len(items))]
+        return [items[place] for place in places] if items.keys() == set(places) else []
+
+    def _variable_name(self, node: int) -> str:
+        return next((str(attribute.full_name) for attribute in self._nodes[node].attributes), "")
+
+
+def _endings(name: str) -> set[str]:
+    parts = name.split("/")
+    return {"/".join(parts[start:]) for start in range(len(parts))}
+
+
+def _paths_of(nodes: Any) -> dict[int, Keys]:
     paths: dict[int, Keys] = {0: ()}
     waiting = deque([0])
     while waiting:
@@ -110,17 +158,13 @@ def read_graph(data: bytes) -> dict[str, Keys | None]:
             if child not in paths:
                 paths[child] = paths[parent] + keys
                 waiting.append(child)
+    # Only legacy optimizers keep their slots this way.
     for optimizer in [*paths]:
         for slot in nodes[optimizer].slot_variables:
             if (parameter := paths.get(slot.original_variable_node_id)) is not None:
                 keys = (*paths[optimizer], slot.slot_name, *parameter)
                 paths.setdefault(slot.slot_variable_node_id, keys)
-    named: dict[str, Keys | None] = {}
-    for number, node in enumerate(nodes):
-        for attribute in node.attributes:
-            tail = () if attribute.name == VALUE else (attribute.name,)
-            named[attribute.checkpoint_key] = paths[number] + tail if number in paths else None
-    return named
+    return paths
 
 
 def _edges(nodes: Any, parent: int) -> Iterator[tuple[Keys, int]]:
