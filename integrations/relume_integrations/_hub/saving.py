@@ -51,12 +51,14 @@ def hub_weights(
 
 
 def _empty_model(kind: Any, config: Mapping[str, Any]) -> Any:
-    """A config may name a kernel on the Hub, which building the model would fetch and run."""
+    """Any attention but the eager one may be a kernel on the Hub, which would be fetched."""
     try:
         if config.get("model_type") != kind.config_class.model_type:
             raise ValueError(f"its model_type is {config.get('model_type')!a}")
         with torch.device("meta"):
-            settings = kind.config_class.from_dict(_without_implementations(config))
+            settings = kind.config_class.from_dict(
+                _without_implementations(config), attn_implementation="eager"
+            )
             return kind(settings)
     except Exception as error:
         raise ContractError(f"config.json does not describe a {kind.__name__}: {error}") from error
