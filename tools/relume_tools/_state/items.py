@@ -90,7 +90,11 @@ def is_training(key: object, node: Any) -> bool:
     """Say whether an item is something that only training needs."""
     roles = {leaf.role for leaf in leaves(node).values()}
     is_optax_ema = is_ema(key) and saved_class(node).endswith(":EmaState")
-    if "parameter" in roles or is_optax_ema:
+    # A `TrainState` has slots, and beside them parameters that nothing marks as such.
+    is_whole_state = "slot" in roles and any(
+        leaf.role == "value" and "params" in keys for keys, leaf in leaves(node).items()
+    )
+    if "parameter" in roles or is_optax_ema or is_whole_state:
         return False
     if roles & {"slot", "gradient"} or _is_optimizer(key, node):
         return True
