@@ -23,6 +23,7 @@ from relume_tools._state.arrays import (
 )
 from relume_tools._state.counterparts import Counterparts
 from relume_tools._state.files import keep_apart
+from relume_tools._state.folders import formats
 from relume_tools._state.items import (
     encoded_leaves,
     holds_weights,
@@ -74,12 +75,15 @@ def choose_steps(run: str, *, last: int | None, numbers: list[int] | None) -> li
     return steps[-last:]
 
 
-def keep_out_of_run(destination: str, run: str) -> None:
+def keep_out_of_run(destination: str, run: str, format: str | None) -> None:
     """Refuse an output that would change a step, or that a job would resume as one."""
     for step in history_of(run):
         keep_apart(destination, step.path)
     output = Location(destination)
-    if re.fullmatch(r"((step|checkpoint)[-_])?\d+", output.name):
+    # A run takes over the numbered checkpoints of other tools' managers, whatever their prefix.
+    is_taken_over = any(spec.step_of for spec in formats().values() if spec.name == format)
+    prefix = ".*" if is_taken_over else "((step|checkpoint)[-_])?"
+    if re.fullmatch(rf"{prefix}\d+", output.name):
         try:
             keep_apart(destination, run)
         except ExistsError:

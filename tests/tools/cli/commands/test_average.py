@@ -135,6 +135,8 @@ def test_the_steps_must_be_there_and_sound_and_stay_as_they_are(run, ok):
     assert "step 7 of r is not there" in run("average", "r", "mean", "--steps", "1,7").refusal()
     for output in ("r", "r/step-1", "r/step-4"):
         assert "another path" in run("average", "r", output, "--last", 2, "--overwrite").refusal()
+    as_orbax = run("average", "r", "r/mean_9", "--last", 2, "--format", "orbax")
+    assert "pass for a step" in as_orbax.refusal()
     DAMAGE["flipped data"]("r/step-2")
     assert "step-2" in run("average", "r", "mean", "--last", 2).refusal()
     ok("average", "r", "r/mean", "--steps", "3,1")

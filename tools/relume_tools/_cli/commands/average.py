@@ -46,7 +46,7 @@ def average(
     if (last is None) == (steps is None):
         raise typer.BadParameter("give either --last or --steps")
     chosen = work.choose_steps(run, last=last, numbers=_parsed_steps(steps))
-    work.keep_out_of_run(destination, run)
+    work.keep_out_of_run(destination, run, format)
     warn_of_loose_files(run)
     numbers = [step.step for step in chosen]
     with ExitStack() as stack:
