@@ -290,3 +290,16 @@ def test_a_frozen_container_is_replaced(path, base, methods, array):
 def test_a_tuple_with_its_own_constructor_is_made_again(path):
     item = restored(path, Row(3), Row(0))
     assert type(item) is Row and item == (3,)
+
+
+@pytest.mark.parametrize(
+    ("base", "seed"), [(np.random.RandomState, int), (np.random.Generator, np.random.PCG64)]
+)
+def test_a_subclass_of_a_numpy_generator_has_its_attributes(path, base, seed):
+    class Counting(base):
+        draws = 0
+
+    (saved := Counting(seed(0))).draws = 3
+    relume.save(path, saved)
+    restored = relume.restore(path, Counting(seed(1)))
+    assert (restored.draws, restored.random()) == (3, saved.random())

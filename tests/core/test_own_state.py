@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,3 +129,41 @@ def test_an_omitted_parameter_stays_and_is_compared(path):
     state = relume.restore(path, make(1.0, 0))["item"].state
     assert (state["base"].values, state["n"]) == (1, 7)
     assert "load the same base" in str(relume.check(path, make(2.0, 0)))
+
+
+def test_an_inherited_load_may_give_an_object_of_its_own_class(path):
+    class Base(int):
+        def state_dict(self):
+            return {"count": int(self)}
+
+        def load_state_dict(self, state):
+            return Base(state["count"])
+
+    class Derived(Base):
+        pass
+
+    relume.save(path, Derived(7))
+    assert relume.restore(path, Derived(0)) == 7
+
+
+def test_a_generator_with_another_algorithm_gives_its_own_state(path):
+    class Stepping(random.Random):
+        position = 0
+
+        def getstate(self):
+            return self.position
+
+        def setstate(self, state):
+            self.position = state
+
+    (saved := Stepping()).setstate(5)
+    relume.save(path, saved)
+    assert relume.restore(path, Stepping()).position == 5
+
+
+def test_a_new_array_is_column_major_if_the_saved_one_was(path):
+    rows = np.arange(6.0).reshape(2, 3)
+    relume.save(path, {"rows": rows, "columns": np.asfortranarray(rows)})
+    made = relume.restore(path, {"rows": None, "columns": None})
+    assert made["rows"].flags.c_contiguous and made["columns"].flags.f_contiguous
+    assert made["columns"].tolist() == rows.tolist()

@@ -11,7 +11,7 @@ the target still uses that memory.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,23 +22,34 @@ from relume._data.packed import is_packed, unpack
 
 STAGED_BYTES = 32 << 20
 """The host memory that one batch of values takes on its way, unless a box cannot be divided."""
+COLUMN_MAJOR = {"column_major": True}
+"""The notes of a NumPy array in Fortran's order."""
 
 
 class NewArray(Array):
     """A NumPy array that the restore makes."""
 
     _made: NDArray[Any] | None = None
+    _order: Literal["C", "F"] = "C"
+
+    @staticmethod
+    def of(leaf: Leaf) -> "NewArray":
+        """Give one in the leaf's memory order, on which the rounding of products depends."""
+        array = NewArray(leaf.shape, leaf.dtype)
+        if leaf.notes == COLUMN_MAJOR:
+            array._order = "F"
+        return array
 
     def buffer(self, box: Box) -> NDArray[Any]:
         if self._made is None:
-            self._made = np.empty(self.shape, self.dtype)
+            self._made = np.empty(self.shape, self.dtype, self._order)
         return self._made if box.shape == self.shape else self._made[box.slices()]
 
     def finish(self) -> object:
         return unpack(self.variant, self.buffer(self.boxes[0]))
 
     def like(self, leaf: Leaf) -> Array:
-        return NewArray(leaf.shape, leaf.dtype)
+        return NewArray.of(leaf)
 
 
 def new_array(leaf: Leaf, replaced: Array | None, create: Callable[[Leaf], Array | None]) -> Array:
@@ -49,7 +60,7 @@ def new_array(leaf: Leaf, replaced: Array | None, create: Callable[[Leaf], Array
         return array
     if replaced is not None:
         return replaced.like(leaf)
-    return create(leaf) or NewArray(leaf.shape, leaf.dtype)
+    return create(leaf) or NewArray.of(leaf)
 
 
 def boxes_to_fill(array: Array, saved_dtype: np.dtype[Any]) -> list[tuple[Box, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relume._contracts.placement import NewArray
+from relume._contracts.placement import COLUMN_MAJOR, NewArray
 from relume._data import packed
 from relume._data.boxes import Box
 
@@ -17,6 +17,8 @@ class NumpyArray(NewArray):
     def __init__(self, value: NDArray[Any]) -> None:
         super().__init__(value.shape, value.dtype, value)
         self._values = np.asarray(value)
+        if value.flags.fnc:
+            self.notes = COLUMN_MAJOR
         if not value.flags.writeable or _overlaps_itself(value):
             self.replaces = value
             return

@@ -18,7 +18,7 @@ from relume._plugins.roles import Branch, Scope
 
 def describe_generator(value: Any) -> Branch | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _python_generator(value)
+        return _python_generator(value) if _is_twister(value.getstate()) else _own_generator(value)
     if isinstance(value, np.random.RandomState):
         return _numpy_generator(value, value.get_state(legacy=False), value.set_state)
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
@@ -29,11 +29,28 @@ def describe_generator(value: Any) -> Branch | None:
     return None
 
 
+def _is_twister(state: object) -> bool:
+    match state:
+        case (int(), tuple(), None | float()):
+            return True
+    return False
+
+
 def _set_bits(bits: Any, state: dict[str, Any]) -> None:
     if seeds := state.pop("seeds", None):
         # This is the only way to replace the seeds from which `spawn` makes its children.
         bits.__setstate__((state, np.random.SeedSequence(**seeds)))
     bits.state = state
+
+
+def _own_generator(generator: Any) -> Branch:
+    """Describe a subclass with another algorithm, whose state may have any form."""
+
+    def rebuild(state: object) -> object:
+        generator.setstate(state)
+        return generator
+
+    return Branch(lambda scope: generator.getstate(), rebuild, Stage.RANDOM, replaced=True)
 
 
 def _python_generator(generator: Any) -> Branch:
@@ -57,11 +74,13 @@ def _numpy_generator(generator: object, state: Any, set_state: Any) -> Branch:
         saved = scope.saved.get("bit_generator", own) if isinstance(scope.saved, dict) else own
         if saved != own:
             raise ContractError(f"the generator was {saved!r} and is now {own!r}; use the same")
-        return Fields(state)
+        if generator is None:
+            return Fields(state)
+        return with_extras(Fields(state), generator, scope)
 
     def rebuild(restored: Fields) -> object:
-        set_state(dict(restored))
-        return generator
+        set_state({name: restored[name] for name in state})
+        return set_attributes(generator, {name: restored[name] for name in restored.optional})
 
     return Branch(content, rebuild, Stage.RANDOM)
 

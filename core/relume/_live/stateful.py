@@ -7,6 +7,7 @@ from typing import Any
 
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import listing
+from relume._live.attributes import every_attribute
 from relume._plugins.roles import Branch, Scope
 
 
@@ -41,7 +42,7 @@ def _describe(value: Any, getter: str, setter: str) -> Branch | None:
 
     def rebuild(state: object) -> object:
         result = getattr(value, setter)(state)
-        if isinstance(result, type(value)):
+        if _is_successor(result, value, getter):
             return result  # An immutable object gives a new one.
         # This is how a load that is not strict tells of the keys that it passed over.
         for outcome in ("missing_keys", "unexpected_keys"):
@@ -50,6 +51,13 @@ def _describe(value: Any, getter: str, setter: str) -> Branch | None:
         return value
 
     return OwnState(content, rebuild, Stage.STATE, replaced=True)
+
+
+def _is_successor(result: object, value: object, getter: str) -> bool:
+    """An inherited load may give an object of the class that it was written for."""
+    is_of_base = isinstance(value, type(result)) and hasattr(type(result), getter)
+    is_its_part = any(result is part for _, part in every_attribute(value))
+    return isinstance(result, type(value)) or (is_of_base and not is_its_part)
 
 
 def _takes(method: Callable[..., object], count: int) -> bool:

@@ -6,6 +6,7 @@ again after the load.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from relume._contracts import trainable
@@ -31,6 +32,14 @@ class LoadCheck:
         elif present.array.shape != leaf.shape:
             self._findings.unchecked.append(place.path)
             self._reshaped[place.path] = present.array.shape
+
+    def as_loaded(self, leaf: Leaf, present: Node | None) -> Leaf:
+        """Under `cast=True` a parameter is converted here, since its load lets values overflow."""
+        if self._context.options.cast is not True or not (present and present.parameter):
+            return leaf
+        dtype = present.parameter.dtype
+        is_real = "complex" not in leaf.dtype.name and not leaf.variant
+        return replace(leaf, dtype=dtype) if is_real else leaf
 
     def note_absent(self, present: Node) -> None:
         """Take a part of the object's present state that the checkpoint lacks."""

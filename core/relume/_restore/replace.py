@@ -183,8 +183,9 @@ class Replacer:
             )
         if owner not in self._made:
             require_one_dtype(leaf, "give the target an array, and pass cast=True")
-            array = new_array(leaf, present.array if present else None, _create_in_framework)
-            if objection := array.objection(leaf):
+            made = self.check.as_loaded(leaf, present) if self.check else leaf
+            array = new_array(made, present.array if present else None, _create_in_framework)
+            if objection := array.objection(made):
                 findings.refuse(place, objection)
             self._made[owner] = Fill(None, place.label, place.stage, array, owner)
             self.plan.fills.append(self._made[owner])

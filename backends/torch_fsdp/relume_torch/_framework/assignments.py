@@ -4,9 +4,15 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from types import CodeType
 
+from relume_torch._framework.classes import package_of
+
 _SETTING_UP = {"__init__", "__post_init__", "__setstate__", "load_state_dict"}
+_TRAINERS_LOAD = "on_load_checkpoint"
+"""A trainer calls this after the restore, so what it names does come back."""
+_GROWING = {"append", "appendleft", "extend", "add"}
 
 
 @cache
@@ -28,15 +34,27 @@ def assigned_in_use(kind: type) -> frozenset[str]:
 
 
 @cache
-def carried_by_forward(kind: type) -> frozenset[str]:
-    """Name the attributes that `forward` reads and then assigns, as `self.calls += 1` does."""
-    carried = set()
-    for name, code in _methods(kind):
+def carried_over(kind: type) -> frozenset[str]:
+    """Name the attributes in which one call leaves something for a later one.
+
+    A method reads such a one before it assigns it, as in `self.calls += 1`; or it adds to it, as
+    in `self.losses.append(x)`; or it assigns what `forward` reads first, as a setter does.
+    """
+    carried, assigned, inputs, loaded = set(), set(), set(), set()
+    for name, code in _methods(kind, skipped_package="torch"):
+        if name == _TRAINERS_LOAD:
+            loaded.update(attribute for attribute, _ in _accesses(code))
+        if name in _SETTING_UP:
+            continue
         starts_with_write: dict[str, bool] = {}
-        for attribute, is_write in _accesses(code) if name == "forward" else ():
-            if not starts_with_write.setdefault(attribute, is_write) and is_write:
-                carried.add(attribute)
-    return frozenset(carried)
+        for attribute, is_write in _accesses(code):
+            was_read = not starts_with_write.setdefault(attribute, is_write)
+            if is_write:
+                (carried if was_read else assigned).add(attribute)
+            elif was_read and name == "forward":
+                inputs.add(attribute)
+        carried.update(_grown(code))
+    return frozenset((carried | (assigned & inputs)) - loaded)
 
 
 @cache
@@ -52,13 +70,22 @@ def left_by_forward(kind: type) -> frozenset[str]:
     return frozenset(assigned - read)
 
 
-def _methods(kind: type) -> Iterator[tuple[str, CodeType]]:
+def _methods(kind: type, skipped_package: str = "") -> Iterator[tuple[str, CodeType]]:
     for base in kind.__mro__:
+        if package_of(base) == skipped_package:
+            continue
         for name, member in vars(base).items():
             functions = (member.fget, member.fset) if isinstance(member, property) else (member,)
             for function in filter(inspect.isfunction, functions):
                 if inspect.isfunction(own := inspect.unwrap(function)):
                     yield name, own.__code__
+
+
+def _grown(code: CodeType) -> Iterator[str]:
+    for first, second in pairwise(dis.get_instructions(code)):
+        is_call = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _GROWING
+        if is_call and first.opname == "LOAD_ATTR":
+            yield first.argval
 
 
 def _accesses(code: CodeType) -> Iterator[tuple[str, bool]]:

@@ -4,11 +4,10 @@ The start of an epoch draws random numbers. The unbroken run made those draws be
 the resumed one undoes them. What a loader's own state lacks is kept beside it, as *notes*.
 """
 
-import random
-import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import proxy
 
@@ -17,8 +16,9 @@ import torch
 from torch import distributed
 from torch.utils.data import IterableDataset
 
-from relume import ContractError, InexactWarning
+from relume import ContractError
 from relume.plugin import Scope
+from relume_torch._framework.draws import DatasetDraws, global_states, state_of, warn_of_draws
 from relume_torch._framework.sampling import Sampling
 from relume_torch._private import loaders as private
 
@@ -114,7 +114,7 @@ def resume(loader: Any, notes: Notes, on_start: Callable[[], None] | None = None
     # The epoch is taken up lazily, because the caller may yet call the sampler's set_epoch.
     in_epoch = private.is_mid_epoch(position) or "skip" in notes
     is_needed = position or in_epoch or notes.get("workers_alive")
-    resumption = _Resumption(proxy(loader), notes, in_epoch, on_start)
+    resumption = _Resumption(proxy(loader), notes, in_epoch, on_start, DatasetDraws(loader))
     private.around_next_start(loader, resumption if is_needed else None)
 
 
@@ -126,6 +126,7 @@ class _Resumption:
     notes: Notes
     in_epoch: bool
     on_start: Callable[[], None] | None
+    draws: DatasetDraws
     _stand_ins: ExitStack = field(default_factory=ExitStack)
 
     def __call__(self, start: Callable[[], Any]) -> Any:
@@ -133,6 +134,7 @@ class _Resumption:
         self._generators = self._sampling.generators()
         if self.on_start:
             self.on_start()
+        start = partial(self.draws.start, self.loader, start, in_epoch=self.in_epoch)
         return self._go_on(start) if self.in_epoch else self._after_an_epoch(start)
 
     def _after_an_epoch(self, start: Callable[[], Any]) -> Any:
@@ -192,10 +194,10 @@ class _Resumption:
         """Fetch the batch that a wrapper had read ahead at the save."""
         try:
             with _undoing(self._generators):
-                before = _global_states()
+                before = global_states()
                 batch = next_batch()
-                if not self.loader.num_workers and _global_states() != before:
-                    _warn("the dataset draws random numbers, and the batch that was read ahead")
+                if not self.loader.num_workers and global_states() != before:
+                    warn_of_draws("the dataset draws random numbers, and the batch read ahead")
                 return batch
         finally:
             self._remove_stand_ins(self._iterator)
@@ -217,10 +219,10 @@ class _Resumption:
         with _undoing([]):
             if seeds_workers and loader.generator is None:
                 torch.empty((), dtype=torch.int64).random_()
-            expected = _global_states(), _as_bytes(own)
+            expected = global_states(), _as_bytes(own)
         yield
-        if (_global_states(), _as_bytes(own)) != expected:
-            _warn("the sampler or the dataset shuffles with no state_dict, and the epoch")
+        if (global_states(), _as_bytes(own)) != expected:
+            warn_of_draws("the sampler or the dataset shuffles with no state_dict, and the epoch")
 
 
 @contextmanager
@@ -234,22 +236,8 @@ def _undoing(generators: list[torch.Generator]) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _global_states() -> object:
-    _, words, *rest = np.random.get_state()
-    return _as_bytes([torch.default_generator]), random.getstate(), np.array(words).tobytes(), rest
-
-
 def _as_bytes(generators: list[torch.Generator]) -> list[bytes]:
-    return [generator.get_state().numpy().tobytes() for generator in generators]
-
-
-def _warn(cause: str) -> None:
-    warnings.warn(
-        f"a restored data loader: {cause} does not come back as it was; seed those draws from "
-        "the epoch and the index",
-        InexactWarning,
-        stacklevel=2,
-    )
+    return [state_of(generator) for generator in generators]
 
 
 def _samples(loader: Any) -> int | None:

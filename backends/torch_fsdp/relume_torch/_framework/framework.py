@@ -11,11 +11,13 @@ from relume_torch._framework.arrays import PiecedArray
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.dtypes import dtype_of
 from relume_torch._framework.gradients import describe_gradients
+from relume_torch._framework.held_optimizers import holds_optimizers, minding_optimizers
 from relume_torch._framework.holders import is_optimizer, is_scheduler
 from relume_torch._framework.layouts import Layout
 from relume_torch._framework.loaders import describe_loader, describe_loader_wrapper
 from relume_torch._framework.models import describe_module
 from relume_torch._framework.optimizers import describe_optimizer
+from relume_torch._framework.own_state import describe_own_state
 from relume_torch._framework.random import describe_generator, describe_global
 from relume_torch._framework.scalers import describe_scaler
 from relume_torch._framework.schedulers import describe_scheduler
@@ -63,7 +65,10 @@ class TorchFramework:
             return describe_optimizer(value)
         if is_scheduler(value):
             return describe_scheduler(value)
-        return describe_loader_wrapper(value)
+        branch = describe_loader_wrapper(value)
+        if holds_optimizers(value):
+            return minding_optimizers(branch or describe_own_state(value), value)
+        return branch
 
     def create(self, leaf: Leaf) -> Array:
         layout = Layout(leaf.shape, torch.get_default_device())

@@ -5,13 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 
 from relume import ContractError
-from relume.plugin import Branch, Scope, Stage, describe
+from relume.plugin import Branch, Scope, Stage
 from relume_torch._framework.classes import is_instance
 from relume_torch._framework.epochs import (
     NOTES,
@@ -21,6 +20,7 @@ from relume_torch._framework.epochs import (
     resume,
     take_notes,
 )
+from relume_torch._framework.own_state import describe_own_state, has_own_state
 from relume_torch._framework.sampling import Sampling
 from relume_torch._private import loaders as private
 
@@ -63,23 +63,12 @@ def describe_loader(loader: Any) -> Branch:
 
 def describe_loader_wrapper(wrapper: Any) -> Branch | None:
     """Describe an object whose `state_dict` may ask loaders that it holds, or give None."""
-    if not all(hasattr(type(wrapper), name) for name in ("state_dict", "load_state_dict")):
+    if not has_own_state(wrapper):
         return None
     loaders = dict(_loaders_in(wrapper, "", _WRAPPER_DEPTH))
     if not loaders:
         return None
-
-    restored = wrapper
-
-    def load(state: object) -> object:
-        nonlocal restored
-        result = wrapper.load_state_dict(state)
-        restored = result if isinstance(result, type(wrapper)) else wrapper
-        return result
-
-    # The wrapper may hold more than loaders, so the core's rules for such objects still apply.
-    plain = describe(SimpleNamespace(state_dict=wrapper.state_dict, load_state_dict=load))
-    assert isinstance(plain, Branch)
+    plain = describe_own_state(wrapper)
 
     def content(scope: Scope) -> object:
         with _recording_calls(loaders) as asked:
@@ -106,7 +95,7 @@ def describe_loader_wrapper(wrapper: Any) -> Branch | None:
             state = state.get(_WHOLE, state)
         for name in notes.keys() & loaders.keys():
             loaders[name].next_iter_state = None
-        plain.rebuild(state)
+        restored = plain.rebuild(state)
         for name, loader in loaders.items():
             # A wrapper that has begun the epoch as it loaded needs no more help.
             is_waiting = private.running_iterator(loader) is None

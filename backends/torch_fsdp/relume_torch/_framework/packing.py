@@ -22,6 +22,7 @@ from relume_torch._framework.classes import full_name
 from relume_torch._framework.holders import is_optimizer
 from relume_torch._framework.live_optimizer import Trained
 from relume_torch._framework.owner import Owner
+from relume_torch._private.fsdp1 import is_flattened
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, bytearray, range)
 _FACTORIES = (dict, float, int, list, set, str)
@@ -95,7 +96,7 @@ class Packer:
         if type(value) in (set, frozenset):
             return self._set(value, name)
         if isinstance(value, nn.Module):
-            return self._module(value)
+            return self._module(value, name)
         around = self._owner.around.union(self._inside[:-1])
         if inner := self._owner.describe_inner(value, around):
             return inner
@@ -142,13 +143,19 @@ class Packer:
             return entry.member.describe(packed)
         return packed
 
-    def _module(self, module: nn.Module) -> object:
+    def _module(self, module: nn.Module, name: str) -> object:
         """The model is saved as an item. A module that only the owner has is its own state."""
         tensors = [*module.parameters(), *module.buffers()]
-        is_known = self._owner.scope.id_of
-        if not tensors or any(id(t) in self._owner.by_identity or is_known(t) for t in tensors):
+        if tensors and not any(map(self._is_known, tensors)):
+            return _loadable(module)
+        # An average may share a frozen part with the model. FSDP1's flat parameters have no ID.
+        ordinary = (each for each in module.parameters() if not is_flattened(each))
+        if self._strict or all(map(self._is_known, ordinary)):
             return Form.NOT_STATE.of()
-        return _loadable(module)
+        return self._lose(module, name)
+
+    def _is_known(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._owner.by_identity or bool(self._owner.scope.id_of(tensor))
 
     def _helper(self, value: Any, name: str) -> Any:
         if self._strict and dataclasses.is_dataclass(value):

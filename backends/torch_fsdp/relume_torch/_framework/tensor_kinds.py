@@ -26,27 +26,28 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
     if tensor.layout in SPARSE_LAYOUTS:
         return describe_sparse(tensor)
     array = trains_as(dense_array(tensor), tensor)
-    if not is_subclass or not (names := _attributes_with_tensors(tensor)):
+    if not is_subclass or not (names := _attributes_with_values(tensor)):
         return array
 
     def content(scope: Scope) -> Array:
         scope.warn(
-            f"this {type(tensor).__name__} is taken without the tensors in its {names}; give the "
-            "model that owns it"
+            f"this {type(tensor).__name__} is taken without its attributes {names}; give the "
+            "model that owns it, or hold them elsewhere"
         )
         return array
 
     return Branch(content, lambda restored: restored)
 
 
-def _attributes_with_tensors(tensor: torch.Tensor) -> list[str]:
+def _attributes_with_values(tensor: torch.Tensor) -> list[str]:
     """Name what a subclass keeps beside its values, as a quantised weight keeps its scales."""
     if hides_its_values(tensor):
         return []
     return [
         name
         for name, held in vars(tensor).items()
-        if any(map(torch.is_tensor, (held, *getattr(held, "__dict__", {}).values())))
+        if type(held) in (int, float)
+        or any(map(torch.is_tensor, (held, *getattr(held, "__dict__", {}).values())))
     ]
 
 

@@ -6,9 +6,8 @@ it notes a digest of each. A restore names those that then differ in the target.
 
 from __future__ import annotations
 
-import random
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,16 +21,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from relume import UnsupportedError
 from relume.plugin import Scope
-from relume_torch._framework.assignments import carried_by_forward, left_by_forward
+from relume_torch._framework.assignments import carried_over, left_by_forward
+from relume_torch._framework.attributes import attributes_of
+from relume_torch._framework.classes import package_of
 from relume_torch._framework.cuda import on_host
+from relume_torch._framework.draws import is_generator, state_of
 from relume_torch._framework.dtypes import name_of
+from relume_torch._framework.own_state import has_own_state
 from relume_torch._framework.tensors import dense_array
 from relume_torch._framework.wrappers import unwrap
 from relume_torch._private.fsdp1 import is_flattened
-from relume_torch._private.modules import holds_only, module_parts, own_attributes
+from relume_torch._private.modules import (
+    customises_saving,
+    holds_only,
+    module_parts,
+    own_attributes,
+)
 from relume_torch._private.tensors import hides_its_values, write_count
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
+_NUMBERS = frozenset({bool, int, float})
+_PLAIN = _NUMBERS | {type(None), str}
 _USUAL = _PLAIN | {nn.Parameter}
 _NAMES_SHOWN = 5
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -70,7 +79,7 @@ class UnsavedState:
         for module, prefix in self._unusual:
             for name, value in own_attributes(module):
                 for part in _items(value):
-                    if isinstance(part, Optimizer | LRScheduler):
+                    if _needs_an_item(part, module):
                         scope.expect(
                             part,
                             f"the {type(part).__name__} in its {prefix + name!a} is not saved with "
@@ -111,7 +120,7 @@ class UnsavedState:
         unusual = []
         for module, prefix in self.prefixes.items():
             kind: type = type(module)
-            if not holds_only(module, _USUAL) or carried_by_forward(kind):
+            if not holds_only(module, _USUAL) or carried_over(kind):
                 unusual.append((module, prefix))
         return unusual
 
@@ -121,19 +130,29 @@ class UnsavedState:
             for name, buffer in parts.buffers.items():
                 if name in parts.non_persistent:
                     yield prefix + name, _Held(self._tensors_in(buffer), is_buffer=True)
-            kind: type = type(module)
-            counters = carried_by_forward(kind)
-            no_state = left_by_forward(kind).union(self._flattened.get(module, ()))
-            for name, value in own_attributes(module):
-                if name in counters and type(value) in (int, float) and not _is_cache(name):
-                    yield prefix + name, _Held([_text_as_tensor(value)], is_buffer=False)
-                elif name not in no_state and (tensors := self._tensors_in(value)):
-                    yield prefix + name, _Held(tensors, is_buffer=False)
+            flattened = self._flattened.get(module, ())
+            attributes = [pair for pair in own_attributes(module) if pair[0] not in flattened]
+            yield from self._among(attributes, type(module), prefix)
+            for name, value in attributes:
+                if _is_helper(value, module) and not _is_cache(name):
+                    own = attributes_of(value).items()
+                    yield from self._among(own, type(value), f"{prefix}{name}.")
             for name, parameter in parts.parameters.items():
                 if type(parameter) not in (nn.Parameter, type(None)) and _keeps_values(parameter):
                     for attribute, value in vars(parameter).items():
-                        held = _Held(self._tensors_in(value), is_buffer=False)
-                        yield f"{prefix}{name}.{attribute}", held
+                        is_scale = type(value) is float
+                        found = [_numbers_as_tensor(value)] if is_scale else self._tensors_in(value)
+                        yield f"{prefix}{name}.{attribute}", _Held(found, is_buffer=False)
+
+    def _among(
+        self, attributes: Iterable[tuple[str, object]], kind: type, prefix: str
+    ) -> Iterator[tuple[str, _Held]]:
+        counters, no_state = carried_over(kind), left_by_forward(kind)
+        for name, value in attributes:
+            if name in counters and _are_numbers(value) and not _is_cache(name):
+                yield prefix + name, _Held([_numbers_as_tensor(value)], is_buffer=False)
+            elif name not in no_state and (tensors := self._tensors_in(value)):
+                yield prefix + name, _Held(tensors, is_buffer=False)
 
     def _tensors_in(self, value: object) -> list[torch.Tensor]:
         """Look into a container, which may hide modules too. Results of a forward pass are left."""
@@ -188,25 +207,46 @@ def _items(value: object) -> Collection[object]:
 
 def _as_tensor(value: object) -> torch.Tensor | None:
     """Give a tensor that changes whenever a tensor, a generator or a small NumPy array does."""
-    match value:
-        case torch.Tensor():
-            return value
-        case torch.Generator():
-            return value.get_state()
-        case np.random.Generator():
-            return _text_as_tensor(value.bit_generator.state)
-        case np.random.RandomState():
-            return _text_as_tensor(value.get_state())
-        case random.Random() if not isinstance(value, random.SystemRandom):
-            return _text_as_tensor(value.getstate())
-        case np.ndarray() if value.size <= _MAX_ALWAYS_READ and not value.dtype.hasobject:
-            return _bytes_as_tensor(value.tobytes())
+    if isinstance(value, torch.Tensor):
+        return value
+    if is_generator(value):
+        return _bytes_as_tensor(state_of(value))
+    if isinstance(value, np.ndarray) and value.size <= _MAX_ALWAYS_READ:
+        return None if value.dtype.hasobject else _bytes_as_tensor(value.tobytes())
     return None
 
 
-def _text_as_tensor(value: object) -> torch.Tensor:
-    with np.printoptions(threshold=_MAX_ALWAYS_READ):
-        return _bytes_as_tensor(repr(value).encode())
+def _are_numbers(value: object) -> bool:
+    if isinstance(value, list | deque | set):
+        return bool(value) and _NUMBERS.issuperset(map(type, value))
+    return type(value) in _NUMBERS
+
+
+def _numbers_as_tensor(value: object) -> torch.Tensor:
+    return _bytes_as_tensor(repr(sorted(value) if isinstance(value, set) else value).encode())
+
+
+def _is_helper(value: object, module: nn.Module) -> bool:
+    """Say whether an object is a plain one of the module's own package, and so a part of it."""
+    package = package_of(type(value))
+    if package == "torch" or package != package_of(type(module)):
+        return False
+    return not isinstance(value, nn.Module) and not has_own_state(value)
+
+
+def _needs_an_item(value: object, module: nn.Module) -> bool:
+    """Say whether an object saves itself, and its module has no way to save it."""
+    if isinstance(value, Optimizer | LRScheduler):
+        return True
+    if isinstance(value, nn.Module) or not has_own_state(value):
+        return False
+    has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
+    return not (has_extra_state or customises_saving(module) or _has_saving_hook(module))
+
+
+def _has_saving_hook(module: nn.Module) -> bool:
+    """A trainer's base class has this hook, through which a subclass adds to a checkpoint."""
+    return sum("on_save_checkpoint" in vars(kind) for kind in type(module).__mro__) > 1
 
 
 def _bytes_as_tensor(data: bytes) -> torch.Tensor:

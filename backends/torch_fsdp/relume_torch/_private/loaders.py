@@ -44,6 +44,31 @@ def around_next_indices(iterator: Any, around: Around) -> None:
     iterator._next_index = _NextCall(iterator, "_next_index", around)
 
 
+def on_next_delivery(iterator: Any, callback: Callable[[], None]) -> None:
+    """Call back once, as the next batch of a worker is handed to the loop."""
+    reference = weakref.ref(iterator)
+
+    def process_data(*arguments: Any) -> Any:
+        owner: Any = reference()
+        del owner._process_data
+        batch = owner._process_data(*arguments)
+        callback()
+        return batch
+
+    iterator._process_data = process_data
+
+
+@contextmanager
+def with_functions(loader: Any, **functions: object) -> Iterator[None]:
+    """An iterator that is made meanwhile takes these in place of the loader's, and keeps them."""
+    real = {name: getattr(loader, name) for name in functions}
+    vars(loader).update(functions)
+    try:
+        yield
+    finally:
+        vars(loader).update(real)
+
+
 def running_iterator(loader: Any) -> Any:
     """Give the iterator that a loader keeps. A plain one keeps it only for persistent workers."""
     return loader._iterator

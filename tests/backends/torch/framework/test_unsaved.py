@@ -171,11 +171,84 @@ def test_a_generator_or_an_array_is_named_once_it_has_changed(path, make, draw):
         relume.restore(path, Drawing(make, draw))
 
 
-def test_only_a_number_that_forward_carries_over_is_named(path):
+def test_only_a_number_that_is_carried_over_is_named(path):
     relume.save(path, Drawing(int, None)([1, 2]))
     (target := Drawing(int, None)).rate = 0.5
     with pytest.warns(relume.InexactWarning, match=r"\['calls'\] had other values"):
         relume.restore(path, target)
+
+
+class Tally:
+    def __init__(self):
+        self.count, self.total = 0, torch.zeros(())
+
+    def add(self):
+        self.count += 1
+
+
+class Tracking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.updates, self.losses, self.heat, self.is_ready, self.tally = 0, [], 1.0, False, Tally()
+
+    def forward(self):
+        if not self.is_ready:
+            self.is_ready = True
+        return self.heat
+
+    def update(self):
+        self.updates += 1
+
+    def note(self):
+        self.losses.append(0.5)
+
+    def cool(self):
+        self.heat = 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("updates", Tracking.update),
+        ("losses", Tracking.note),
+        ("heat", Tracking.cool),
+        ("is_ready", Tracking.forward),
+        ("tally.count", lambda model: model.tally.add()),
+        ("tally.total", lambda model: model.tally.total.add_(1)),
+    ],
+)
+def test_what_any_method_carries_over_is_named_also_in_a_helper(path, name, change):
+    change(model := Tracking())
+    relume.save(path, model)
+    with pytest.warns(relume.InexactWarning, match=rf"\['{name}'\] had other values"):
+        relume.restore(path, Tracking())
+    relume.restore(path, model)
+
+
+def test_an_object_that_saves_itself_is_named_unless_something_saves_it(path):
+    (model := nn.Linear(1, 1)).scaler = torch.amp.GradScaler("cpu")
+    with pytest.warns(relume.InexactWarning, match="GradScaler in its 'scaler'"):
+        relume.save(path, model)
+    relume.save(path, {"model": model, "scaler": model.scaler}, overwrite=True)
+    (declaring := Declaring("unset")).scaler = model.scaler
+    relume.save(path, declaring, overwrite=True)
+
+
+def test_the_scale_of_a_tensor_subclass_is_named(path):
+    class Scaled(nn.Parameter):
+        pass
+
+    def build(scale):
+        (model := nn.Module()).weight = Scaled(torch.ones(1))
+        model.weight.scale = scale
+        return model
+
+    with pytest.warns(relume.InexactWarning, match=r"without its attributes \['scale'\]"):
+        relume.save(path, build(2.0).weight)
+    relume.save(path, build(2.0), overwrite=True)
+    relume.restore(path, build(2.0))
+    with pytest.warns(relume.InexactWarning, match=r"weight\.scale"):
+        relume.restore(path, build(1.0))
 
 
 def test_an_optimizer_that_only_a_module_holds_is_named(path):

@@ -140,8 +140,9 @@ class _Rehearsal:
         try:
             with self._noting_warnings():
                 state = relume.restore(self._checkpoints / f"step-{saved_at}", target)
-            doing = "Training on from"
-            return self._train(state, saved_at)
+                # A loader finds what it has lost only as it gives its next batch.
+                doing = "Training on from"
+                return self._train(state, saved_at)
         except relume.Error:
             raise
         except Exception as error:
