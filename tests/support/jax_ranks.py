@@ -88,7 +88,27 @@ def one_rank_writes_orbax_alone_and_all_read_it(folder, rank):
         found = relume.restore(folder / name, {"w": spread(0 * GRID, (4,), None, "x")})
         assert_shards(found["w"], GRID)
     with pytest.raises(relume.UnsupportedError, match="several ranks"):
-        relume.save(folder / "refused", {"w": GRID}, format="orbax")
+        relume.save(folder / "refused", {"w": GRID}, format="pickle")
+
+
+def both_write_a_step_that_a_manager_restores(folder, rank):
+    import orbax.checkpoint as ocp
+
+    tree = {"rows": spread(GRID, (4,), "x"), "tiles": spread(GRID + 1, (2, 2), "y", "x")}
+    state = {"state": tree, "config": {"depth": 2}, "data": {"next_index": rank}}
+    relume.save(step := folder / "managed" / "5", state, format="orbax")
+    assert (step / "state" / f"ocdbt.process_{rank}" / "manifest.ocdbt").exists()
+    assert (step / "data" / f"process_{rank}-of-2.json").read_text() == f'{{"next_index": {rank}}}'
+    target = dict.fromkeys(tree, spread(0 * GRID, (4,), None, "x"))
+    items = {"state": ocp.args.StandardRestore(target), "config": ocp.args.JsonRestore()}
+    with ocp.CheckpointManager(step.parent) as manager:
+        by_orbax = manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
+    by_relume = relume.restore(step, {"state": target, "config": None, "data": None})
+    for found in (by_orbax, by_relume):
+        assert_shards(found["state"]["rows"], GRID)
+        assert_shards(found["state"]["tiles"], GRID + 1)
+        assert found["config"] == {"depth": 2}
+    assert by_relume["data"] == {"next_index": rank}
 
 
 def a_global_array_cannot_be_saved_alone(folder, rank):
@@ -164,6 +184,7 @@ CHECKS = [
     host_local_arrays_stay_with_their_rank,
     an_omitted_base_survives_resharding,
     one_rank_writes_orbax_alone_and_all_read_it,
+    both_write_a_step_that_a_manager_restores,
     a_global_array_cannot_be_saved_alone,
     an_error_on_one_rank_is_raised_on_both,
     a_rank_that_never_calls_is_named,

@@ -8,6 +8,8 @@ from relume._data.errors import (
     listing,
     nearest,
 )
+from relume._data.warn import warn
+from relume._formats.strangers import identify, promised_opener
 from relume._plugins import registry
 from relume._plugins.specs import FormatSpec
 from relume._storage.location import Location
@@ -48,14 +50,23 @@ def format_to_read(location: Location) -> FormatSpec:
 
 
 def format_to_write(location: Location, name: str | None) -> FormatSpec:
-    if name is None:
-        lowered = location.name.lower()
-        chosen = [spec.name for spec in registry.formats() if lowered.endswith(spec.suffixes)]
-        name = chosen[0] if chosen else DEFAULT_FORMAT
-    spec = registry.format_named(name)
+    spec = _format_by_suffix(location) if name is None else registry.format_named(name)
     require(spec, "write", "be written", "choose another format")
     if location.fs:
         require(spec, "remote", f"write to {location}", "save to a local disk")
+    return spec
+
+
+def _format_by_suffix(location: Location) -> FormatSpec:
+    lowered = location.name.lower()
+    chosen = [spec.name for spec in registry.formats() if lowered.endswith(spec.suffixes)]
+    spec = registry.format_named(chosen[0] if chosen else DEFAULT_FORMAT)
+    if opener := promised_opener(lowered, spec.suffixes):
+        warn(
+            f"{location} is written in the format {spec.name!r}, whatever its suffix says, so "
+            f"{opener} cannot open it; choose another name, or pass format= to say what you mean",
+            UserWarning,
+        )
     return spec
 
 
@@ -67,14 +78,8 @@ def require(spec: FormatSpec, capability: str, action: str, remedy: str) -> None
 def _not_a_checkpoint(location: Location) -> Error:
     if location.head.startswith(b"version https://git-lfs"):
         return CorruptError(f"{location} is a Git LFS pointer, not the file; run `git lfs pull`")
-    if location.head and _is_checkpoint(location.parent):
-        return NotFoundError(f"{location} is only a part of a checkpoint; name its folder")
     if location.head:
-        known = listing(spec.name for spec in registry.formats())
-        return UnsupportedError(
-            f"{location} is damaged at its start, or in none of the installed formats "
-            f"({known}){registry.faults()}"
-        )
+        return _in_no_format(location)
     if location.size() == 0:
         return CorruptError(f"{location} is an empty file; its save or its download was cut short")
     if not location.names:
@@ -89,6 +94,19 @@ def _not_a_checkpoint(location: Location) -> Error:
             f"{location} is a folder that holds {count}; name one: {listing(inside)}"
         )
     return NotFoundError(f"there is no checkpoint in the folder {location}{registry.faults()}")
+
+
+def _in_no_format(file: Location) -> Error:
+    known = f"in none of the installed formats ({listing(s.name for s in registry.formats())})"
+    if stranger := identify(file):
+        return UnsupportedError(
+            f"{file} is {stranger.what}, and so {known}; {stranger.remedy}{registry.faults()}"
+        )
+    if _is_checkpoint(file.parent):
+        return NotFoundError(f"{file} is only a part of a checkpoint; name its folder")
+    return UnsupportedError(
+        f"{file} is {known}; if it was saved in one, its start has changed{registry.faults()}"
+    )
 
 
 def _is_checkpoint(location: Location) -> bool:

@@ -43,6 +43,12 @@ class Reader:
         self._fetch, self._where = fetch, where
         self._last: tuple[Leaf, NDArray[Any]] | None = None
 
+    def name_after(self, target: object) -> None:
+        """Replace `record` by one that is shaped as a restore's target, if the file has no names.
+
+        It is not called if the user has passed `sources`.
+        """
+
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
         """Raise for any damage that shows without reading the data, before a target changes."""
 
@@ -76,8 +82,10 @@ class Reader:
         self._last = None
 
     def _verified(self, leaf: Leaf, fetch: Callable[[Leaf], NDArray[Any]]) -> NDArray[Any]:
-        if self._last is None or self._last[0] is not leaf:
-            self._last = None
+        # Another thread may replace `_last` at any moment.
+        last = self._last
+        if last is None or last[0] is not leaf:
+            last = self._last = None
             values = fetch(leaf)
             sound = (values.shape, values.dtype) == (leaf.shape, leaf.dtype)
             if not sound or leaf.checksum not in (None, checksum([values])):
@@ -85,8 +93,8 @@ class Reader:
                     f"{self._where} is damaged: the data of {leaf.name} is not what was saved; "
                     "use another copy"
                 )
-            self._last = leaf, values
-        return self._last[1]
+            last = self._last = leaf, values
+        return last[1]
 
 
 class _SavedArray(Array):

@@ -72,6 +72,10 @@ def parse(span: Span) -> tuple[Any, int, int]:
                 stack.append(arg)
             case _ if op in _CONSTANTS:
                 stack.append(_CONSTANTS[op])
+            case "NEXT_BUFFER" if span.part(0, 2).read() == b"\x80\x05":
+                raise UnsupportedError(
+                    f"{span.where} keeps its arrays out of band; load it with its buffers"
+                )
             case "MARK":
                 below.append(stack)
                 stack = []

@@ -21,8 +21,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from relume import CorruptError
-from relume.plugin import Array, Box, Location, Reader, Record, Request, run_in_threads
+from relume import CorruptError, UnsupportedError
+from relume.plugin import Array, Box, Leaf, Location, Reader, Record, Request, run_in_threads
 
 Shape = tuple[int, ...]
 
@@ -130,6 +130,10 @@ class Span:
             raise CorruptError(f"{self.where} is damaged: a CRC does not match; use another copy")
         self._crc = None
 
+    def check(self) -> None:
+        """Compare the CRC now, if there is one that no read has compared."""
+        self.fill(0, memoryview(bytearray()))
+
     def read(self) -> bytes:
         self.fill(0, memoryview(data := bytearray(self.size)))
         return bytes(data)
@@ -229,6 +233,28 @@ class SpanArray(Array):
                 offset[axis] += half.shape[axis]
 
 
+class Unreadable(Array):
+    """An array that a file lists, and whose values cannot be had from it. Its neighbours' can."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], reason: str) -> None:
+        if not all(type(side) is int and side >= 0 for side in shape):
+            raise ValueError("an array has an impossible shape")
+        super().__init__(tuple(shape), dtype)
+        self.reason = reason
+        """The end of a sentence that begins with its path."""
+
+    @classmethod
+    def shard(cls, shape: Shape, dtype: np.dtype[Any]) -> Unreadable:
+        reason = (
+            "is only one rank's part of a distributed tensor; save it from all ranks with "
+            "relume.save, or save its full_tensor()"
+        )
+        return cls(shape, dtype, reason)
+
+    def get(self, box: Box) -> NDArray[Any]:
+        raise UnsupportedError(f"an array {self.dtype}{list(self.shape)} {self.reason}")
+
+
 class _Closable(Protocol):
     """Whatever a reader must close when it is closed itself."""
 
@@ -243,6 +269,15 @@ class SpanReader(Reader):
     def __init__(self, record: Record, *files: _Closable) -> None:
         super().__init__(record)
         self._files = files
+        # A trusted pickle may give a live tensor, of which this process holds only a shard.
+        for leaf in record.leaves.values():
+            if leaf.array and sum(box.size for box in leaf.array.boxes) < prod(leaf.shape):
+                leaf.array = Unreadable.shard(leaf.shape, leaf.dtype)
+
+    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        for leaf, _ in wanted:
+            if isinstance(leaf.array, Unreadable):
+                raise UnsupportedError(f"{leaf.path or 'the root'} {leaf.array.reason}")
 
     def read(self, requests: Sequence[Request]) -> None:
         # A thread is worth it only for a large array, so the small ones are one task.

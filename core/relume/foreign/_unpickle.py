@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from relume import InexactWarning, UnsupportedError
-from relume.foreign import _configs, _ndarrays
+from relume.foreign import _internals, _ndarrays
 from relume.foreign._opcodes import OLD_TEXT, PERSISTENT, Call, parse
 from relume.foreign._span import Span, parsing
 from relume.plugin import Array, Fields
@@ -55,6 +55,7 @@ class Unpickler:
         self._met_unknown = False
         self._rules, self._persistent = {**_RULES, **(rules or {})}, persistent
         self._made: dict[int, _Made] = {}
+        self._array_keys: dict[object, str] = {}
         self._depth = self._deepest = self._weight = 0
         self._open_objects = 0
         """How many objects of unknown classes lead to the present node."""
@@ -140,11 +141,22 @@ class Unpickler:
         self._open_objects += 1
         value = self.fields(node)
         self._open_objects -= 1
-        return _configs.plain(value)
+        return _internals.plain(value, self._key_of)
 
     def key(self, node: Any) -> Any:
         """Give a value that can be hashed. An object becomes its class and fields, in a tuple."""
-        return _hashable(self.read(node))
+        return self._hashable(self.read(node))
+
+    def _hashable(self, key: Any) -> Any:
+        if isinstance(key, Array):
+            return self._key_of(key)
+        if type(key) is Fields:
+            return key.kind, *map(self._hashable, key.values())
+        return tuple(map(self._hashable, key)) if type(key) in (tuple, list) else key
+
+    def _key_of(self, array: Array) -> str:
+        """Give the text that stands for an array where it is a key, or is in a set."""
+        return self._array_keys.setdefault(array, f"array {len(self._array_keys)}")
 
     def entries(self, call: Call) -> dict[Any, Any]:
         """Give the items that a pickle sets on the result of a call."""
@@ -186,14 +198,6 @@ class Unpickler:
         return fields
 
 
-def _hashable(key: Any) -> Any:
-    if isinstance(key, Array):
-        raise UnsupportedError("the pickle has an array as a key, or in a set")
-    if type(key) is Fields:
-        return key.kind, *map(_hashable, key.values())
-    return tuple(map(_hashable, key)) if type(key) in (tuple, list) else key
-
-
 def _mapping(kind: Callable[[Any], object]) -> Rule:
     def rule(call: Call, unpickler: Unpickler) -> object:
         # The state is left out: torch keeps the versions of its modules there.
@@ -216,7 +220,7 @@ def _items(call: Call, unpickler: Unpickler) -> list[Any]:
 
 
 def _set(kind: Callable[[Any], object]) -> Rule:
-    return lambda call, unpickler: kind(map(_hashable, _items(call, unpickler)))
+    return lambda call, unpickler: kind(map(unpickler._hashable, _items(call, unpickler)))
 
 
 def _bytes(call: Call, unpickler: Unpickler) -> bytes:

@@ -1,6 +1,7 @@
 """Reads all of a checkpoint, or of a run, and names what is damaged and what was not read."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,11 @@ from relume_tools._state.runs import Step, was_pruned
 from relume_tools._state.sizes import Progress, batches
 
 _BATCH_BYTES = 256 << 20
+_OWN_FILES = {
+    "dcp": re.compile(r".*\.distcp|\.metadata|relume\.json"),
+    "orbax": re.compile(r"_.*|(orbax\.)?checkpoint|manifest\.ocdbt|ocdbt\..*|commit_success\.txt"),
+}
+"""The files of formats that cannot list their own."""
 
 
 @dataclass
@@ -110,10 +116,16 @@ def examine_folder(
                 findings.beside.append(other)
             else:
                 findings.unchecked.append(name)
-        # A format that does not list its files has the folder to itself.
-        elif own is not None:
+        elif own is not None or _is_left_out(checkpoint.format, folder / name):
             findings.unchecked.append(name)
     return findings
+
+
+def _is_left_out(format: str, entry: Location) -> bool:
+    """Orbax's sub-folders are its items. Any other format has the whole folder to itself."""
+    if format not in _OWN_FILES or (format == "orbax" and entry.names):
+        return False
+    return not _OWN_FILES[format].fullmatch(entry.name)
 
 
 def _examine_file(file: Location, *, trust: bool, progress: Progress) -> Findings | None:

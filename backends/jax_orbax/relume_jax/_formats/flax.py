@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from relume import CorruptError, UnsupportedError
+from relume import CorruptError, NotFoundError, UnsupportedError
 from relume.plugin import Array, Box, Location, Reader, Record, Team, foreign_record
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 """The codes of the msgpack extensions that Flax and Orbax use."""
 _CHUNKED = "__msgpack_chunked_array__"
 _ELSEWHERE = "//GDAPlaceholder:"
+_PLACEHOLDER = "PLACEHOLDER://"
 _array_parts = msgspec.msgpack.Decoder(tuple[tuple[int, ...], str, memoryview])
 
 
@@ -31,7 +32,12 @@ class FlaxFormat:
     """Reads the files of `flax.serialization`, without Flax. It cannot write them."""
 
     def open(self, location: Location, *, trust: bool) -> Reader:
-        return Reader(foreign_record(read_tree(location)))
+        tree = read_tree(location)
+        if _points_elsewhere(tree):
+            raise NotFoundError(
+                f"{location} only lists the arrays that are stored beside it; name its folder"
+            )
+        return Reader(foreign_record(tree))
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         raise UnsupportedError("the format 'flax' cannot be written; choose another format")
@@ -45,6 +51,25 @@ def read_tree(location: Location) -> Any:
         raise CorruptError(
             f"{location} is damaged or cut short: {str(error)[:200]!a}; use another copy"
         ) from error
+
+
+def stored_apart(node: Any) -> str | None:
+    """Give the name of the array that a node stands for, in the index of Orbax or T5X."""
+    if isinstance(node, str) and node.startswith(_PLACEHOLDER):
+        return node.removeprefix(_PLACEHOLDER)
+    if not (isinstance(node, dict) and node.keys() >= {"driver", "kvstore"}):
+        return None
+    # A TensorStore spec. Whatever store it names, the array is in the folder of the index.
+    store = node["kvstore"]
+    path = store.get("path", node.get("path")) if isinstance(store, dict) else store
+    return str(path).rstrip("/").rpartition("/")[2]
+
+
+def _points_elsewhere(node: Any) -> bool:
+    if stored_apart(node) is not None:
+        return True
+    children = node.values() if isinstance(node, dict) else node
+    return isinstance(node, dict | list | tuple) and any(map(_points_elsewhere, children))
 
 
 class _File:
@@ -96,6 +121,11 @@ class _File:
             )
         if not isinstance(node, dict):
             return node
+        if node.keys() >= {b"nd", b"data"}:
+            raise UnsupportedError(
+                f"{self._location} holds the arrays of msgpack-numpy; load it with that, and save "
+                "the arrays"
+            )
         if _CHUNKED not in node:
             return {key: self._join_chunks(child) for key, child in node.items()}
         shape, chunks = _as_list(node["shape"]), _as_list(node["chunks"])

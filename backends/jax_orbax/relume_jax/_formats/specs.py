@@ -1,6 +1,7 @@
-"""The formats of Orbax and Flax, and how to tell them without importing either."""
+"""The formats of Orbax, Flax and Equinox, and how to tell them without importing any."""
 
 import re
+from contextlib import closing
 
 from relume.plugin import FormatSpec, Location
 
@@ -15,7 +16,7 @@ UNFINISHED = ".orbax-checkpoint-tmp"
 
 _ORBAX_MARKS = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
 
-_STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)")
+STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)")
 """What a manager calls a step: its number, which may be padded and may follow a prefix."""
 
 _MSGPACK_START = re.compile(
@@ -23,6 +24,26 @@ _MSGPACK_START = re.compile(
     rb"|(?:\xc7.|\xc8..|\xc9....|\xd8)\x01\x93",  # a lone array
     re.DOTALL,
 )
+
+
+_NPY = b"\x93NUMPY"
+
+
+def _is_eqx(location: Location) -> int:
+    """One array alone is NumPy's own file, unless its name says otherwise."""
+    head = location.head
+    if head.startswith(b"{"):
+        return 60 if b"}\n" + _NPY in head or location.name.endswith(".eqx") else 0
+    if not head.startswith(_NPY):
+        return 0
+    return 60 if location.name.endswith(".eqx") or _has_second_array(location) else 0
+
+
+def _has_second_array(location: Location) -> bool:
+    from relume.foreign import Span, parsing, read_npy
+
+    with closing(Span.open(location)) as file, parsing(location):
+        return read_npy(file)[1] < file.size
 
 
 def _is_flax(location: Location) -> int:
@@ -53,7 +74,7 @@ def _is_unmarked_step(folder: Location) -> bool:
 
 
 def _orbax_step(entry: Location) -> int | None:
-    name = _STEP_NAME.fullmatch(entry.name)
+    name = STEP_NAME.fullmatch(entry.name)
     if not name or entry.name.startswith("ocdbt.") or not _is_orbax(entry):
         return None
     # The items of one checkpoint may end in numbers too.
@@ -62,7 +83,7 @@ def _orbax_step(entry: Location) -> int | None:
 
 
 def _flax_step(entry: Location) -> int | None:
-    name = _STEP_NAME.fullmatch(entry.name)
+    name = STEP_NAME.fullmatch(entry.name)
     return int(name[1]) if name and "_" in entry.name and _is_flax(entry) else None
 
 
@@ -70,7 +91,7 @@ FORMATS = (
     FormatSpec(
         name="orbax",
         factory="relume_jax._formats.orbax.format:OrbaxFormat",
-        capabilities=frozenset({"write", "contract", "checksums", "remote_read"}),
+        capabilities=frozenset({"write", "contract", "checksums", "sharded", "remote_read"}),
         requires=("jax", "orbax", "tensorstore"),
         extra="relume[jax]",
         recognise=_is_orbax,
@@ -83,5 +104,12 @@ FORMATS = (
         recognise=_is_flax,
         step_of=_flax_step,
         kit="relume_jax._kit:FlaxKit",
+    ),
+    FormatSpec(
+        name="eqx",
+        factory="relume_jax._formats.eqx.format:EqxFormat",
+        capabilities=frozenset({"remote_read"}),
+        recognise=_is_eqx,
+        kit="relume_jax._formats.eqx.kit:EqxKit",
     ),
 )

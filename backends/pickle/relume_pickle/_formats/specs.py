@@ -1,6 +1,7 @@
-"""The pickle format, and how a pickle is known by its first and last bytes."""
+"""The formats of pickle and NumPy, and how each is known by its first bytes."""
 
 import pickletools
+import re
 import zlib
 
 from relume.plugin import FormatSpec, Location
@@ -9,6 +10,9 @@ GZIP = b"\x1f\x8b"
 START = b"\x80\x05C\x0drelume pickle0"
 END = b"C\x0drelume pickle0."
 """The two ends of a pickle that relume wrote. Each pushes a string and pops it again."""
+NPY = b"\x93NUMPY"
+_NPZ_START = re.compile(rb"PK\x03\x04.{22}(..)..", re.DOTALL)
+"""The header of a zip's first member, as far as its name, and the length of that name."""
 
 
 def _is_pickle(location: Location) -> int:
@@ -42,6 +46,16 @@ def _is_opcodes(head: bytes) -> bool:
     return count >= 3
 
 
+def _is_numpy(location: Location) -> int:
+    head = location.head
+    if head.startswith(NPY):
+        return 50
+    if not (header := _NPZ_START.match(head)):
+        return 0
+    name = head[header.end() :][: int.from_bytes(header[1], "little")]
+    return 50 if name.endswith(b".npy") or location.name.endswith(".npz") else 0
+
+
 FORMATS = (
     FormatSpec(
         name="pickle",
@@ -49,5 +63,12 @@ FORMATS = (
         capabilities=frozenset({"write", "overwrite", "contract", "checksums", "remote"}),
         recognise=_is_pickle,
         suffixes=(".pkl", ".pickle"),
+    ),
+    FormatSpec(
+        name="numpy",
+        factory="relume_pickle._formats.numpy.format:NumpyFormat",
+        capabilities=frozenset({"checksums", "remote_read"}),
+        recognise=_is_numpy,
+        kit="relume_pickle._formats.numpy.kit:NumpyKit",
     ),
 )

@@ -2,7 +2,7 @@
 
 from relume.plugin import FormatSpec, Location
 from relume_safetensors._formats.relume.names import MANIFEST, is_pending, token_of
-from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, main_file
+from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, files_by_rank, main_file
 
 _CERTAIN, _LIKELY, _POSSIBLE = 100, 60, 30
 
@@ -29,7 +29,7 @@ def _is_debris(location: Location) -> bool:
 
 def _recognise_safetensors(location: Location) -> int:
     if location.names:
-        return _LIKELY if main_file(location) else 0
+        return _LIKELY if main_file(location) or files_by_rank(location) else 0
     head = location.head
     is_lfs_pointer = head.startswith(b"version ")
     if location.name.endswith(INDEX_SUFFIX) and head and not is_lfs_pointer:

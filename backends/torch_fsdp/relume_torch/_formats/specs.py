@@ -1,6 +1,7 @@
 """Declares the file formats of torch. It imports no framework."""
 
 import re
+from zipfile import BadZipFile, ZipFile
 
 from relume.plugin import FormatSpec, Location
 
@@ -9,6 +10,8 @@ ZIP_START = ZIP[:2]
 """Enough to tell a zip from a pickle, so that a damaged zip is reported as one."""
 INDEX_SUFFIX = ".bin.index.json"
 DCP_METADATA = ".metadata"
+DCP_MARK = "relume"
+"""What relume puts among the modules of that metadata."""
 MANIFEST = "relume.json"
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -31,8 +34,20 @@ def _is_torch(location: Location) -> int:
     if location.name.endswith(INDEX_SUFFIX):
         return 60 if b"{" in head else 0
     is_legacy = _LEGACY_MAGIC in head[:32]
-    is_archive = head.startswith(ZIP_START) and _RECORD.search(head)
-    return 70 if is_legacy or is_archive else 0
+    return 70 if is_legacy or (head.startswith(ZIP_START) and _is_archive(location)) else 0
+
+
+def _is_archive(file: Location) -> bool:
+    """Tell torch's zip from one that merely holds such files, as stable-baselines3's does."""
+    found = _RECORD.search(file.head)
+    if not found or ZIP not in file.head[1 : found.start()]:
+        return bool(found)
+    with file.open() as stream:
+        try:
+            names = ZipFile(stream).namelist()
+        except (BadZipFile, NotImplementedError, ValueError):
+            return True
+    return any(name.partition("/")[2] == "data.pkl" for name in names)
 
 
 def _is_dcp(location: Location) -> int:
@@ -60,7 +75,7 @@ FORMATS: tuple[FormatSpec, ...] = (
     FormatSpec(
         name="dcp",
         factory="relume_torch._formats.dcp.format:DcpFormat",
-        capabilities=frozenset({"write", "contract", "checksums", "remote_read"}),
+        capabilities=frozenset({"write", "contract", "checksums", "sharded", "remote_read"}),
         requires=("torch",),
         extra="relume[torch]",
         recognise=_is_dcp,

@@ -55,3 +55,12 @@ def test_clean_refusals(run):
     dump({"trainable": w(1)})
     assert "another path" in run("clean", "-o", "weights/checkpoint.pkl").refusal()
     assert os.listdir("weights") == ["checkpoint.pkl"]
+
+
+def test_a_pickled_nnx_state_is_cleaned_to_its_arrays(ok):
+    nnx = pytest.importorskip("flax.nnx")
+    state = nnx.state(nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)))
+    Path("c.pkl").write_bytes(pickle.dumps({"trainable": state}))
+    ok("clean", "c.pkl", "-o", "out.pkl")
+    found = pickle.loads(Path("out.pkl").read_bytes())["ema_trainable"]
+    assert list(found) == ["kernel"] and np.array_equal(found["kernel"], state["kernel"][...])

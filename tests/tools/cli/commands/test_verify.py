@@ -1,6 +1,7 @@
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import relume
@@ -82,3 +83,15 @@ def test_the_rest_of_a_trainers_folder_is_checked_or_named(run, ok, shard_size, 
     result = run("verify", "t")
     assert result.code == 1 and "Damaged: optimizer.pt." in result.out
     assert "optimizer.pt" in run("verify", "t", "--json").json["damage"][0]
+
+
+@pytest.mark.parametrize("format", ["dcp", "orbax"])
+def test_what_lies_in_another_tools_folder_is_checked_or_named(run, ok, format):
+    relume.save("7", {"state": {"w": np.ones(2)}, "config": {"name": "x"}}, format=format)
+    assert "Not checked" not in ok("verify", "7").out
+    Path("7/train_ds-000-of-001").write_text("position")
+    np.savez("7/extra.npz", w=np.ones(99))
+    text = ok("verify", "7").out
+    assert "Also sound: extra.npz." in text and "Not checked: train_ds-000-of-001." in text
+    Path("7/extra.npz").write_bytes(Path("7/extra.npz").read_bytes()[:500])
+    assert "Damaged: extra.npz." in run("verify", "7").out

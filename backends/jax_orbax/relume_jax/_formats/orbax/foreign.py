@@ -4,12 +4,16 @@ from typing import Any
 
 from relume import CorruptError, UnsupportedError
 from relume.plugin import Location, Reader, foreign_record
-from relume_jax._formats.orbax.foreign_tree import TreeFolder
+from relume_jax._formats.orbax.foreign_tree import TreeFolder, is_array
+from relume_jax._formats.orbax.grain import read_iterator
 from relume_jax._formats.orbax.metadata import StepMetadata, read_json
 from relume_jax._formats.specs import STEP_METADATA, TREE_METADATA, UNFINISHED, holds_tree
 
 _JSON_FILES = ("metadata", "metrics", "data.json")
 """The names under which Orbax's handlers write an item that is JSON."""
+_ALWAYS_WRITE = ("PyTree", "Standard", "Json", "grain")
+"""Parts of the names of the handlers whose folder is never empty."""
+_MARKS = {STEP_METADATA, "commit_success.txt"}
 _FILES_OF_A_TREE = {"manifest.ocdbt", "ocdbt.process_0", "_sharding"}
 
 
@@ -20,12 +24,19 @@ def open_foreign(folder: Location) -> Reader:
     uncommitted = step.commit_timestamp_nsecs is None and "commit_success.txt" not in folder.names
     if uncommitted or UNFINISHED in folder.name + folder.parent.name:
         raise _unfinished(folder)
-    tree, metadata = _content(folder, step), dict(step.custom_metadata or {})
+    opaque: list[str] = []
+    tree, metadata = _content(folder, step, opaque), dict(step.custom_metadata or {})
     if not holds_tree(folder):
         if "metrics" in tree and len(tree) > 1:
             metadata["metrics"] = tree.pop("metrics")
         tree = _without_default_name(tree, folder)
-    return Reader(foreign_record(tree, metadata))
+    record = foreign_record(tree, metadata)
+    if not record.leaves and (opaque or not (tree or holds_tree(folder))):
+        raise UnsupportedError(
+            f"{folder} holds no arrays as Orbax's own handlers write them: it has lost its items, "
+            "or only the handler that wrote them can load them"
+        )
+    return Reader(record)
 
 
 def _without_default_name(items: dict[str, Any], folder: Location) -> Any:
@@ -43,33 +54,40 @@ def _unfinished(folder: Location) -> CorruptError:
     )
 
 
-def _content(folder: Location, step: StepMetadata) -> Any:
-    """Give the tree in a folder, or else a dict of the items in the folders inside it."""
+def _content(folder: Location, step: StepMetadata, opaque: list[str]) -> Any:
+    """Give the tree in a folder, or else a dict of the items in the folders inside it.
+
+    `opaque` gains the name of each file that can only be given as its bytes.
+    """
     if holds_tree(folder):
         return TreeFolder(folder).tree()
     if _FILES_OF_A_TREE & set(folder.names):
         raise CorruptError(f"{folder / TREE_METADATA} is missing; use another copy")
     if any(UNFINISHED in name for name in folder.names):
         raise _unfinished(folder)
-    items = {}
-    for name in folder.names:
-        item = folder / name
-        if item.names and not name.startswith("."):
-            items[name] = _item_content(item)
+    names = [name for name in folder.names if (folder / name).names and not name.startswith(".")]
+    items = {name: _item_content(folder / name, opaque) for name in names}
     handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     for name, handler in handlers.items():
-        if name not in items and any(kind in str(handler) for kind in ("PyTree", "Standard")):
+        if name not in items and any(kind in str(handler) for kind in _ALWAYS_WRITE):
             raise CorruptError(f"{folder} has lost its item {name!a}; use another copy")
-    if not items:
-        raise UnsupportedError(
-            f"{folder} holds no tree and no JSON: it is damaged, or a handler of another kind "
-            "wrote it. Open the folder of another item by itself"
-        )
     return items
 
 
-def _item_content(item: Location) -> Any:
-    json_files = [name for name in _JSON_FILES if (item / name).size() is not None]
-    if json_files and not holds_tree(item):
+def _item_content(item: Location, opaque: list[str]) -> Any:
+    """Give an item as its handler would. That of an unknown handler is a dict of its files."""
+    if holds_tree(item):
+        return TreeFolder(item).tree()
+    if is_array(item):
+        return TreeFolder(item.parent).array(item.name)
+    if (states := read_iterator(item)) is not None:
+        return states
+    files = [name for name in item.names if (item / name).size() is not None]
+    files = [name for name in files if name not in _MARKS and not name.startswith(".")]
+    if json_files := [name for name in _JSON_FILES if name in files]:
         return read_json(item / json_files[0], Any)
-    return _content(item, StepMetadata())
+    parts = _content(item, StepMetadata(), opaque)
+    if not parts and len(files) == 1 and files[0].endswith(".json"):
+        return read_json(item / files[0], Any)
+    opaque += files
+    return parts | {name: (item / name).read() for name in files}

@@ -1,4 +1,4 @@
-"""Reads one tree that Orbax wrote by itself, in any of the layouts of its releases."""
+"""Reads one tree that Orbax wrote by itself, in any layout of its releases, or that T5X wrote."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relume import CorruptError
+from relume import CorruptError, UnsupportedError
 from relume.plugin import Array, Box, Location
-from relume_jax._formats.flax import read_tree
+from relume_jax._formats.flax import read_tree, stored_apart
 from relume_jax._formats.orbax.metadata import LeafMetadata, TreeMetadata, read_json
 from relume_jax._formats.orbax.zarr import Store, ZarrArray
 from relume_jax._formats.specs import AGGREGATE, MANIFEST, TREE_METADATA
 from relume_jax._variants import KEY
 
-_PLACEHOLDER = "PLACEHOLDER://"
-"""In the aggregate file, this and a name stand for an array that is stored apart."""
 _EMPTY: dict[str, Callable[[], object]] = {
     "Dict": dict,
     "List": list,
@@ -56,7 +54,7 @@ class TreeFolder:
         try:
             if TREE_METADATA in self._folder.names:
                 return self._described_tree()
-            return self._fill_placeholders(self._aggregate)
+            return self._listed_tree()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise CorruptError(
                 f"{self._folder} is damaged: its files do not agree ({error!a}); use another copy"
@@ -68,15 +66,28 @@ class TreeFolder:
             raise CorruptError(f"{file} is missing; use another copy")
         return read_tree(file)
 
-    def _fill_placeholders(self, node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: self._fill_placeholders(child) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            return type(node)(map(self._fill_placeholders, node))
-        if isinstance(node, str) and node.startswith(_PLACEHOLDER):
-            name = node.removeprefix(_PLACEHOLDER)
-            return self._arrays([name])[name]
-        return node
+    def _listed_tree(self) -> Any:
+        """Give the tree of the aggregate file, with the arrays that it says are stored apart."""
+        unlisted = set(self._folder.names)
+
+        def fill(node: Any) -> Any:
+            if (name := stored_apart(node)) is not None:
+                unlisted.discard(name)
+                return self.array(name)
+            if isinstance(node, dict):
+                return {key: fill(child) for key, child in node.items()}
+            return type(node)(map(fill, node)) if isinstance(node, list | tuple) else node
+
+        tree = fill(self._aggregate)
+        if lost := [name for name in sorted(unlisted) if is_array(self._folder / name)]:
+            raise UnsupportedError(
+                f"{self._folder} holds the array {lost[0]!a}, which its file {AGGREGATE!r} does "
+                "not list as Orbax and T5X do; load it with the tool that wrote it"
+            )
+        return tree
+
+    def array(self, name: str) -> Array:
+        return self._arrays([name])[name]
 
     def _described_tree(self) -> Any:
         entries = self._metadata.tree_metadata.values()
@@ -136,6 +147,10 @@ class TreeFolder:
     def _arrays(self, names: list[str]) -> dict[str, "_StoredArray"]:
         opened = self._store.open(names, self._spec)
         return {name: _StoredArray(self._store, name, opened[name], self._chunks) for name in names}
+
+
+def is_array(folder: Location) -> bool:
+    return ".zarray" in folder.names
 
 
 def _follow(node: Any, keys: list[str]) -> Any:

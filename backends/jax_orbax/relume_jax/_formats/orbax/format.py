@@ -1,15 +1,15 @@
 """Orbax folders. One that relume wrote has a manifest beside Orbax's own files."""
 
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64
 
 from relume import CorruptError
+from relume.foreign import file_checksum, staged_together
 from relume.plugin import (
     Box,
     Leaf,
@@ -22,11 +22,12 @@ from relume.plugin import (
     encode_manifest,
 )
 from relume_jax._formats.orbax.foreign import open_foreign
+from relume_jax._formats.orbax.writer import FolderWriter
 from relume_jax._formats.orbax.zarr import Store
 from relume_jax._formats.specs import MANIFEST
 
-_DATA_FOLDER = "d/"
-"""Where TensorStore keeps the large files, which hold the values of arrays."""
+_DATA_FILE = re.compile(r"(.*/)?d/[0-9a-f]+")
+"""The large files of TensorStore, which hold the values of arrays."""
 
 
 class _Storage(msgspec.Struct):
@@ -49,31 +50,13 @@ class OrbaxFormat:
         return _Reader(location, record, storage)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
-        # Only writing needs Orbax and JAX, which are slow to import.
-        from relume_jax._formats.orbax.writer import write_tree
-
-        with location.staged(overwrite=overwrite) as scratch:
-            folder = Path(scratch)
-            folder.mkdir()
-            arrays = write_tree(folder, record)
-            storage = _Storage(arrays=arrays, files=_sizes_and_checksums(folder))
-            (folder / MANIFEST).write_bytes(encode_manifest(record, storage))
-
-
-def _sizes_and_checksums(folder: Path) -> dict[str, tuple[int, str]]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {
-        file.relative_to(folder).as_posix(): (file.stat().st_size, _checksum(Location(file)))
-        for file in files
-    }
-
-
-def _checksum(location: Location) -> str:
-    digest = xxh3_64()
-    with location.open() as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        writer = FolderWriter(location, record, team)
+        writer.warn()
+        with staged_together(location, team) as folder:
+            if (files := writer.write(folder)) is not None:
+                storage = _Storage(arrays=writer.names, files=files)
+                manifest = encode_manifest(record, storage, checksums=team.size == 1)
+                (folder / MANIFEST).write_bytes(manifest)
 
 
 class _Reader(Reader):
@@ -93,7 +76,7 @@ class _Reader(Reader):
     def _whole(self, leaf: Leaf) -> NDArray[Any]:
         if not leaf.nbytes:
             return np.empty(leaf.shape, leaf.dtype)
-        return self._store.read(self._storage.arrays[leaf.name], leaf.shape, leaf.dtype)
+        return self._store.read(self._storage.arrays[leaf.name], leaf, Box.whole(leaf.shape))
 
     def _damage(self, *, data: bool) -> list[str]:
         """Describe each file that has changed. Data files are read only if `data` is set."""
@@ -108,7 +91,7 @@ class _Reader(Reader):
             if (found := file.size()) != size:
                 problem = "is missing" if found is None else f"has {found} bytes, not {size}"
                 damage.append(f"{str(file)!r} {problem}; use another copy")
-            elif (data or not name.startswith(_DATA_FOLDER)) and _checksum(file) != checksum:
+            elif (data or not _DATA_FILE.fullmatch(name)) and file_checksum(file) != checksum:
                 damage.append(f"{str(file)!r} is not what was saved; use another copy")
         return damage
 
@@ -118,7 +101,12 @@ class _Reader(Reader):
 
     def read(self, requests: Sequence[Request]) -> None:
         try:
-            super().read(requests)
+            for leaf, box, out in requests:
+                # What a job wrote has a CRC in each chunk, so a rank reads only its own.
+                if leaf.checksum is None:
+                    out[...] = self._store.read(self._storage.arrays[leaf.name], leaf, box)
+                else:
+                    super().read([(leaf, box, out)])
         except CorruptError as error:
             # Only TensorStore knows which file holds a leaf, so the checksums name it.
             raise CorruptError("\n".join([str(error), *self._damage(data=True)])) from error

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from relume.plugin import Box, run_in_threads
+from relume_jax._formats.orbax.grid import chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, in_memory
 
 _THREADS = 8
@@ -43,23 +43,17 @@ class RemoteArray:
         if not out.size:
             return out
 
-        def fill(position: tuple[int, ...]) -> None:
+        def fill(touched: tuple[tuple[int, ...], Box]) -> None:
+            position, shared = touched
             key = self._separator.join([*self._key_start, *map(str, position)]) or "0"
             data = self._values.get(f"{self._name}/{key}")
             # The spec says whether a chunk that is absent is zeros or damage.
             decoder = self._decoder({} if data is None else {key: data})
-            corner = tuple(index * side for index, side in zip(position, self.chunk, strict=True))
-            shared = Box(corner, tuple(self.chunk)).intersect(box)
-            assert shared is not None
             out[shared.slices(box)] = decoder[shared.slices()].read().result()
 
-        spans = [
-            range(start // side, (start + length - 1) // side + 1)
-            for start, length, side in zip(box.offset, box.shape, self.chunk, strict=True)
-        ]
         chunk_bytes = int(np.prod(self.chunk)) * out.itemsize
         threads = max(1, min(_THREADS, _BYTES_AT_ONCE // chunk_bytes))
-        run_in_threads(fill, list(product(*spans)), threads)
+        run_in_threads(fill, list(chunks_touched(box, self.chunk)), threads)
         return out
 
 

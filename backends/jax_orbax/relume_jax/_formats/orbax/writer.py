@@ -1,200 +1,182 @@
-"""Writes a record's natural tree with Orbax. What Orbax cannot hold is in the manifest alone."""
+"""Writes an Orbax folder. Each rank stores its own chunks, and rank 0 joins and describes them."""
 
 import json
 import time
-from collections import deque
-from collections.abc import Sequence
-from pathlib import Path, PurePath
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import jax
+import msgspec
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from relume.plugin import Array, Box, Leaf, Record, materialise, spell
-from relume_jax._formats.orbax.zarr import Writer
+from relume.foreign import file_checksum, warn_of_losses
+from relume.plugin import Array, Box, Leaf, Location, Record, Team, spell
+from relume_jax._formats.orbax import grain
+from relume_jax._formats.orbax.adapt import Adapted, named_values
+from relume_jax._formats.orbax.grid import Grid, agree_on_grids
+from relume_jax._formats.orbax.items import (
+    JSON_FILE,
+    Item,
+    Layout,
+    choose_layout,
+    divide,
+    json_files,
+    whole_tree,
+)
+from relume_jax._formats.orbax.zarr import Writer, join_stores
 from relume_jax._formats.specs import MANIFEST, STEP_METADATA
-from relume_jax._variants import KEY
 
-_KINDS: dict[str, tuple[type, ...]] = {
-    "np.ndarray": (Leaf, np.ndarray),
-    "scalar": (int, float, np.number, np.bool_),
-    "string": (str,),
-}
-_LONGEST_LIST = 1024
-"""Orbax makes an array of each number, so a longer list of them becomes one array."""
+Files = dict[str, tuple[int, str]]
+"""The size and checksum of each file, by its path in the folder."""
 
 
-def write_tree(folder: Path, record: Record) -> dict[str, str]:
-    """Write all the stored leaves, and give Orbax's name for each."""
-    stored = {*record.stored}
-    tree = _adapt(materialise(record.tree, lambda leaf: leaf if leaf in stored else None), "")
-    if not (isinstance(tree, dict | list | tuple) and tree):
-        tree = {"value": tree}
-    values = _Values(Writer(str(folder)))
-    began = time.time_ns()
-    handler_name = _save_with_orbax(folder, tree, values)
-    # A leaf that has no place in Orbax's tree is stored under a name that only the manifest knows.
-    for number, leaf in enumerate(record.stored):
-        if leaf.name not in values.names:
-            values.add(f"{MANIFEST}/{number}", leaf)
-    values.writer.commit()
-    _write_step_files(folder, handler_name, began)
-    values.write_json_files(folder)
-    return values.names
+class FolderWriter:
+    """One save, as one rank sees it. All ranks make theirs together, which writes nothing."""
 
-
-def _save_with_orbax(folder: Path, tree: Any, values: "_Values") -> str:
-    """Have Orbax describe the tree and name its values. Give the name of the handler that did."""
-    registry = ocp.type_handlers.create_type_handler_registry(
-        *((kind, _TypeAdapter(values, name)) for name, kinds in _KINDS.items() for kind in kinds),
-        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
-    )
-    # A Checkpointer would wait for the job's other processes, and put Orbax's count of operations
-    # out of step with theirs. Its handler does neither.
-    rank = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
-    handler = ocp.PyTreeCheckpointHandler(
-        type_handler_registry=registry, multiprocessing_options=alone
-    )
-    try:
-        args = ocp.args.PyTreeSave(tree, custom_metadata={"relume": MANIFEST})
-        handler.save(epath.Path(folder), args=args)
-    finally:
-        handler.close()
-    return str(handler.typestr())
-
-
-def _write_step_files(folder: Path, handler_name: str, began: int) -> None:
-    """Write the files with which a Checkpointer marks a save as finished."""
-    step = {
-        "item_handlers": handler_name,
-        "custom_metadata": {},
-        "init_timestamp_nsecs": began,
-        "commit_timestamp_nsecs": time.time_ns(),
-    }
-    (folder / STEP_METADATA).write_text(json.dumps(step))
-    (folder / "commit_success.txt").write_text("Checkpoint commit was successful")
-
-
-def _adapt(node: Any, name: str) -> Any:
-    """Give the nearest thing that Orbax can hold under this dotted name, or else None."""
-    if isinstance(node, dict):
-        keys = _distinct_keys(node)
-        return {keys[key]: _adapt(child, f"{name}.{keys[key]}") for key, child in node.items()}
-    if isinstance(node, list | tuple | deque):
-        if len(node) > _LONGEST_LIST and all(isinstance(item, int | float) for item in node):
-            return _adapt(np.array(node), name)
-        items = [_adapt(item, f"{name}.{index}") for index, item in enumerate(node)]
-        return tuple(items) if isinstance(node, tuple) else items
-    if isinstance(node, bytes | bytearray):
-        return np.frombuffer(node, np.uint8)
-    if isinstance(node, str | PurePath):
-        is_unicode = str(node).encode(errors="ignore").decode() == str(node)
-        # Orbax looks a string up by a JSON pointer, in which these two characters have a meaning.
-        if not is_unicode or "/" in name or "~" in name:
-            return None
-        return str(node)
-    if isinstance(node, np.ndarray | np.generic | int | float | complex):
-        values = np.asarray(node)
-        if values.dtype.kind not in "biufc" and values.dtype.type.__module__ != "ml_dtypes":
-            return None
-        return node if isinstance(node, int | float | np.number | np.bool_) else values
-    return node if isinstance(node, Leaf) else None
-
-
-def _distinct_keys(node: dict[Any, Any]) -> dict[Any, str]:
-    """Give each key a text from which no two arrays get the same dotted name."""
-    texts = {key: _key_text(key) for key in node}
-    taken: set[str] = set()
-    # Shorter keys go first, so that "a.b" finds "a" taken. Of "1" and 1, the text keeps its name.
-    for key in sorted(node, key=lambda key: (len(texts[key]), key != texts[key])):
-        text = texts[key]
-        if any(text[:end] in taken for end, char in enumerate(text) if char == "."):
-            text = text.replace(".", "%2E")
-        while text in taken:
-            text += "_"
-        taken.add(text)
-        texts[key] = text
-    return texts
-
-
-def _key_text(key: Any) -> str:
-    if isinstance(key, str) and key and key.isprintable():
-        return key
-    return spell([key])
-
-
-class _Values:
-    """Takes each value that Orbax hands over, under the name that Orbax chose.
-
-    Arrays go to `writer` at once. Strings, and the algorithms of random keys, are kept until
-    `write_json_files`.
-    """
-
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
+    def __init__(self, location: Location, record: Record, team: Team) -> None:
+        self._record, self._team, self._began = record, team, time.time_ns()
+        layout = choose_layout(location, record.tree) if team.rank == 0 else Layout.TREE
+        self._layout: Layout = team.exchange("choosing the items", layout, Layout)[0]
+        self._grids = agree_on_grids(record, team)
+        self._adapted = Adapted(record)
+        self._items = divide(self._adapted.tree, self._layout)
+        self._json = json_files(record, team.size) if self._layout is Layout.NAMED else {}
         self.names: dict[str, str] = {}
-        """Orbax's name for each leaf written so far."""
-        self._strings: dict[str, str] = {}
-        self._random_keys: list[object] = []
+        """The root's name for each stored leaf."""
+        self._values = {item.folder: self._named_arrays(item) for item in self._items}
+        # A leaf that has no place in Orbax's tree goes under a name that only the manifest knows.
+        first = self._items[0]
+        for number, leaf in enumerate(record.stored):
+            if leaf.name not in self.names:
+                name = f"{first.prefix}{MANIFEST}/{number}"
+                self._values[first.folder][name] = leaf
+                self.names[leaf.name] = first.root_name(name)
 
-    def add(self, name: str, value: Any) -> None:
-        if isinstance(value, str):
-            self._strings[name] = value
-            return
-        if not isinstance(value, Leaf):
-            self.writer.write(name, _HostArray(np.asarray(value)))
-            return
-        assert value.array
-        self.names[value.name] = name
-        self.writer.write(name, value.array)
-        if value.framework == "jax" and value.variant.startswith(KEY):
-            facts = {"param_name": name, "write_shape": value.shape, "chunk_shape": value.shape}
-            algorithm = {"random_key_impl": value.variant.removeprefix(KEY)}
-            self._random_keys.append({"array_metadata": facts | {"ext_metadata": algorithm}})
+    def _named_arrays(self, item: Item) -> dict[str, Any]:
+        values = {name: part for name, part in named_values(item.tree) if not isinstance(part, str)}
+        for name, value in values.items():
+            if isinstance(value, Leaf):
+                self.names.setdefault(value.name, item.root_name(name))
+        return values
 
-    def write_json_files(self, folder: Path) -> None:
-        if self._strings:
-            (folder / "_strings.json").write_text(json.dumps(self._strings))
-        if self._random_keys:
-            (folder / "array_metadatas").mkdir()
-            listing = json.dumps({"array_metadatas": self._random_keys})
-            (folder / "array_metadatas/process_0").write_text(listing)
+    def warn(self) -> None:
+        def paths(places: list[Any]) -> list[str]:
+            return [spell(keys) for keys in places if not keys or keys[0] not in self._json]
+
+        as_bytes = [leaf.path for leaf in self._record.stored if self._grids[leaf.name].as_bytes]
+        losses = {
+            "sees None for": paths(self._adapted.dropped),
+            "sees only the bytes of": as_bytes,
+            "has another name for": paths(self._adapted.renamed),
+        }
+        warn_of_losses(self._record, "Orbax", losses, per_rank=self._json)
+
+    def write(self, folder: Path) -> Files | None:
+        """Write this rank's part. Rank 0 goes on to finish the folder, and gets all its files."""
+        stores = [self._write_arrays(folder / item.folder, item) for item in self._items]
+        own = [store for store in stores if store] if self._team.size > 1 else []
+        for path in (path for store in own for path in [*store.rglob("*"), store]):
+            Location(path).sync()
+        report = {name: facts for store in own for name, facts in _files(folder, store, {})}
+        gathered = self._team.gather("written", [msgspec.msgpack.encode(report)])
+        if self._team.rank != 0:
+            return None
+        known: Files = {}
+        for (text,) in gathered:
+            known |= msgspec.msgpack.decode(text, type=Files)
+        self._join(folder, known)
+        self._describe(folder)
+        return known | dict(_files(folder, folder, known))
+
+    def _write_arrays(self, folder: Path, item: Item) -> Path | None:
+        """Write this rank's chunks of an item, and give their store, if there are any."""
+        rank, is_shared = self._team.rank, self._team.size > 1
+        store = folder / _store_of(rank) if is_shared else folder
+        # No rank has a whole array to take a checksum of, so each chunk gets a CRC.
+        writer, is_used = Writer(str(store), with_crcs=is_shared), False
+        for name, value in self._values[item.folder].items():
+            if isinstance(value, Leaf) and value.boxes and value.nbytes:
+                assert value.array
+                writer.write(name, value.array, value.boxes, self._grids[value.name])
+            elif rank == 0 and not (isinstance(value, Leaf) and value.nbytes):
+                array = _HostArray(value)
+                writer.write(name, array, array.boxes, Grid.of(array))
+            else:
+                continue
+            is_used = True
+        writer.commit()
+        return store if is_used else None
+
+    def _join(self, folder: Path, of_ranks: Files) -> None:
+        """Give each item an index of its ranks' stores, and the root one of the items."""
+        for item in self._items:
+            stores = [Path(item.folder, _store_of(rank)) for rank in range(self._team.size)]
+            used = [store for store in stores if f"{store.as_posix()}/manifest.ocdbt" in of_ranks]
+            join_stores(folder / item.folder, [(store.name, "", "") for store in used])
+        if self._layout is not Layout.TREE:
+            stored = [item for item in self._items if self._values[item.folder]]
+            join_stores(folder, [(item.folder, item.prefix, item.root_prefix) for item in stored])
+
+    def _describe(self, folder: Path) -> None:
+        # Only this needs Orbax and JAX, which are slow to import.
+        from relume_jax._formats.orbax import describe as orbax
+
+        orbax.describe(folder, whole_tree(self._adapted.tree), {"relume": MANIFEST})
+        if self._layout is Layout.TREE:
+            self._mark_finished(folder, orbax.TREE_HANDLER)
+            return
+        handlers = {}
+        for item in self._items:
+            (folder / item.folder).mkdir(exist_ok=True)
+            orbax.describe(folder / item.folder, item.tree)
+            handlers[item.folder] = orbax.TREE_HANDLER
+        files = dict(self._json)
+        if (folder / orbax.KEYS_FOLDER).exists():
+            # A manager takes every folder for an item, and fails on one that it cannot restore.
+            files[orbax.KEYS_FOLDER] = {JSON_FILE: b"{}"}
+        for name, contents in files.items():
+            handlers[name] = orbax.JSON_HANDLER if JSON_FILE in contents else grain.HANDLER
+            for file, data in contents.items():
+                (folder / name / file).write_bytes(data)
+        self._mark_finished(folder, handlers)
+
+    def _mark_finished(self, folder: Path, handlers: str | dict[str, str]) -> None:
+        """Write the files with which a Checkpointer commits a save."""
+        step = {
+            "item_handlers": handlers,
+            "custom_metadata": {},
+            "init_timestamp_nsecs": self._began,
+            "commit_timestamp_nsecs": time.time_ns(),
+        }
+        text = json.dumps(step)
+        # Metadata that JSON cannot hold is in the manifest alone.
+        with suppress(TypeError, ValueError):
+            text = json.dumps(step | {"custom_metadata": self._record.metadata})
+        (folder / STEP_METADATA).write_text(text)
+        (folder / "commit_success.txt").write_text("Checkpoint commit was successful")
+
+
+def _store_of(rank: int) -> str:
+    return f"ocdbt.process_{rank}"
+
+
+def _files(root: Path, folder: Path, known: Files) -> Iterator[tuple[str, tuple[int, str]]]:
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(root).as_posix()
+        if name not in known and file.is_file():
+            yield name, (file.stat().st_size, file_checksum(Location(file)))
 
 
 class _HostArray(Array):
-    """A number or a small NumPy array, in the form that `Writer` takes."""
+    """A number, a small NumPy array or a leaf with no elements, in the form that `Writer` takes."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
+    def __init__(self, value: Any) -> None:
+        is_leaf = isinstance(value, Leaf)
+        values = np.empty(value.shape, value.dtype) if is_leaf else np.asarray(value)
         super().__init__(values.shape, values.dtype, values)
 
     def get(self, box: Box) -> NDArray[Any]:
         values: NDArray[Any] = self.value[box.slices()]
         return values
-
-
-class _TypeAdapter(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
-    """Passes the values of one type from Orbax to `_Values`.
-
-    Orbax's own type handlers need all arrays in memory, and write on process 0 alone.
-    """
-
-    def __init__(self, values: _Values, name: str) -> None:
-        self._values, self._name = values, name
-
-    def typestr(self) -> str:
-        return self._name
-
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
-        for value, info in zip(values, infos, strict=True):
-            self._values.add(info.name, value)
-        return []
-
-    async def metadata(self, infos: Sequence[Any]) -> Any:
-        raise NotImplementedError
-
-    async def deserialize(self, infos: Sequence[Any], args: Any = None) -> Any:
-        raise NotImplementedError

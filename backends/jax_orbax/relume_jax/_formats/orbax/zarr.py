@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from relume import CorruptError
-from relume.plugin import Array, Box, Location, run_in_threads
+from relume.plugin import Array, Box, Leaf, Location, run_in_threads
+from relume_jax._formats.orbax.grid import USED_BITS, Grid, chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues
 from relume_jax._formats.orbax.remote import RemoteArray
 
@@ -22,8 +24,8 @@ _OPENED_AT_ONCE = 8
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 """The system's errors that mean a file is not where it was saved, and not that storage failed."""
-_USED_BITS = {"bool": 0b1, "int2": 0b11, "int4": 0b1111, "float4_e2m1fn": 0b1111}
-"""The types that are narrower than their byte, whose spare bits TensorStore may change."""
+_CRC_ONLY = {"id": "gzip", "level": 0}
+"""Zarr 2 has no checksums but those of its compressors."""
 
 
 class DiskArray:
@@ -101,19 +103,19 @@ class Store:
                 f"({_cause(error)!a}); use another copy"
             ) from error
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Read what `Writer` wrote."""
+    def read(self, name: str, leaf: Leaf, box: Box) -> NDArray[Any]:
+        """Read a part of what `Writer` wrote."""
+        shape, dtype = leaf.shape, leaf.dtype
         array = self.open([name], {"fill_missing_data_reads": False})[name]
         with self.reading(name):
-            as_values = (shape, _native(dtype))
-            as_bytes = ((*shape, dtype.itemsize), np.uint8)
-            if (array.shape, array.dtype) not in (as_values, as_bytes):
+            if (array.shape, array.dtype) == ((*shape, dtype.itemsize), np.uint8):
+                data = array.read(Box((*box.offset, 0), (*box.shape, dtype.itemsize)))
+                return data.view(dtype).reshape(box.shape)
+            if (array.shape, array.dtype) != (shape, _native(dtype)):
                 raise ValueError("its shape or dtype has changed")
-            values = array.read(Box.whole(array.shape))
-        if values.shape != shape:
-            return values.view(dtype).reshape(shape)
-        if dtype.name in _USED_BITS:
-            values.view(np.uint8)[...] &= _USED_BITS[dtype.name]
+            values = array.read(box)
+        if dtype.name in USED_BITS:
+            values.view(np.uint8)[...] &= USED_BITS[dtype.name]
         return values.astype(dtype, copy=False)
 
 
@@ -123,29 +125,30 @@ class Writer:
     It owns the open batch. The last batch is stored only when its user calls `commit`.
     """
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, with_crcs: bool) -> None:
         self._store, self._batch = Store(Location(folder)), ts.Transaction(atomic=True)
+        self._compressor = _CRC_ONLY if with_crcs else None
         self._pending: list[Any] = []
         self._bytes = 0
 
-    def write(self, name: str, source: Array) -> None:
+    def write(self, name: str, source: Array, boxes: Sequence[Box], grid: Grid) -> None:
+        """Create an array, and write these boxes of it, which must make up whole chunks."""
+        chunk = grid.chunk_shape(source.shape, _CHUNK_BYTES // source.dtype.itemsize)
+        by_chunk: dict[tuple[int, ...], list[Box]] = {}
+        for box in boxes:
+            for position, part in chunks_touched(box, chunk) if box.size else ():
+                by_chunk.setdefault(position, []).append(part)
         shape, dtype = source.shape, _native(source.dtype)
-        as_bytes = not _is_storable(source)
-        if as_bytes:
-            shape, dtype = (*shape, dtype.itemsize), np.dtype(np.uint8)
-        chunk = _chunk_shape(shape, dtype.itemsize)
-        spec = {"metadata": {"compressor": None}, "store_data_equal_to_fill_value": True}
-        schema = ts.Schema(shape=shape, dtype=dtype, chunk_layout=ts.ChunkLayout(chunk_shape=chunk))
-        with self._writing():
-            array = self._store.start_opening(
-                name, spec, create=True, schema=schema, transaction=self._batch
-            ).result()
-        for boxes in _by_chunk(source):
-            for box in boxes:
+        if grid.as_bytes:
+            shape, chunk = (*shape, dtype.itemsize), [*chunk, dtype.itemsize]
+            dtype = np.dtype(np.uint8)
+        array = self._create(name, shape, dtype, chunk)
+        for parts in by_chunk.values():
+            for box in parts:
                 values = source.get(box)
-                if as_bytes:
+                if grid.as_bytes:
                     values = np.ascontiguousarray(values).reshape(*box.shape, 1).view(np.uint8)
-                with self._writing():
+                with _writing(self._store.folder):
                     self._pending.append(
                         array[box.slices()].write(values.astype(dtype, copy=False))
                     )
@@ -155,48 +158,58 @@ class Writer:
                 self.commit()
                 array = array.with_transaction(self._batch)
 
+    def _create(self, name: str, shape: tuple[int, ...], dtype: Any, chunk: list[int]) -> Any:
+        metadata = {"compressor": self._compressor}
+        spec = {"metadata": metadata, "store_data_equal_to_fill_value": True}
+        schema = ts.Schema(shape=shape, dtype=dtype, chunk_layout=ts.ChunkLayout(chunk_shape=chunk))
+        with _writing(self._store.folder):
+            return self._store.start_opening(
+                name, spec, create=True, schema=schema, transaction=self._batch
+            ).result()
+
     def commit(self) -> None:
-        with self._writing():
+        with _writing(self._store.folder):
             for write in self._pending:
                 write.result()
             self._batch.commit_sync()
         self._batch, self._pending, self._bytes = ts.Transaction(atomic=True), [], 0
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            _raise_storage_failure(error, self._store.folder)
-            raise OSError(errno.EIO, f"TensorStore failed to write: {_cause(error)}") from error
+
+def join_stores(folder: Path, parts: Sequence[tuple[str, str, str]]) -> None:
+    """Give a folder an index that points into the stores of its sub-folders, and copy no chunk.
+
+    Each part is a sub-folder, the prefix of the names to take, and the prefix that replaces it.
+    """
+    context, batch = ts.Context({"file_io_sync": False}), ts.Transaction(atomic=True)
+
+    def open_store(place: Path, prefix: str, **options: str) -> Any:
+        files = {"driver": "file", "path": os.path.join(os.path.realpath(place), "")}
+        store = ts.KvStore.open({"driver": "ocdbt", "base": files, **options}, context=context)
+        opened = store.result()
+        opened.path = prefix
+        return opened
+
+    # A manager would take the usual folder of the index for an item.
+    kinds = ("value", "btree_node", "version_tree_node")
+    no_folder = {f"{kind}_data_prefix": "ocdbt.index_" for kind in kinds}
+    with _writing(str(folder)):
+        for name, old_prefix, new_prefix in parts:
+            joined = open_store(folder, new_prefix, **no_folder).with_transaction(batch)
+            open_store(folder / name, old_prefix).experimental_copy_range_to(joined).result()
+        batch.commit_sync()
+
+
+@contextmanager
+def _writing(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        _raise_storage_failure(error, folder)
+        raise OSError(errno.EIO, f"TensorStore failed to write: {_cause(error)}") from error
 
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder()
-
-
-def _by_chunk(source: Array) -> Iterator[list[Box]]:
-    """Give, for each chunk, the parts of the source's shards that are in it."""
-    for chunk in Box.whole(source.shape).split(_CHUNK_BYTES // source.dtype.itemsize):
-        yield [box for held in source.boxes if (box := held.intersect(chunk))]
-
-
-def _is_storable(source: Array) -> bool:
-    """Say whether TensorStore keeps every bit. If not, it gets the bytes, on one more axis."""
-    name = source.dtype.name
-    if name not in _USED_BITS:
-        return hasattr(ts, name)
-    parts = (source.get(box).view(np.uint8) for boxes in _by_chunk(source) for box in boxes)
-    return all(part.max() <= _USED_BITS[name] for part in parts)
-
-
-def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> list[int]:
-    """Give the largest chunk that fits in `_CHUNK_BYTES`, filling the last axes first."""
-    room, chunk = _CHUNK_BYTES // itemsize, []
-    for size in reversed(shape):
-        chunk.append(max(1, min(size, room)))
-        room //= chunk[-1]
-    return chunk[::-1]
 
 
 def _raise_storage_failure(error: Exception, folder: str, unless: tuple[int, ...] = ()) -> None:

@@ -10,6 +10,8 @@ from relume.plugin import Location, Reader, Record, Team, foreign_record
 from relume_pickle._formats.pickle import jax, own, torch
 from relume_pickle._formats.specs import GZIP
 
+RULES = jax.RULES | torch.RULES
+
 
 class PickleFormat:
     """Writes files that `pickle.load` opens. It reads any pickle, and runs none unless trusted."""
@@ -21,13 +23,13 @@ class PickleFormat:
                 file = Span.spool(gzip.GzipFile(fileobj=file.stream()), location)
         if own.is_own(file):
             return own.OwnReader(file)
-        unpickler = Unpickler(file, jax.RULES | torch.RULES)
+        unpickler = Unpickler(file, RULES)
         rest = file.part(unpickler.size, file.size - unpickler.size)
         # A line ending after the pickle does no harm.
         if rest.size > 2 or rest.read().strip():
             raise UnsupportedError(
-                f"{location} has {rest.size:,} more bytes after its first pickle: it is damaged, "
-                "or holds several pickles, which need a file each"
+                f"{location} has {rest.size:,} more bytes after its first pickle; if it holds "
+                "several pickles, give each a file of its own"
             )
         run_pickle = partial(pickle.load, file.stream(), encoding="latin-1")
         with parsing(location):

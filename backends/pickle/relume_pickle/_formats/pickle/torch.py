@@ -52,6 +52,17 @@ def _tensor(call: Call, unpickler: Unpickler) -> object:
     return array
 
 
+def _subclass(call: Call, unpickler: Unpickler) -> object:
+    """Give a tensor of a user's class as a plain one, and one made of others as its attributes."""
+    function, kind, args, state = call.args
+    is_tensor = function.name in RULES
+    return unpickler.read(Call(function.name, args) if is_tensor else Call(kind.name, (), state))
+
+
+def _first_argument(call: Call, unpickler: Unpickler) -> object:
+    return unpickler.read(call.args[0])
+
+
 def _needs_torch(unpickler: Unpickler) -> UnsupportedError:
     return UnsupportedError(
         f"{unpickler.where} holds a kind of tensor that only torch can unpickle; pass trust=True"
@@ -61,5 +72,8 @@ def _needs_torch(unpickler: Unpickler) -> UnsupportedError:
 RULES = {
     "torch.storage:_load_from_bytes": _storage,
     "torch._utils:_rebuild_tensor_v2": _tensor,
-    "torch._utils:_rebuild_parameter": lambda call, unpickler: unpickler.read(call.args[0]),
+    "torch._utils:_rebuild_parameter": _first_argument,
+    "torch._utils:_rebuild_parameter_with_state": _first_argument,
+    "torch._tensor:_rebuild_from_type_v2": _subclass,
+    "torch:Size": _first_argument,
 }

@@ -1,11 +1,26 @@
 """Finds the file or the shard index that a Hugging Face folder stands for."""
 
+import re
+
 from relume.plugin import Location
 
 INDEX_SUFFIX = ".safetensors.index.json"
 _USUAL_NAMES = {
     f"{name}.safetensors" for name in ("model", "adapter_model", "diffusion_pytorch_model")
 }
+_FILE_OF_A_RANK = re.compile(r"shard-([0-9]{5})-model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+
+
+def is_of_a_rank(name: str) -> bool:
+    return _FILE_OF_A_RANK.fullmatch(name) is not None
+
+
+def files_by_rank(folder: Location) -> dict[int, list[str]]:
+    """Name the files that DCP wrote without consolidating them. It counts the ranks from 1."""
+    files: dict[int, list[str]] = {}
+    for found in filter(None, map(_FILE_OF_A_RANK.fullmatch, folder.names)):
+        files.setdefault(int(found[1]), []).append(found[0])
+    return files
 
 
 def main_file(folder: Location) -> str | None:

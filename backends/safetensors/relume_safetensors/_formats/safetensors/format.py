@@ -5,6 +5,7 @@ back the nesting, the ties and the plain values.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,8 @@ from relume.plugin import (
 )
 from relume_safetensors._formats.header import ALIGNMENT, Tensor, encode_header
 from relume_safetensors._formats.safetensors.asides import without_asides
-from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, main_file
+from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, is_of_a_rank, main_file
+from relume_safetensors._formats.safetensors.ranks import POSITIONS, read_ranks
 from relume_safetensors._formats.safetensors.tensors import (
     ALL_TAGS,
     METADATA,
@@ -54,10 +56,17 @@ class SafetensorsFormat:
             metadata.update(item for item in contents.metadata.items() if item[0] != _MANIFEST)
             return contents
 
+        if location.names:
+            joined = read_ranks(location, read)
+            del metadata[POSITIONS]
+            return SpanReader(foreign_record(joined, metadata), *files)
         if location.name.endswith(INDEX_SUFFIX):
             arrays = read_shards(location, lambda shard: read(shard).arrays)
             return SpanReader(foreign_record(arrays, metadata), *files)
         contents = read(location)
+        if is_of_a_rank(location.name) and POSITIONS in metadata:
+            message = f"{location} holds one rank's shards; name its folder to read whole tensors"
+            warnings.warn(message, stacklevel=2)
         # Another tool that rewrites a file may keep a stale manifest, but not our padding.
         if not contents.data_start % ALIGNMENT and any(
             key == _MANIFEST or _LOOKS_LIKE_MANIFEST.match(text)

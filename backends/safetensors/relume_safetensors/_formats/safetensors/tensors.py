@@ -8,7 +8,6 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
-from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, parsing
 from relume_safetensors._formats.header import MAX_HEADER, TAG_BY_NAME, Tensor
 
@@ -20,7 +19,11 @@ ALL_TAGS = {np.dtype(name): tag for name, tag in TAG_BY_NAME.items()} | {
     np.dtype(ml_dtypes.float8_e8m0fnu): "F8_E8M0",
 }
 _DTYPES = {tag: dtype for dtype, tag in ALL_TAGS.items()}
-_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+_PACKED = {"F4": "float4_e2m1fn_x2", "F6_E2M3": "float6_e2m3fn_x4", "F6_E3M2": "float6_e3m2fn_x4"}
+"""The variant of each dtype that is narrower than a byte. The first is torch's name for it."""
+_BITS = {tag: 8 * dtype.itemsize for tag, dtype in _DTYPES.items()} | {
+    tag: int(tag[1]) for tag in _PACKED
+}
 
 
 class Contents(NamedTuple):
@@ -52,17 +55,21 @@ def list_tensors(file: Span) -> Contents:
 
 
 def _array(data: Span, name: str, tensor: Tensor) -> SpanArray:
-    if tensor.dtype in _PACKED:
-        raise UnsupportedError(
-            f"{name!a} in {data.where} is {tensor.dtype}, a packed dtype that NumPy cannot hold"
-        )
-    if tensor.dtype not in _DTYPES:
-        raise ValueError(f"{name!r} has the unknown dtype {tensor.dtype!r}")
     start, stop = tensor.data_offsets
-    dtype, shape = _DTYPES[tensor.dtype], tensor.shape
-    if len(shape) > 32 or prod(shape) * dtype.itemsize != stop - start:
-        raise ValueError(f"{name!r} has {stop - start:,} bytes, and is {dtype}{list(shape[:33])}")
-    return SpanArray(data.part(start, stop - start), shape, dtype)
+    span, shape = data.part(start, stop - start), tensor.shape
+    if tensor.dtype not in _BITS:
+        raise ValueError(f"{name!r} has the unknown dtype {tensor.dtype!r}")
+    bits = _BITS[tensor.dtype]
+    if len(shape) > 32 or prod(shape) * bits != 8 * span.size:
+        raise ValueError(f"{name!r} has {span.size:,} bytes, and is {tensor.dtype}{[*shape[:33]]}")
+    if tensor.dtype in _DTYPES:
+        return SpanArray(span, shape, _DTYPES[tensor.dtype])
+    # NumPy has no packed dtype, so these are their bytes: in rows, if a row ends on a byte.
+    row_bytes, spare_bits = divmod(shape[-1] * bits, 8)
+    shape = (span.size,) if spare_bits else (*shape[:-1], row_bytes)
+    array = SpanArray(span, shape, np.dtype(np.uint8))
+    array.framework, array.variant = "torch", _PACKED[tensor.dtype]
+    return array
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,20 +1,18 @@
 """Reads any folder of `torch.distributed.checkpoint` by chunks, and runs none of its pickles."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from math import prod
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from relume import CorruptError, UnsupportedError
-from relume.foreign import Call, Span, SpanArray, Unpickler, file_in, parsing
-from relume.plugin import Array, Box, Location, tiles
+from relume.foreign import Call, ChunkedArray, Span, SpanArray, Unpickler, file_in, parsing
+from relume.plugin import Box, Location
+from relume_torch._formats.dcp.embedded import EmbeddedSafetensors
 from relume_torch._formats.specs import DCP_METADATA
 from relume_torch._formats.torch.archive import TensorArchives, read_archive
-from relume_torch._formats.torch.rules import RULES, dtype_named
+from relume_torch._formats.torch.rules import RULES, dtype_named, variant_named
 
 _FILES_KEPT_OPEN = 64
 
@@ -59,13 +57,6 @@ def _index(call: Call, unpickler: Unpickler) -> object:
     return state["fqn"], state.get("offset")
 
 
-def _is_possible(shape: tuple[int, ...]) -> bool:
-    """Say whether NumPy could have this shape. Its limit on the size holds for empty arrays too."""
-    if len(shape) > 32 or any(side < 0 for side in shape):
-        return False
-    return prod(side for side in shape if side) < 2**56
-
-
 class DcpFolder:
     """One folder's metadata, checked when it is opened, and its open data files until `close`."""
 
@@ -78,6 +69,8 @@ class DcpFolder:
 
         self._open_file = open_file
         self._tensors = TensorArchives()
+        self._safetensors: dict[str, EmbeddedSafetensors] = {}
+        """By the name of their file."""
         rules = RULES | {"torch.distributed.checkpoint.metadata:MetadataIndex": _index}
         with parsing(where):
             tree = Unpickler(Span.open(where), rules).load()
@@ -100,25 +93,37 @@ class DcpFolder:
         span = self._span(self.metadata.storage_data[name, None])
         return read_archive(span, trust=trust).tree
 
-    def tensor(self, name: str) -> "ChunkedArray":
+    def tensor(self, name: str) -> ChunkedArray:
         item = self.metadata.state_dict_metadata[name]
-        properties = item.properties
-        dtype = dtype_named(properties.get("dtype") or properties["state"][0], self.where)
-        shape = item.size or ()
+        kind = item.properties.get("dtype") or item.properties["state"][0]
+        dtype = dtype_named(kind, self.where)
         chunks = [Box(chunk.offsets, chunk.sizes) for chunk in item.chunks if 0 not in chunk.sizes]
         for chunk in chunks:
-            if chunk.size * dtype.itemsize > self.metadata.storage_data[name, chunk.offset].length:
+            place = self.metadata.storage_data[name, chunk.offset]
+            if chunk.size * dtype.itemsize > place.length:
                 raise ValueError(f"a chunk of {name!r} is larger than its data")
-        boxes = np.array(chunks, np.int64).reshape(len(chunks), 2, len(shape))
-        if not _is_possible(shape):
-            raise ValueError(f"{name!r} has an impossible shape")
-        if 0 not in shape and not tiles(shape, boxes[:, 0], boxes[:, 1]):
-            raise ValueError(f"the chunks of {name!r} overlap or leave a hole")
-        return ChunkedArray(shape, dtype, chunks, lambda box: self._chunk(name, box, dtype))
+            # An archive of torch's is always longer than its tensor.
+            if chunk.size * dtype.itemsize == place.length:
+                self._add_safetensors(place)
+        array = ChunkedArray(item.size or (), dtype, chunks, partial(self._chunk, name, dtype))
+        array.framework, array.variant = "torch", variant_named(kind)
+        return array
 
-    def _chunk(self, name: str, box: Box, dtype: np.dtype[Any]) -> SpanArray:
-        span = self._span(self.metadata.storage_data[name, box.offset])
-        array = self._tensors.read(span, (box.shape, dtype))
+    @property
+    def has_checksums(self) -> bool:
+        """Whether all the tensors that have been listed so far have CRCs."""
+        return not self._safetensors
+
+    def _add_safetensors(self, place: _Place) -> None:
+        if place.relative_path not in self._safetensors:
+            file = self._open_file(place.relative_path)
+            self._safetensors[place.relative_path] = EmbeddedSafetensors(file, place.offset)
+
+    def _chunk(self, name: str, dtype: np.dtype[Any], box: Box) -> SpanArray:
+        place = self.metadata.storage_data[name, box.offset]
+        if embedded := self._safetensors.get(place.relative_path):
+            return embedded.chunk(self._open_file(place.relative_path), name, box, dtype)
+        array = self._tensors.read(self._span(place), (box.shape, dtype))
         if type(array) is not SpanArray or (array.shape, array.dtype) != (box.shape, dtype):
             raise CorruptError(f"a chunk of {name!a} is not what {self.where} says that it is")
         return array
@@ -155,30 +160,3 @@ def _with_lists(node: Any) -> Any:
     children = {key: _with_lists(child) for key, child in node.items()}
     is_list = children.keys() == set(range(len(children)))
     return [children[index] for index in range(len(children))] if is_list else children
-
-
-class ChunkedArray(Array):
-    """A saved tensor, whose chunks are opened only when a box that they touch is read."""
-
-    framework = "torch"
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        chunks: list[Box],
-        open_chunk: Callable[[Box], SpanArray],
-    ) -> None:
-        super().__init__(shape, dtype)
-        self._chunks, self._open_chunk = chunks, open_chunk
-
-    def get(self, box: Box) -> NDArray[Any]:
-        out = np.empty(box.shape, self.dtype)
-        self.fill(box, out)
-        return out
-
-    def fill(self, box: Box, out: NDArray[Any]) -> None:
-        for chunk in self._chunks:
-            if (shared := chunk.intersect(box)) is not None:
-                inside = tuple(a - b for a, b in zip(shared.offset, chunk.offset, strict=True))
-                self._open_chunk(chunk).fill(Box(inside, shared.shape), out[shared.slices(box)])

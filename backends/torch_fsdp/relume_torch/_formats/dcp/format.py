@@ -1,33 +1,34 @@
 """The folders of `torch.distributed.checkpoint`. One that relume writes has a manifest in it."""
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from numpy.typing import NDArray
-from xxhash import xxh3_64
 
 from relume import CorruptError, NotFoundError, UnsupportedError
-from relume.foreign import SpanReader, file_in, parsing
+from relume.foreign import (
+    SpanReader,
+    file_checksum,
+    file_in,
+    parsing,
+    staged_together,
+    warn_of_losses,
+)
 from relume.plugin import (
     Box,
     Leaf,
     Location,
     Reader,
     Record,
+    Request,
     Team,
     decode_manifest,
     encode_manifest,
     foreign_record,
-    materialise,
 )
 from relume_torch._formats.dcp.folder import DcpFolder
-from relume_torch._formats.specs import DCP_METADATA, MANIFEST
-
-_MARK = "relume"
+from relume_torch._formats.specs import DCP_MARK, DCP_METADATA, MANIFEST
 
 
 class UnfinishedError(NotFoundError, CorruptError):
@@ -45,7 +46,7 @@ class _Storage(msgspec.Struct):
 
 
 class DcpFormat:
-    """Reads any DCP folder without torch, and writes one from a single rank. It keeps no state."""
+    """Reads any DCP folder without torch, and writes one from any number of ranks."""
 
     def open(self, location: Location, *, trust: bool) -> Reader:
         if (location / DCP_METADATA).size() is None:
@@ -63,36 +64,28 @@ class DcpFormat:
             return _OwnReader(location, folder)
         with parsing(location):
             reader = SpanReader(foreign_record(folder.tree(trust=trust)), folder)
-        reader.checksummed = True
+        reader.checksummed = folder.has_checksums
         return reader
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
-        from torch.distributed.checkpoint.filesystem import FileSystemWriter
-        from torch.distributed.checkpoint.metadata import StorageMeta
-        from torch.distributed.checkpoint.state_dict_saver import save
+        from relume_torch._formats.dcp.items import Items
+        from relume_torch._formats.dcp.writer import Share, write_metadata, write_share
 
-        from relume_torch._formats.torch.tensors import loadable, storage_errors, tensors_of
-
-        class Writer(FileSystemWriter):
-            """Marks the metadata as relume's, and leaves the staging path out of it."""
-
-            def storage_meta(self) -> Any:
-                return StorageMeta(location.name, self.save_id, modules=[_MARK])
-
-        tensors = tensors_of(record)
-        state, names = _for_dcp(record, lambda leaf: tensors[record.owner(leaf)], loadable)
-        with location.staged(overwrite=False) as path:
-            # Staging syncs the files. Copying ahead would start CUDA, for tensors on the host.
-            writer = Writer(path, sync_files=False, per_thread_copy_ahead=0)
-            with storage_errors(), warnings.catch_warnings(action="ignore"):
-                save(state, storage_writer=writer, no_dist=True)
-            files = {
-                file.name: _checksum(Location(file))
-                for file in Path(path).iterdir()
-                if file.stat().st_size
-            }
-            manifest = encode_manifest(record, _Storage(writer.save_id, names, files))
-            Path(path, MANIFEST).write_bytes(manifest)
+        items = Items(record)
+        warn_of_losses(record, "DCP", items.losses())
+        with staged_together(location, team) as folder:
+            own = write_share(folder, record, items, team.rank)
+            gathered = team.gather("written", [msgspec.msgpack.encode(own)])
+            if team.rank != 0:
+                return
+            shares = [msgspec.msgpack.decode(text, type=Share) for (text,) in gathered]
+            save_id = write_metadata(folder, items, shares)
+            files = {share.file: share.checksum for share in shares if share.parts}
+            files[DCP_METADATA] = file_checksum(Location(folder / DCP_METADATA))
+            # In a job no rank has a whole array to take a checksum of. Each chunk has a CRC.
+            storage = _Storage(save_id, items.names, files)
+            manifest = encode_manifest(record, storage, checksums=team.size == 1)
+            (folder / MANIFEST).write_bytes(manifest)
 
 
 def _is_own(location: Location, folder: DcpFolder) -> bool:
@@ -102,66 +95,12 @@ def _is_own(location: Location, folder: DcpFolder) -> bool:
     manifest there. It counts only if it has the ID of the save that wrote the metadata.
     """
     about = folder.metadata.storage_meta or {}
-    if about.get("modules") == [_MARK]:
+    if about.get("modules") == [DCP_MARK]:
         return True
     if MANIFEST not in location.names:
         return False
     quoted_id = ascii(about.get("save_id"))
     return quoted_id[1:-1].encode() in (location / MANIFEST).read()
-
-
-def _for_dcp(
-    record: Record, tensor_of: Callable[[Leaf], object], loadable: Callable[[Any], object]
-) -> tuple[Any, dict[str, str]]:
-    """Give a state whose flattened names are all different, and the name of each leaf."""
-    names: dict[str, str] = {}
-    taken: set[str] = set()
-
-    def convert(node: Any, name: str) -> Any:
-        if type(node) is Leaf:
-            names[node.name] = name
-            return tensor_of(node)
-        if isinstance(node, dict):
-            # DCP would drop an empty one, and then fail on the hole that it leaves in a list.
-            return children(node.items(), f"{name}.") or None
-        if not _is_flattened(node):
-            return loadable(node)
-        # DCP looks inside lists but not tuples, and names their items as it does those of dicts.
-        items = children(enumerate(node), f"{name}.")
-        was_renamed = any(key.endswith("~") for key in items)
-        return items if was_renamed else list(items.values())
-
-    def children(items: Iterable[tuple[Any, Any]], prefix: str) -> dict[str, Any]:
-        """Convert a container's items. A key whose flattened name is taken gains a `~`."""
-        made: dict[str, Any] = {}
-        for key, child in items:
-            text = str(key).encode(errors="backslashreplace").decode()
-            while prefix + text in taken:
-                text += "~"
-            taken.add(prefix + text)
-            made[text] = convert(child, prefix + text)
-        return made
-
-    tree = materialise(record.tree, lambda leaf: None if leaf.omitted else leaf)
-    state = children(tree.items() if isinstance(tree, dict) else [("state", tree)], "")
-    # The tree has the first rank's values only. Those of the other ranks go in at the top.
-    others = [(leaf.name, leaf) for leaf in record.stored if leaf.name not in names]
-    state |= children(others, "")
-    return state, {leaf.name: names[leaf.name] for leaf in record.stored}
-
-
-def _is_flattened(node: Any) -> bool:
-    if isinstance(node, list | tuple | deque):
-        return any(map(_is_flattened, node))
-    return isinstance(node, dict | Leaf)
-
-
-def _checksum(file: Location) -> str:
-    digest = xxh3_64()
-    with file.open() as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 class _OwnReader(Reader):
@@ -179,27 +118,37 @@ class _OwnReader(Reader):
                 leaf: folder.tensor(self._storage.names[leaf.name]) for leaf in record.stored
             }
             for leaf, array in self._arrays.items():
-                if leaf.nbytes != Box.whole(array.shape).size * array.dtype.itemsize:
+                nbytes = Box.whole(array.shape).size * array.dtype.itemsize
+                if (leaf.shape, leaf.nbytes) != (array.shape[: len(leaf.shape)], nbytes):
                     raise ValueError(f"{leaf.name} is not what was saved")
 
     def _damage_to(self, name: str) -> str | None:
         file = file_in(self._location, name, self._location / MANIFEST)
-        if _checksum(file) == self._storage.files.get(name):
+        if file_checksum(file) == self._storage.files.get(name):
             return None
         return f"{file} is damaged: it is not what was saved; use another copy"
 
-    def _values(self, leaf: Leaf) -> NDArray[Any]:
-        array = self._arrays[leaf]
+    def _values(self, leaf: Leaf, box: Box | None = None) -> NDArray[Any]:
+        array, box = self._arrays[leaf], box or Box.whole(leaf.shape)
+        # A dtype that torch lacks is stored as bytes, on one more axis.
+        extra = array.shape[len(leaf.shape) :]
         try:
-            values = array.get(Box.whole(array.shape))
+            values = array.get(Box(box.offset + (0,) * len(extra), box.shape + extra))
         except (CorruptError, UnsupportedError) as error:
             raise CorruptError(f"{leaf.name}: {error}") from error
-        return values.reshape(-1).view(leaf.dtype).reshape(leaf.shape)
+        return values.reshape(-1).view(leaf.dtype).reshape(box.shape)
+
+    def read(self, requests: Sequence[Request]) -> None:
+        for leaf, box, out in requests:
+            if leaf.checksum is None:
+                out[...] = self._values(leaf, box)
+            else:
+                super().read([(leaf, box, out)])
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
         damage = super().verify(leaves)
         if len(leaves) == len(self._arrays):
-            # DCP's own copies of the plain values and of tied tensors are in no leaf.
+            # DCP's own copies of the plain values are in no leaf.
             damage += filter(None, map(self._damage_to, self._storage.files))
         return damage
 

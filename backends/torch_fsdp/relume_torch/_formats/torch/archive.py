@@ -1,18 +1,16 @@
 """Reads what `torch.save` writes, in its zip layout and in the one before it, by position."""
 
-import errno
 import struct
 from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+from zipfile import ZIP_STORED
 
 from relume import UnsupportedError
-from relume.foreign import Span, SpanArray, Unpickler, parsing
-from relume_torch._formats.specs import MANIFEST, ZIP, ZIP_START
-from relume_torch._formats.torch.rules import RULES, dtype_named, with_state_dicts
+from relume.foreign import Span, SpanArray, Unpickler, Zip, parsing
+from relume_torch._formats.specs import MANIFEST, ZIP_START
+from relume_torch._formats.torch.rules import RULES, dtype_named
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DESCRIPTOR = struct.Struct("<4sI")
 """What torch writes straight after a record: a signature, and the CRC."""
 _DESCRIPTOR_SIGNATURE = b"PK\x07\x08"
@@ -89,37 +87,20 @@ def read_archive(file: Span, *, trust: bool) -> Archive:
 
     with parsing(file.where):
         read = _read_zip if file.part(0, 2).read() == ZIP_START else _read_legacy
-        archive = read(file, load_with_torch if trust else None)
-        return archive._replace(tree=with_state_dicts(archive.tree))
+        return read(file, load_with_torch if trust else None)
 
 
 def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
-    try:
-        archive = ZipFile(file.stream())
-    except BadZipFile as error:
-        # zipfile reports a failed read as a bad file, and an outage must not pass for damage.
-        if isinstance(cause := error.__context__, OSError) and cause.errno != errno.EINVAL:
-            raise cause from None
-        raise ValueError("it is cut short, or the list at the end of its zip is broken") from error
-    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    archive = Zip(file)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.entries}
     records: dict[str, Span] = {}
-    starts: dict[str, int] = {}
 
     def record(name: str) -> Span:
         if name not in entries:
             raise ValueError(f"it lacks the record {name!r}")
-        if name in records:
-            return records[name]
-        entry = entries[name]
-        if entry.compress_type == ZIP_DEFLATED:
-            return records.setdefault(name, Span.spool(archive.open(entry), file.where))
-        header = file.part(entry.header_offset, _LOCAL_HEADER.size)
-        signature, *lengths = _LOCAL_HEADER.unpack(header.read())
-        if signature != ZIP or entry.compress_type != ZIP_STORED:
-            raise ValueError(f"the header of the record {name!r} is malformed")
-        start = starts[name] = entry.header_offset + header.size + sum(lengths)
-        # torch can be told to leave the CRCs out, and it then writes zeros.
-        return records.setdefault(name, file.part(start, entry.file_size, crc=entry.CRC or None))
+        if name not in records:
+            records[name] = archive.member(entries[name])
+        return records[name]
 
     def storage(saved_id: Any) -> SpanArray:
         _, kind, key, _device, count = saved_id
@@ -133,11 +114,12 @@ def _read_zip(file: Span, trusted: Callable[[], object] | None) -> Archive:
     manifest = record(MANIFEST).read() if is_own else None
     last = max(records, key=lambda name: entries[name].header_offset)
     is_lone = type(tree) is SpanArray and tree.span is records[last]
+    is_in_place = is_lone and entries[last].compress_type == ZIP_STORED
     return Archive(
         tree,
         manifest,
         has_checksums=bool(entries["data.pkl"].CRC),
-        lone_start=starts.get(last) if is_lone else None,
+        lone_start=archive.start_of(entries[last]) if is_in_place else None,
     )
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from relume.plugin import Keys, dig
+from relume.plugin import Keys, Leaf, dig
 from relume_torch._formats.forms import SCHEDULER_REST, SCHEDULER_WHOLE, Form, form_of, parts_of
 from relume_torch._formats.torch.versions import set_aside, with_aside
 
@@ -16,20 +16,22 @@ _OPTIONAL = {"position_of", "extra", "raw_slots", "shares_slots", "layout", *_BE
 _CONTAINERS = ("state", "param_groups")
 
 
-def with_torch_optimizers(tree: Any) -> Any:
+def with_torch_optimizers(tree: Any, *, by_name: bool = False) -> Any:
+    """With `by_name`, parameters are known as DCP's `get_state_dict` knows them, not by number."""
     if type(tree) in (list, tuple):
-        return type(tree)(map(with_torch_optimizers, tree))
+        return type(tree)(with_torch_optimizers(part, by_name=by_name) for part in tree)
     if not isinstance(tree, dict):
         return tree
     if tree.keys() - _OPTIONAL == _REQUIRED:
-        state_dict = _state_dict(tree)
+        state_dict = _state_dict(tree, by_name)
         if state_dict is not None:
-            return _with_remainder(state_dict, tree)
+            return _with_remainder(state_dict, tree, by_name)
     if SCHEDULER_REST in tree or tree.keys() == {SCHEDULER_WHOLE}:
         return _as_scheduler(tree)
     # A copy keeps the `_metadata` of a module's state dict.
     converted = copy(tree)
-    converted.update((key, with_torch_optimizers(child)) for key, child in tree.items())
+    for key, child in tree.items():
+        converted[key] = with_torch_optimizers(child, by_name=by_name)
     return converted
 
 
@@ -50,7 +52,7 @@ def _carrying(shown: Any, rest: object, *, otherwise: object) -> Any:
     return otherwise
 
 
-def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
+def _state_dict(saved: dict[str, Any], by_name: bool) -> dict[Any, Any] | None:
     """Give None for a user's own dict that merely has the same keys."""
     groups, extra = saved["param_groups"], saved.get("extra", {})
     dicts = extra, saved.get("attributes", {}), saved.get("wrappers", {})
@@ -67,16 +69,28 @@ def _state_dict(saved: dict[str, Any]) -> dict[Any, Any] | None:
     members.sort(key=group_and_position)
     groups = [group | {"params": []} for group in groups]
     state = {}
-    for position, (keys, index) in enumerate(members):
-        groups[index]["params"].append(position)
+    names = _names([keys for keys, _ in members]) if by_name else range(len(members))
+    for name, (keys, index) in zip(names, members, strict=True):
+        groups[index]["params"].append(name)
         if slots := dig(saved["state"], keys):
-            state[position] = slots
+            state[name] = slots
+    if by_name:
+        # An optimizer that was made from `named_parameters()` asks for these too.
+        groups = [group | {"param_names": group["params"]} for group in groups]
     return {**extra, "state": state | extra.get("state", {}), "param_groups": groups}
 
 
-def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any]) -> Any:
+def _names(ids: list[Keys]) -> list[str]:
+    """Name parameters as their model does. Those of several models have its key in front."""
+    is_one_model = len({keys[:-1] for keys in ids}) == 1
+    return [".".join(map(str, keys[-1:] if is_one_model else keys)) for keys in ids]
+
+
+def _with_remainder(state_dict: dict[Any, Any], saved: dict[str, Any], by_name: bool) -> Any:
     """Show a wrapper as its own `state_dict` would, as far as that is known."""
-    beside = with_torch_optimizers({key: saved[key] for key in _BESIDE if key in saved})
+    beside = with_torch_optimizers(
+        {key: saved[key] for key in _BESIDE if key in saved}, by_name=by_name
+    )
     parts = beside.get("attributes", {}).values()
     inner = [part for part in parts if isinstance(part, dict) and part.keys() >= {*_CONTAINERS}]
     within = state_dict
@@ -114,7 +128,7 @@ def _arranged(layout: Any, root: dict[Any, Any], attributes: Any) -> Any:
 def _tensors_in(tree: Any) -> set[int]:
     found = set()
     for part in parts_of(tree):
-        if hasattr(part, "data_ptr"):
+        if hasattr(part, "data_ptr") or type(part) is Leaf:
             found.add(id(part))
         elif (aside := set_aside(part)) is not None:
             found |= _tensors_in(aside)

@@ -1,5 +1,6 @@
 """What torch puts in a pickle, read without torch."""
 
+import re
 from typing import Any
 
 import ml_dtypes
@@ -23,6 +24,9 @@ DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _IN_NUMPY.s
     if hasattr(ml_dtypes, name)
 }
 """The dtypes that torch and NumPy both have, by their name in each."""
+
+_RAW_BITS = re.compile(r"float4_e2m1fn_x2|bits(8|16|1x8|2x4|4x2)|u?int[1-7]")
+"""The dtypes that NumPy lacks. They are read as unsigned integers, with their name as variant."""
 
 _WRAPPER_SUBCLASS = "torch._utils:_rebuild_wrapper_subclass"
 
@@ -50,16 +54,23 @@ def dtype_named(name: str, where: object) -> np.dtype[Any]:
     """Give the dtype of `torch.float32` or of `torch.FloatStorage`."""
     short = name.rpartition(".")[2]
     short = _STORAGES.get(short.removesuffix("Storage"), short)
+    if _RAW_BITS.fullmatch(short):
+        return np.dtype(np.uint16 if short == "bits16" else np.uint8)
     if short not in DTYPES:
         raise UnsupportedError(f"{where} holds a tensor of {name[:80]!a}, which NumPy cannot hold")
     return DTYPES[short]
 
 
+def variant_named(name: str) -> str:
+    short = name.rpartition(".")[2]
+    return short if _RAW_BITS.fullmatch(short) else ""
+
+
 def _tensor(call: Call, unpickler: Unpickler) -> object:
     # The rest is `requires_grad`, the hooks, in version 3 the dtype, and perhaps some flags.
     storage, offset, shape, strides, *rest = unpickler.read(call.args)
-    has_own_dtype = call.name.endswith("_v3")
-    dtype = dtype_named(rest.pop(2), unpickler.where) if has_own_dtype else storage.dtype
+    own_dtype = rest.pop(2) if call.name.endswith("_v3") else ""
+    dtype = dtype_named(own_dtype, unpickler.where) if own_dtype else storage.dtype
     # `int.__mul__` refuses a list or a text, which `*` would repeat, taking any amount of memory.
     start, *steps = (int.__mul__(count, dtype.itemsize) for count in (offset, *strides))
     array = SpanArray(storage.span, shape, dtype, start, tuple(steps))
@@ -68,7 +79,7 @@ def _tensor(call: Call, unpickler: Unpickler) -> object:
         values = array.get(Box.whole(array.shape))
         values = np.conj(values) if flags.get("conj") else values
         return np.asarray(-values if flags.get("neg") else values)
-    array.framework = "torch"
+    array.framework, array.variant = "torch", variant_named(own_dtype)
     if order := _memory_order(shape, strides):
         array.notes = {"order": order}
     if 0 not in shape:
@@ -95,6 +106,8 @@ def _composite(args: Any, state: Any, unpickler: Unpickler) -> object:
     """Give a tensor that is made of others as relume saves one: a header, and its attributes."""
     kind, dtype, size, stride, *_ = args
     fields = unpickler.read(Call(kind.name, (), state))
+    if not isinstance(fields, dict):
+        return fields  # A distributed tensor, as the array that it stands for.
     header = {
         "class": kind.name,
         "size": unpickler.read(size),
@@ -143,35 +156,3 @@ RULES = {
     "torch:Size": _first_argument,
     "torch:device": _device,
 }
-
-
-def with_state_dicts(tree: Any) -> Any:
-    """Turn the fields of each pickled module into its state dict, so that it fits a live one."""
-    if _is_module(tree):
-        fields = Fields(_state_dict(tree, ""))
-        fields.kind = tree.kind
-        return fields
-    if isinstance(tree, dict):
-        for key, child in tree.items():
-            tree[key] = with_state_dicts(child)
-    elif type(tree) in (list, tuple):
-        return type(tree)(map(with_state_dicts, tree))
-    return tree
-
-
-def _is_module(value: object) -> bool:
-    parts = ("_parameters", "_buffers", "_modules")
-    return type(value) is Fields and all(isinstance(value.get(part), dict) for part in parts)
-
-
-def _state_dict(module: Fields, prefix: str) -> dict[str, object]:
-    non_persistent = module.get("_non_persistent_buffers_set", ())
-    state = {
-        f"{prefix}{name}": tensor
-        for name, tensor in (module["_parameters"] | module["_buffers"]).items()
-        if tensor is not None and name not in non_persistent
-    }
-    for name, child in module["_modules"].items():
-        if _is_module(child):
-            state |= _state_dict(child, f"{prefix}{name}.")
-    return state

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from relume.plugin import Leaf, Record
 from relume_torch._formats.torch.rules import DTYPES
@@ -22,20 +23,24 @@ def has_dtype(leaf: Leaf) -> bool:
     return leaf.dtype.isnative and leaf.dtype.name in DTYPES and not is_raw_bits
 
 
+def as_tensor(leaf: Leaf, values: NDArray[Any]) -> torch.Tensor:
+    """View a part of a leaf as a tensor. One of a dtype that torch lacks appears as its bytes."""
+    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    dtype = getattr(torch, leaf.dtype.name) if has_dtype(leaf) else torch.uint8
+    shape = values.shape if has_dtype(leaf) else (*values.shape, leaf.dtype.itemsize)
+    # It warns of read-only memory, which saving does not write to.
+    with warnings.catch_warnings(action="ignore"):
+        flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape)
+
+
 def tensors_of(record: Record) -> dict[Leaf, torch.Tensor]:
-    """Give each stored leaf as a tensor. One of a dtype that torch lacks appears as its bytes."""
     tensors, addresses = {}, set()
     for leaf in record.stored:
-        data = np.ascontiguousarray(leaf.read()).reshape(-1).view(np.uint8)
+        tensor = as_tensor(leaf, leaf.read())
         # torch refuses to save two dtypes at one address.
-        data = data.copy() if data.ctypes.data in addresses else data
-        addresses.add(data.ctypes.data)
-        dtype = getattr(torch, leaf.dtype.name) if has_dtype(leaf) else torch.uint8
-        shape = leaf.shape if has_dtype(leaf) else (*leaf.shape, leaf.dtype.itemsize)
-        # It warns of read-only memory, which saving does not write to.
-        with warnings.catch_warnings(action="ignore"):
-            flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
-        tensors[leaf] = flat.reshape(shape)
+        tensors[leaf] = tensor.clone() if tensor.data_ptr() in addresses else tensor
+        addresses.add(tensor.data_ptr())
     return tensors
 
 
@@ -66,13 +71,9 @@ def storage_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        # DCP gathers the error of each rank in `failures`.
-        failures = getattr(error, "failures", {}).values()
-        causes = deque([error, *(cause for cause, _ in failures)])
-        while causes:
-            cause = causes.popleft()
+        cause: BaseException | None = error
+        while cause is not None:
             if isinstance(cause, OSError | KeyboardInterrupt | MemoryError):
                 raise cause from None
-            if cause.__context__ is not None:
-                causes.append(cause.__context__)
+            cause = cause.__context__
         raise

@@ -1,0 +1,64 @@
+"""One array as `numpy.save` writes it. NumPy reads the header, and the data stays in the file."""
+
+import pickle
+from collections.abc import Mapping
+from io import BufferedReader, BytesIO
+from itertools import accumulate
+from math import prod
+from operator import mul
+from tokenize import TokenError
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.lib import format as npy
+
+from relume.foreign._span import Span, SpanArray
+from relume.foreign._unpickle import Rule, Unpickler
+
+_MAX_HEADER = 1 << 20
+_FIRST_FIELD = 10
+_FLOAT8, _BYTES = b"{'descr': '<f1'", b"{'descr': '|u1'"
+
+
+def read_npy(
+    span: Span, rules: Mapping[str, Rule] | None = None, *, trust: bool = False
+) -> tuple[Any, int]:
+    """Give the array with which a span begins, and the bytes that it takes.
+
+    An array of objects is a pickle, to which `rules` and `trust` apply.
+    """
+    # A part has no CRC, whose check would read all the data now.
+    shape, is_fortran, dtype, start = _header(span.part(0, span.size))
+    if dtype.hasobject:
+        span.check()
+        rest = span.part(start, span.size - start)
+        unpickler = Unpickler(rest, rules)
+        trusted = (lambda: pickle.load(rest.stream()).tolist()) if trust else None
+        return unpickler.load(trusted), start + unpickler.size
+    size = start + span.part(start, prod(shape) * dtype.itemsize).size
+    if dtype.kind not in "biufc" and dtype != ml_dtypes.bfloat16:
+        return npy.read_array(span.stream(), max_header_size=_MAX_HEADER), size
+    if size == start:
+        span.check()  # No read will.
+    strides = tuple(accumulate(shape[:-1], mul, initial=dtype.itemsize))
+    return SpanArray(span, shape, dtype, start, strides if is_fortran and shape else None), size
+
+
+def _header(span: Span) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    stream = span.stream()
+    # NumPy writes this name for float8_e5m2, and cannot read it back.
+    if is_float8 := stream.peek().startswith(_FLOAT8, _FIRST_FIELD):
+        stream = BufferedReader(BytesIO(stream.peek().replace(_FLOAT8, _BYTES, 1)))
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = read(stream, max_header_size=_MAX_HEADER)
+    except (SyntaxError, TokenError) as error:
+        raise ValueError("the header of an array is malformed") from error
+    if is_float8:
+        dtype = np.dtype(ml_dtypes.float8_e5m2)
+    elif dtype == np.dtype("V2"):
+        # NumPy has no name for bfloat16, and JAX reads it back in this way too.
+        dtype = np.dtype(ml_dtypes.bfloat16)
+    return shape, is_fortran, dtype, stream.tell()

@@ -1,0 +1,67 @@
+"""The members of a zip archive, as spans."""
+
+import errno
+import shutil
+import struct
+import tempfile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+
+from relume.foreign._span import Span
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_SIGNATURE = b"PK\x03\x04"
+
+
+class Zip:
+    """An archive in a span. What is malformed raises an error that `parsing` knows.
+
+    The compressed members are all unpacked to one temporary file, when the first is asked for.
+    """
+
+    def __init__(self, file: Span) -> None:
+        try:
+            self._archive = ZipFile(file.stream())
+        except BadZipFile as error:
+            # zipfile reports a failed read as a bad file, and an outage must not pass for damage.
+            if isinstance(cause := error.__context__, OSError) and cause.errno != errno.EINVAL:
+                raise cause from None
+            raise ValueError(
+                "it is cut short, or the list at the end of its zip is broken"
+            ) from error
+        self._file = file
+        self._unpacked: dict[ZipInfo, Span] = {}
+        self.entries, self.comment = self._archive.infolist(), self._archive.comment
+
+    def start_of(self, entry: ZipInfo) -> int:
+        """Give the position of a member's data in the archive."""
+        header = self._file.part(entry.header_offset, _LOCAL_HEADER.size)
+        signature, name_size, extra_size = _LOCAL_HEADER.unpack(header.read())
+        if signature != _LOCAL_SIGNATURE:
+            raise ValueError(f"the header of {entry.filename!r} is malformed")
+        return int(entry.header_offset + header.size + name_size + extra_size)
+
+    def member(self, entry: ZipInfo) -> Span:
+        """Give a member's content. Its CRC is checked by the time that any of it is read."""
+        if entry.compress_type == ZIP_DEFLATED:
+            self._unpacked = self._unpacked or self._unpack()
+            return self._unpacked[entry]
+        if entry.compress_type != ZIP_STORED:
+            raise ValueError(f"the header of {entry.filename!r} is malformed")
+        # torch can be told to leave the CRCs out, and it then writes zeros.
+        return self._file.part(self.start_of(entry), entry.file_size, crc=entry.CRC or None)
+
+    def close(self) -> None:
+        for span in [self._file, *self._unpacked.values()]:
+            span.close()
+
+    def _unpack(self) -> dict[ZipInfo, Span]:
+        file, places = tempfile.TemporaryFile(), {}
+        whole = Span.of(file, self._file.where)
+        for entry in self.entries:
+            if entry.compress_type == ZIP_DEFLATED:
+                start = file.tell()
+                shutil.copyfileobj(self._archive.open(entry), file)
+                places[entry] = start, file.tell() - start
+        file.flush()
+        whole.size = file.tell()
+        return {entry: whole.part(*place) for entry, place in places.items()}

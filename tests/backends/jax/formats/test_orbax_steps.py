@@ -1,0 +1,158 @@
+"""Steps that go out to a `CheckpointManager`, and folders that come in from Orbax's neighbours."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import tensorstore as ts
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+from orbax.checkpoint import args
+
+import relume
+from jax_support import assert_same
+
+GRID = np.arange(4096, dtype=np.float32).reshape(64, 64)
+CONFIG = {"depth": 2, "paths": {"a/b": "c"}, "seed": 2**100}
+TX = optax.adam(0.1)
+pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
+
+
+def train_state(scale):
+    return TrainState.create(apply_fn=len, params={"w": jnp.asarray(GRID) * scale}, tx=TX)
+
+
+def restore(run, request=None):
+    with ocp.CheckpointManager(run) as manager:
+        return manager.restore(manager.latest_step(), args=request)
+
+
+def test_each_key_is_an_item_and_the_manager_goes_on(path):
+    state = {"state": train_state(1), "keys": {"drop": jax.random.key(3)}, "config": CONFIG}
+    state |= {"mask": np.arange(3), "epoch": 4}
+    relume.save(path / "10", state, format="orbax", metadata={"note": "x"})
+    request = args.Composite(
+        state=args.StandardRestore(train_state(0)),
+        keys=args.StandardRestore({"drop": jax.random.key(0)}),
+        config=args.JsonRestore(),
+        mask=args.ArrayRestore(),
+        epoch=args.JsonRestore(),
+    )
+    found = restore(path, request)
+    for name in ("state", "keys", "mask"):
+        assert_same(found[name], state[name])
+    assert (found["config"], found["epoch"]) == (CONFIG, 4)
+    assert restore(path)["config"] == CONFIG
+    assert_same(relume.load(path / "10" / "state")["params"], {"w": GRID})
+    assert relume.load(path)["config"] == CONFIG and relume.open(path).verify()
+    stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    assert stored < 5 * GRID.nbytes
+
+    with ocp.CheckpointManager(path, options=ocp.CheckpointManagerOptions(max_to_keep=1)) as later:
+        assert later.metadata(10).custom_metadata == {"note": "x"}
+        later.save(11, args=args.Composite(state=args.StandardSave(found["state"])))
+    assert [step.name for step in path.iterdir()] == ["11"]
+
+
+@pytest.mark.parametrize("make", [train_state, lambda scale: {"w": GRID * scale, "n": scale}])
+def test_one_tree_is_the_unnamed_item(path, make):
+    relume.save(path / "3", make(1), format="orbax")
+    assert_same(restore(path, args.StandardRestore(make(0))), make(1))
+
+
+def test_the_user_or_the_earlier_steps_say_that_a_dict_is_one_item(path):
+    tree = {"params": {"w": GRID}, "step": 1}
+    relume.save(path / "1", {"default": tree}, format="orbax")
+    assert_same(restore(path, args.StandardRestore(tree)), tree)
+    relume.save(path / "2", tree := tree | {"step": 2}, format="orbax")
+    assert_same(restore(path, args.StandardRestore(tree)), tree)
+
+
+@pytest.mark.parametrize("rest", [{"step": 3}, {"bare": GRID}])
+def test_a_step_is_one_tree_to_a_plain_checkpointer(path, rest):
+    state = {"train": {"w": GRID, "tied": GRID, "key": jax.random.key(1, impl="rbg")}, **rest}
+    relume.save(path / "step_3", state, format="orbax")
+    assert_same(ocp.StandardCheckpointer().restore(path / "step_3", state), state)
+
+
+class Notes(ocp.CheckpointHandler):
+    """A handler of the user's own."""
+
+    def save(self, directory, item):
+        (directory / "notes.txt").write_text(item)
+
+    def restore(self, directory):
+        raise NotImplementedError
+
+
+def test_an_item_of_an_unknown_handler_is_its_files(path):
+    writers = {
+        "state": ocp.StandardCheckpointer(),
+        "config": ocp.Checkpointer(ocp.JsonCheckpointHandler("config.json")),
+        "notes": ocp.Checkpointer(Notes()),
+    }
+    items = {"state": {"w": GRID}, "config": {"depth": 2}, "notes": "text"}
+    for name, writer in writers.items():
+        with writer:
+            writer.save(path / "1" / name, items[name])
+    (path / "1" / "_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": 1}')
+    found = relume.load(path / "1")
+    assert_same(found.pop("state"), {"w": GRID})
+    assert found == {"config": {"depth": 2}, "notes": {"notes.txt": b"text"}}
+    with pytest.raises(relume.UnsupportedError, match="holds no arrays"):
+        relume.open(path / "1" / "notes")
+
+
+def write_t5x(folder, spec_of):
+    """T5X keeps small arrays in a msgpack file, and there has a spec in place of each other."""
+    name = "target.encoder.kernel"
+    metadata = {"shape": [64, 64], "chunks": [32, 64], "compressor": {"id": "gzip"}}
+    kvstore = {"driver": "file", "path": str(folder / name)}
+    spec = {"driver": "zarr", "dtype": "float32", "kvstore": kvstore, "metadata": metadata}
+    ts.open(spec, create=True).result().write(GRID).result()
+    optimizer = {"state": {"step": np.array(9)}, "target": {"kernel": spec_of(spec, name)}}
+    index = serialization.msgpack_serialize({"version": 3, "optimizer": optimizer})
+    (folder / "checkpoint").write_bytes(index)
+
+
+@pytest.mark.parametrize(
+    "spec_of",
+    [
+        lambda spec, name: spec | {"kvstore": {"driver": "gcs", "bucket": "t5x", "path": name}},
+        lambda spec, name: spec | {"kvstore": {"driver": "gfile"}, "path": name},
+    ],
+)
+def test_a_t5x_folder(path, spec_of):
+    write_t5x(step := path / "checkpoint_9", spec_of)
+    expected = {"state": {"step": np.array(9)}, "target": {"kernel": GRID}}
+    assert_same(relume.load(path)["optimizer"], expected)
+    with pytest.raises(relume.NotFoundError, match="name its folder"):
+        relume.open(step / "checkpoint")
+
+
+def test_arrays_that_an_index_does_not_list_are_not_passed_over(path):
+    write_t5x(path, lambda spec, name: {"stored_in": name})
+    with pytest.raises(relume.UnsupportedError, match=r"target\.encoder\.kernel"):
+        relume.open(path)
+
+
+class Count(nnx.Variable):
+    pass
+
+
+@pytest.mark.parametrize("part", [nnx.state, lambda m: nnx.to_flat_state(nnx.state(m)), nnx.clone])
+def test_pickled_nnx_objects_are_their_arrays(path, monkeypatch, part):
+    monkeypatch.setattr(Count, "__module__", "__main__")
+    monkeypatch.setattr("__main__.Count", Count, raising=False)
+
+    def make(value):
+        layers = nnx.List([nnx.Dict(w=nnx.Param(jnp.full(2, value, float)))])
+        return nnx.Dict(layers=layers, count=Count(jnp.array(value)))
+
+    path.write_bytes(pickle.dumps({"model": part(make(3))}))
+    assert sorted(relume.open(path).leaves) == ["model/count", "model/layers/0/w"]
+    assert_same(relume.restore(path, {"model": make(0)}), {"model": make(3)})

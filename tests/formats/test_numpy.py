@@ -1,0 +1,85 @@
+"""NumPy's own files, and the streams of them that Equinox writes."""
+
+import json
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import relume
+from exact_trees import assert_exact
+from format_support import Trap, assert_exact_or_refused, each_flip
+
+CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+ARRAYS = {
+    "block/kernel": CUBE,
+    "columns": np.asfortranarray(CUBE),
+    "big": np.arange(3, dtype=">i2"),
+    "half": np.array([1.5, -0.0], ml_dtypes.bfloat16),
+    "eighth": np.array([1.5], ml_dtypes.float8_e5m2),
+    "step": np.array(7),
+    "empty": np.ones((0, 2)),
+    "names": np.array(["a", "bé"]),
+    "rows": np.ones(2, [("größe", "f4"), ("名", "i1")]),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_is_a_dict_under_any_name(tmp_path, save):
+    save(tmp_path / "a.npz", **ARRAYS)
+    with relume.open((tmp_path / "a.npz").rename(path := tmp_path / "weights")) as checkpoint:
+        assert (checkpoint.format, checkpoint.verify()) == ("numpy", True)
+        assert_exact(checkpoint.read(), ARRAYS)
+        assert_exact(checkpoint.read(relume.Source("columns")[1:, :, 2:]), CUBE[1:, :, 2:])
+    assert_exact(relume.restore(path, {"block": {"kernel": 0 * CUBE}}), {"block": {"kernel": CUBE}})
+
+
+def test_objects_are_read_as_data(tmp_path):
+    np.savez(tmp_path / "a.npz", params={"w": CUBE}, trap=Trap(tmp_path / "sprung"))
+    np.save(tmp_path / "a.npy", {"w": CUBE})
+    assert_exact(relume.load(tmp_path / "a.npz")["params"], {"w": CUBE})
+    assert_exact(relume.load(tmp_path / "a.npy"), {"w": CUBE})
+    assert not (tmp_path / "sprung").exists()
+    relume.load(tmp_path / "a.npz", trust=True)
+    assert (tmp_path / "sprung").exists()
+
+
+def test_a_member_that_is_no_array_is_its_bytes(tmp_path):
+    np.savez(path := tmp_path / "a.npz", w=CUBE)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("config.json", "{}")
+    assert_exact(relume.load(path), {"w": CUBE, "config.json": b"{}"})
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_damage_to_an_archive_never_gives_other_arrays(tmp_path, save):
+    save(path := tmp_path / "a.npz", **(state := {"w": np.arange(2.0), "e": np.ones(0)}))
+    for _ in each_flip(path):
+        assert_exact_or_refused(path, state)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(relume.CorruptError, match="cut short"):
+        relume.open(path)
+
+
+def test_one_array_is_itself_and_several_are_a_list(path):
+    with path.open("wb") as file:
+        np.save(file, CUBE)
+    assert_exact(relume.load(path), CUBE)
+    with path.open("ab") as file:
+        np.save(file, np.array(3))
+    assert_exact(relume.load(path), [CUBE, np.array(3)])
+    assert_exact(relume.restore(path, [0 * CUBE, np.array(0)]), [CUBE, np.array(3)])
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(relume.CorruptError, match="cut short"):
+        relume.open(path)
+
+
+def test_a_first_line_of_json_is_the_metadata(path):
+    with path.open("wb") as file:
+        file.write(json.dumps({"width": 4}).encode() + b"\n")
+        np.save(file, CUBE)
+    with relume.open(path) as checkpoint:
+        assert (checkpoint.format, checkpoint.metadata) == ("eqx", {"width": 4})
+        assert_exact(checkpoint.read(), [CUBE])

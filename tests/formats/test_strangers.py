@@ -1,0 +1,86 @@
+"""Sound files in no installed format are named, and so are suffixes that a save cannot honour."""
+
+import bz2
+import io
+import lzma
+import pickle
+import struct
+import tarfile
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+
+import relume
+
+STATE = {"w": np.arange(3.0)}
+
+
+def zipped(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def tarred():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("model_weights.ckpt"))
+    return buffer.getvalue()
+
+
+LIKE_TORCH = zipped({"archive/data.pkl": pickle.dumps({}), "archive/byteorder": "little"})
+FILES = {
+    "model.gguf": (b"GGUF" + struct.pack("<IQQ", 3, 0, 0), "a GGUF model"),
+    "ppo.zip": (
+        zipped({"data": "{}", "policy.pth": LIKE_TORCH, "_stable_baselines3_version": "2"}),
+        "a stable-baselines3 archive.*policy.pth",
+    ),
+    "run.zip": (zipped({"run/model.pt": LIKE_TORCH}), "a zip archive.*unpack"),
+    "model.nemo": (tarred(), "a tar archive"),
+    "model.pkl.bz2": (bz2.compress(pickle.dumps(STATE)), "bzip2"),
+    "model.pkl.xz": (lzma.compress(pickle.dumps(STATE)), "xz"),
+    "model.onnx": (b"\x08\x09\x12\x07pytorch", "an ONNX model"),
+    "model.pt": (b"\n<!DOCTYPE html>", "a web page"),
+    "stories.bin": (struct.pack("<4i", 288, 768, 6, 6), "none of the installed formats"),
+    "two.pkl": (pickle.dumps(1) + pickle.dumps(2), "several pickles"),
+    "bands.pkl": (pickle.dumps(STATE, 5, buffer_callback=lambda _: False), "out of band"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_sound_file_is_named_and_not_called_damaged(tmp_path, name):
+    content, what = FILES[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(relume.UnsupportedError, match=what) as caught:
+        relume.open(tmp_path / name)
+    assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_it_is_named_beside_a_checkpoint_too(tmp_path):
+    relume.save(tmp_path / "model.safetensors", STATE)
+    (tmp_path / "q4.gguf").write_bytes(FILES["model.gguf"][0])
+    with pytest.raises(relume.UnsupportedError, match="GGUF"):
+        relume.open(tmp_path / "q4.gguf")
+
+
+def test_a_zip_that_is_cut_short_is_said_to_be(path):
+    path.write_bytes(zipped({"notes.txt": "text"})[:-10])
+    with pytest.raises(relume.UnsupportedError, match="cut short"):
+        relume.open(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "tool"),
+    [("m.keras", "Keras"), ("M.NPZ", "NumPy"), ("m.eqx", "Equinox"), ("m.pth.tar", "torch.load")],
+)
+def test_a_suffix_that_promises_another_tool_is_warned_of(tmp_path, name, tool):
+    with pytest.warns(UserWarning, match=f"{tool} cannot open it") as caught:
+        relume.save(tmp_path / name, STATE)
+    assert caught[0].filename == __file__
+    assert relume.open(tmp_path / name).format == "relume"
+    with warnings.catch_warnings(action="error"):
+        relume.save(tmp_path / name, STATE, format="relume", overwrite=True)
+        for plain in ("m.pkl", "m.safetensors", "m.ckpt", "v1.5"):
+            relume.save(tmp_path / plain, STATE)
