@@ -4,6 +4,7 @@ import struct
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import lru_cache
 from math import isfinite, prod
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Annotated, Any
@@ -46,6 +47,7 @@ class LeafJson(msgspec.Struct, omit_defaults=True, gc=False):
     notes: dict[str, Any] | None = None
 
 
+@lru_cache(maxsize=1024)
 def is_storable_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 32 and prod(filter(None, shape)) < 2**58
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from relume._contracts import trainable
@@ -115,7 +116,7 @@ class Applier:
         progress.has_begun = True
         # A list, and not a generator: every part must advance, whatever the first one says.
         changes = [self._advance(part, stage) for part in progress.parts.values()]
-        progress.is_done = all(part.is_done for part in progress.parts.values())
+        progress.is_done = all(map(attrgetter("is_done"), progress.parts.values()))
         is_new = is_first and step.is_copy
         if not any(changes) and not (is_first and step.always):
             return is_new

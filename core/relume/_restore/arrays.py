@@ -13,6 +13,7 @@ from relume._data.dtypes import name_of
 from relume._data.errors import ContractError
 from relume._data.leaf import Array, Leaf
 from relume._formats.reshaping.derived import (
+    Derivation,
     derivation_of,
     grown,
     parts_of,
@@ -48,10 +49,10 @@ class ArrayMatcher:
     ) -> Fill | Keep:
         array, findings = node.array, plan.findings
         assert array
-        leaf = _leaf_in(entry)
+        leaf, may_reshape = _leaf_in(entry), self._context.may_reshape
         if node.stage is Stage.MODEL:
             self._note_parameter(plan, node, array, leaf)
-        if self._context.may_reshape:
+        if may_reshape:
             self._growth.note(node)
             if node.stage is Stage.MODEL and not is_companion(node):
                 self._following.add_weight(node, None if kept else leaf)
@@ -68,14 +69,21 @@ class ArrayMatcher:
                 return Fill(node.value, node.label, node.stage, array, packed.as_bytes(entry.value))
         if leaf is None:
             return self._fill_with_number(node, array, entry.value)
-        if self._context.may_reshape and is_companion(node):
+        if may_reshape and is_companion(node):
             leaf = self._follow(plan, node, array, leaf)
         if leaf.shape != array.shape and not self._growth.admit(node, leaf):
             raise ContractError(shape_problem(node, leaf))
         if leaf.omitted:
             findings.omitted.append(Omitted(node, leaf))
             return self._stay(plan, node, array)
-        return self._fill(plan, node, array, leaf)
+        if may_reshape or leaf.dtype != array.dtype or leaf.shape != array.shape:
+            return self._fill_changed(plan, node, array, leaf)
+        if objection := array.objection(leaf):
+            raise ContractError(objection)
+        owner = self._context.record.owner(leaf)
+        if self._claim_storage(node, array, owner) is not node:
+            return Keep(node.value)
+        return Fill(node.value, node.label, node.stage, array, owner)
 
     def refuse_unnamed_growth(self, plan: Plan) -> None:
         for node, leaf in self._growth.unnamed():
@@ -95,18 +103,10 @@ class ArrayMatcher:
             )
         return leaf
 
-    def _fill(self, plan: Plan, node: Node, array: Array, leaf: Leaf) -> Fill | Keep:
+    def _fill_changed(self, plan: Plan, node: Node, array: Array, leaf: Leaf) -> Fill | Keep:
+        """Plan a leaf that may have to be derived, grown or cast."""
         record = self._context.record
         source = owner = record.owner(leaf)
-        if (leaf.shape, leaf.dtype) == (array.shape, array.dtype) and not self._context.may_reshape:
-            if objection := array.objection(leaf):
-                raise ContractError(objection)
-            is_first = self._claim_storage(node, array, owner) is node
-            return (
-                Fill(node.value, node.label, node.stage, array, owner)
-                if is_first
-                else Keep(node.value)
-            )
         if leaf.shape != array.shape:
             source = grown(leaf, array.shape, None if is_companion(node) else array, record)
         # Each part is judged as if it were the whole.
@@ -179,7 +179,7 @@ class ArrayMatcher:
         context = self._context
         parts: Sequence[Leaf] = ()
         if source:
-            parts = parts_of(source) if context.may_reshape else (source,)
+            parts = parts_of(source) if type(source.array) is Derivation else (source,)
         namesake = first = parts[0] if parts else None
         if first is None or first.path != node.path:
             namesake = _leaf_in(context.saved.terminals.get(node.path))

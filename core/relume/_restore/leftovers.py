@@ -54,6 +54,13 @@ class Leftovers:
 
     def find(self, unbuilt: Unbuilt) -> list[str]:
         context, sources = self._context, self._context.sources
+        untaken = [
+            path
+            for path, entry in context.saved.terminals.items()
+            if path not in self._taken and entry.value is not None
+        ]
+        if not untaken:
+            return []
         # A foreign file's names match the target's loosely. Those of sources always do.
         spelling = loosen_foreign if context.record.foreign else str
         taken_whole = set(map(spelling, self._taken_whole))
@@ -67,11 +74,7 @@ class Leftovers:
             is_in_use = _is_within(spelling(path), items) or _is_within(loosen(path), prefixes)
             return is_in_use and context.keeping.keep.match(path) is None
 
-        return [
-            path
-            for path, entry in context.saved.terminals.items()
-            if path not in self._taken and entry.value is not None and is_left(path)
-        ]
+        return [*filter(is_left, untaken)]
 
     def _awaited(self, unbuilt: Sequence[tuple[str, str]]) -> set[str]:
         """Give the saved prefixes that a Build may yet take."""

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
@@ -52,7 +54,7 @@ class _Around(NamedTuple):
     """Inside a part that is matched after the models."""
 
 
-class _Found(NamedTuple):
+class _Found(Struct):
     """Where a node is looked for in the checkpoint, and what is there."""
 
     path: str
@@ -124,10 +126,9 @@ class Matcher:
         if node.branch and node.branch.stage != Stage.MODEL:
             return True
         # Slots that load with the models, as optax's do, must still know how their weights change.
-        if around.has_waited or not self._context.may_reshape:
-            return False
         described = node.array or node.branch
-        return described is not None and described.role in ("slot", "gradient")
+        is_companion = described is not None and described.role in ("slot", "gradient")
+        return is_companion and not around.has_waited and self._context.may_reshape
 
     def _match(self, node: Node, around: _Around, *, by_key: bool = False) -> Step:
         try:
@@ -160,7 +161,7 @@ class Matcher:
 
     def _choose_step(self, node: Node, around: _Around, by_key: bool) -> Step:
         findings = self._plan.findings
-        is_whole = self._is_whole(node, around, by_key)
+        is_whole = node.array is not None or self._is_whole(node, around, by_key)
         found = self._find(node, around, ask=is_whole)
         may_be_bare = not (node.array or node.branch)
         if (
@@ -226,8 +227,6 @@ class Matcher:
 
     def _is_whole(self, node: Node, around: _Around, by_key: bool) -> bool:
         """Say whether a node comes from one saved place. If not, each of its parts has its own."""
-        if node.array:
-            return True
         if node.branch:
             return node.branch.stage != Stage.MODEL or node.branch.replaced
         if isinstance(node.value, list | tuple) and self._context.sources.below(node.path):
@@ -255,7 +254,9 @@ class Matcher:
 
     def _array(self, node: Node, around: _Around, found: _Found) -> Step:
         plan = self._plan
-        plan.findings.taken |= {node.path, found.entry.path if found.entry else found.path}
+        plan.findings.taken.add(node.path)
+        if (saved_path := found.entry.path if found.entry else found.path) != node.path:
+            plan.findings.taken.add(saved_path)
         step = self._arrays.match(plan, node, found.path, found.entry, kept=around.kept)
         if type(step) is Fill:
             plan.fills.append(step)

@@ -7,6 +7,7 @@ settled by then.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations, pairwise
 from operator import attrgetter
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from relume._contracts.reconstruction import Stage
+from relume._data.boxes import Shape
 from relume._data.casts import cast
 from relume._data.leaf import Array
 from relume._formats.reader import Reader
@@ -82,6 +84,8 @@ class Overlaps:
         self._reader = reader
         self._by_device: dict[Hashable, list[_Stretch]] = {}
         """In the order of their addresses."""
+        self._apart: dict[Hashable, list[_View]] = {}
+        """A first round's views, if none meets another. Only a second round needs stretches."""
 
     def problems(
         self, fills: Sequence[Fill], staying: Sequence[tuple[str, Array]]
@@ -93,11 +97,13 @@ class Overlaps:
             if view := _view_of(label, array, fill):
                 new[view.device].append(view)
         for device, views in new.items():
+            is_first = device not in self._by_device
             stretches = self._by_device.setdefault(device, [])
             views.sort(key=attrgetter("low"))
-            if not stretches and not [one for one, two in pairwise(views) if one.high > two.low]:
-                stretches += [_Stretch(view.low, view.high, [view]) for view in views]
+            if is_first and not [one for one, two in pairwise(views) if one.high > two.low]:
+                self._apart[device] = views
                 continue
+            stretches += [_Stretch(v.low, v.high, [v]) for v in self._apart.pop(device, ())]
             for view in views:
                 _insert(stretches, view)
             own = set(map(id, views))
@@ -114,16 +120,21 @@ class Overlaps:
 
 
 def _view_of(label: str, array: Array, fill: Fill | None) -> _View | None:
-    if len(array.boxes) != 1 or 0 in array.boxes[0].shape or not (address := array.address()):
+    if len(array.boxes) != 1 or 0 in (shape := array.boxes[0].shape):
+        return None
+    if not (address := array.address()):
         return None
     device, start, strides = address
-    low, high = start, start + array.dtype.itemsize
-    for stride, size in zip(strides, array.boxes[0].shape, strict=True):
-        if stride < 0:
-            low += stride * (size - 1)
-        else:
-            high += stride * (size - 1)
+    below, above = _reach(shape, tuple(strides))
+    low, high = start + below, start + above + array.dtype.itemsize
     return _View(device, low, high, start, strides, label, array, fill)
+
+
+@lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: tuple[int, ...]) -> tuple[int, int]:
+    """Give the offsets of the lowest and the highest element from the first."""
+    spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
 
 
 def _as_it_is_now(view: _View) -> _View | None:

@@ -38,7 +38,7 @@ def transfer(
 ) -> dict[Fill, object]:
     """Carry out the fills, and give each one's restored object."""
     # What a device is still writing to the target would land on top of the restored values.
-    make_readable(fill.array for fill in fills if fill.array.staging == "chunks")
+    make_readable([fill.array for fill in fills if fill.array.staging == "chunks"])
     restored: dict[Fill, object] = {}
     reading: deque[tuple[_Batch, Future[None]]] = deque()
     # Two batches of derived leaves would each take their own scratch memory.
@@ -69,7 +69,7 @@ def source_values(reader: Reader, fill: Fill, box: Box) -> NDArray[Any]:
 def cast_problems(reader: Reader, fills: Sequence[Fill]) -> Iterator[str]:
     """Try each cast that may lose a value, while the target is still untouched."""
     derived = _derived(fills)
-    for fill in fills:
+    for fill in [f for f in fills if f.source.dtype != f.array.dtype or f in derived]:
         try:
             if fill in derived:
                 _try_derived_casts(reader, fill, derived[fill])
@@ -81,8 +81,11 @@ def cast_problems(reader: Reader, fills: Sequence[Fill]) -> Iterator[str]:
 
 
 def _derived(fills: Sequence[Fill]) -> dict[Fill, Derivation]:
-    sources = {fill: fill.source.array for fill in fills if type(fill.source) is Leaf}
-    return {fill: array for fill, array in sources.items() if type(array) is Derivation}
+    return {
+        fill: array
+        for fill in fills
+        if type(fill.source) is Leaf and type(array := fill.source.array) is Derivation
+    }
 
 
 def _may_lose(saved: np.dtype[Any], own: np.dtype[Any]) -> bool:

@@ -142,7 +142,7 @@ class Verdict:
             for box in fill.array.boxes
         ]
         self._reader.probe(wanted)
-        self.report.nbytes += sum(fill.source.nbytes for fill in plan.fills)
+        self.report.nbytes += sum([fill.source.nbytes for fill in plan.fills])
 
     def _exchange_problems(self) -> None:
         report = self.report

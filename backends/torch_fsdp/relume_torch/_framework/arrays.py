@@ -6,8 +6,9 @@ import ctypes
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from operator import sub
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,19 +47,44 @@ def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any
     return np.ndarray(shape, dtype, buffer=memory, strides=strides)
 
 
+class _Geometry(NamedTuple):
+    """What follows from a tensor's shape, strides and dtype, which are its `key`."""
+
+    key: Hashable
+    shape: tuple[int, ...]
+    boxes: tuple[Box]
+    dtype: np.dtype[Any]
+    variant: str
+    byte_strides: tuple[int, ...]
+
+
+@lru_cache(maxsize=4096)
+def _geometry(size: torch.Size, strides: tuple[int, ...], native: torch.dtype) -> _Geometry:
+    """Most tensors share theirs with many others."""
+    shape, (dtype, variant) = tuple(size), AS_NUMPY[native]
+    return _Geometry(
+        key=(shape, strides, native),
+        shape=shape,
+        boxes=(Box.whole(shape),),
+        dtype=dtype,
+        variant=variant,
+        byte_strides=tuple(stride * dtype.itemsize for stride in strides),
+    )
+
+
 def _is_addressless(tensor: torch.Tensor) -> bool:
     """A device that compiles graphs, such as XLA, gives every tensor the address 0."""
     return not (tensor.is_cpu or tensor.is_cuda or tensor.data_ptr())
 
 
-def _identify_memory(tensor: torch.Tensor) -> Hashable:
+def _identify_memory(tensor: torch.Tensor, geometry: _Geometry) -> Hashable:
     """Give what is equal for tensors that are the same view of the same memory."""
-    if 0 in tensor.shape or (not tensor.is_cpu and _is_addressless(tensor)):
-        return id(tensor)
     address = tensor.data_ptr()
+    if 0 in geometry.shape or (not address and _is_addressless(tensor)):
+        return id(tensor)
     if not address or not tensor.untyped_storage().nbytes():
         raise UnsupportedError("its memory has been freed; give the model that owns it")
-    return address, tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return address, geometry.key
 
 
 class _TorchArray(Array):
@@ -67,7 +93,7 @@ class _TorchArray(Array):
     framework = "torch"
 
     def objection(self, leaf: Leaf) -> str | None:
-        saved_variant = variant_of(leaf)
+        saved_variant = leaf.variant and variant_of(leaf)
         if saved_variant == self.variant:
             return None
         if not saved_variant and leaf.dtype == self.dtype:
@@ -82,10 +108,9 @@ class HostArray(_TorchArray):
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value = tensor
-        self.shape = shape = tuple(tensor.shape)
-        self.dtype, self.variant = AS_NUMPY[tensor.dtype]
-        self.boxes = (Box((0,) * len(shape), shape),)
-        self.storage = _identify_memory(tensor)
+        geometry = _geometry(tensor.shape, tensor.stride(), tensor.dtype)
+        _, self.shape, self.boxes, self.dtype, self.variant, self._byte_strides = geometry
+        self.storage = _identify_memory(tensor, geometry)
         if not tensor.is_contiguous():
             self.notes = {"order": memory_order(tensor)}
 
@@ -104,7 +129,7 @@ class HostArray(_TorchArray):
         tensor = self.value
         if 0 in self.shape or not (start := tensor.data_ptr()):
             return None
-        return str(tensor.device), start, tuple(map(self.dtype.itemsize.__mul__, tensor.stride()))
+        return "cpu" if tensor.is_cpu else str(tensor.device), start, self._byte_strides
 
     def finish(self) -> object:
         # Autograd and caches of derived weights do not see a write through NumPy.

@@ -1,6 +1,7 @@
 """Finds the stored pieces that a box needs, and refuses a manifest that does not add up."""
 
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -34,7 +35,7 @@ class PieceIndex:
             token_of(file.name) for file in self._files
         ):
             raise self._malformed("its list of files")
-        if sum(leaf.nbytes for leaf in stored) > sum(file.size for file in self._files):
+        if sum(map(attrgetter("nbytes"), stored)) > sum(file.size for file in self._files):
             raise self._malformed("the size of its leaves")
         self._raw = dict(zip(stored, storage.pieces, strict=True))
         self._sizes = np.array([file.size for file in self._files], np.int64)
