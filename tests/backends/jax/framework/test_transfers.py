@@ -1,4 +1,7 @@
-"""What JAX's arrays do on an accelerator, shown on CPU devices that are taken for one."""
+"""What JAX's arrays do on an accelerator, shown on CPU devices that are taken for one.
+
+`make gpu` runs those marked `gpu` on a real one.
+"""
 
 import gc
 import tracemalloc
@@ -19,7 +22,8 @@ def accelerator(monkeypatch):
 
 
 def sharded(values):
-    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])
+    devices = jax.devices()[:2]
+    mesh = jax.make_mesh((len(devices),), ("x",), devices=devices)
     return jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))
 
 
@@ -33,6 +37,7 @@ def save_in_background(path, state):
         run.save(1, state)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("place", [jnp.asarray, sharded])
 @pytest.mark.parametrize("save", [relume.save, save_in_background])
 def test_a_save_leaves_no_host_copy_on_the_array(path, place, save):
@@ -59,6 +64,7 @@ def test_a_shard_that_is_read_in_parts_crosses_once(accelerator, monkeypatch):
     assert np.concatenate(parts).tolist() == [*range(8)] and len(crossings) == 1
 
 
+@pytest.mark.gpu
 def test_a_started_copy_is_whole_after_its_wait(accelerator):
     values = np.arange(24, dtype=np.float32).reshape(4, 6)
     box, out = Box((2, 1), (2, 3)), np.zeros((2, 3), np.float32)
@@ -66,6 +72,7 @@ def test_a_started_copy_is_whole_after_its_wait(accelerator):
     assert np.array_equal(out, values[box.slices()])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8", "bool", "complex64", "int4"])
 def test_a_device_takes_the_same_fingerprint_as_the_host(accelerator, dtype):
     values = np.random.default_rng(0).normal(0, 50, (4, 3, 5)).astype(jnp.dtype(dtype))
@@ -78,6 +85,17 @@ def test_a_device_takes_the_same_fingerprint_as_the_host(accelerator, dtype):
 
 def test_a_scalar_has_its_fingerprint_on_a_device(accelerator):
     assert fingerprint(jnp.float32(-2.5)) == fingerprint(np.array(-2.5, np.float32))
+
+
+@pytest.mark.gpu
+def test_a_background_save_is_safe_from_the_next_steps_donation(accelerator, path):
+    step, state = jax.jit(lambda x: x + 1, donate_argnums=0), sharded(np.zeros(1 << 16, "f4"))
+    with relume.Run(path) as run:
+        for number in (1, 2):
+            run.save(number, {"w": (state := step(state))})
+        step(state)
+    for number in (1, 2):
+        assert (relume.load(path / f"step-{number}")["w"] == number).all()
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
