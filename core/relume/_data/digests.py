@@ -1,6 +1,6 @@
 """Two summaries of an array's bits: a checksum, and a fingerprint that adds up over shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,30 +24,20 @@ def checksum_of(array: Array, boxes: Iterable[Box]) -> str:
     return checksum(array.get(part) for box in boxes for part in box.split(_ELEMENTS_AT_ONCE))
 
 
-def partial_fingerprints(parts: Sequence[tuple[Array, Box]]) -> list[int]:
-    """Give the fingerprint of each box. Devices take their own, and all start before any ends."""
-    started = [array.start_fingerprint(box) if box.size else None for array, box in parts]
-    return [
-        result() % 2**64 if result else partial_fingerprint(*part)
-        for part, result in zip(parts, started, strict=True)
-    ]
+def partial_fingerprint(values: NDArray[Any], box: Box) -> int:
+    """Sum each element's bits times a weight for its position, modulo 2**64.
 
-
-def partial_fingerprint(array: Array, box: Box) -> int:
-    """Sum each element's bits times a weight for its position, modulo 2**64, on the host."""
+    `values` are those of a non-empty box, flat and in C order.
+    """
     # Lanes of at most 32 bits leave room for any change to show in a 64-bit sum.
-    lane = np.dtype(f"u{min(array.dtype.itemsize, 4)}")
-    total = 0
-    for part in box.split(_ELEMENTS_AT_ONCE):
-        values = np.ascontiguousarray(array.get(part)).reshape(-1).view(lane)
-        axes = [*zip(*part, strict=True), (0, values.size // part.size)]
-        for axis, (start, size) in reversed(list(enumerate(axes))):
-            if size == 1 and axis == len(part.shape):
-                continue
-            weights = scramble(np.arange(start, start + size), axis) | np.uint64(1)
-            values = np.einsum("ij,j->i", values.reshape(-1, size), weights)
-        total += int(values[0])
-    return total % 2**64
+    sums = values.view(f"u{min(values.itemsize, 4)}")
+    axes = [*zip(*box, strict=True), (0, sums.size // box.size)]
+    for axis, (start, size) in reversed(list(enumerate(axes))):
+        if size == 1 and axis == len(box.shape):
+            continue
+        weights = scramble(np.arange(start, start + size), axis) | np.uint64(1)
+        sums = np.einsum("ij,j->i", sums.reshape(-1, size), weights)
+    return int(sums[0])
 
 
 def fingerprint(partials: Iterable[int]) -> str:

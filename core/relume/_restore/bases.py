@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from relume._data.boxes import Box
 from relume._data.copies import make_readable
-from relume._data.digests import fingerprint, partial_fingerprints
+from relume._data.digests import fingerprint
 from relume._data.errors import listing
 from relume._data.leaf import Array
+from relume._live.fingerprints import partial_fingerprints
 from relume._restore.plan import Omitted
 
 Partials = dict[str, list[tuple[Box, int]]]

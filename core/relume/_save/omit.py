@@ -1,11 +1,12 @@
 """The `omit` option: frozen parameters are stored as a fingerprint, and not as data."""
 
-from relume._data.digests import fingerprint, partial_fingerprints
+from relume._data.digests import fingerprint
 from relume._data.errors import ContractError, listing
 from relume._data.leaf import Leaf
 from relume._data.patterns import Patterns
 from relume._data.record import Record
 from relume._data.warn import warn
+from relume._live.fingerprints import partial_fingerprints
 from relume._save.snapshot import Snapshot
 
 
