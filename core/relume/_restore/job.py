@@ -32,6 +32,8 @@ class Job:
         self, checkpoint: Checkpoint, target: object, options: Options, team: Team, collects: bool
     ) -> None:
         self._checkpoint, self._team, self._collects = checkpoint, team, collects
+        if options.sources is None:
+            checkpoint._reader.name_after(target)
         reader = DerivedReader(checkpoint._reader)
         context = Context.of(reader.record, options, team.rank, team.size)
         self._walk = Walk()
