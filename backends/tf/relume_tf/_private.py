@@ -79,7 +79,12 @@ def stored_value(variable: Any) -> Any:
 def positions(optimizer: Any) -> dict[Hashable, int] | None:
     """Give the place in the slot lists for each `key_of` a variable, or None if it is unbuilt."""
     if hasattr(optimizer, "_trainable_variables_indices"):
-        return optimizer._trainable_variables_indices if optimizer.built else None
+        if not optimizer.built:
+            return None
+        # In older releases a loss-scaling optimizer leaves this to the one that it wraps.
+        owner = getattr(optimizer, "inner_optimizer", optimizer)
+        indices: dict[Hashable, int] = optimizer._trainable_variables_indices
+        return indices or owner._trainable_variables_indices
     return getattr(optimizer, "_index_dict", None)
 
 

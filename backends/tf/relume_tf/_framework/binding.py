@@ -13,7 +13,7 @@ from relume_tf._framework.variables import VariableArray
 Parameters = dict[Keys, VariableArray]
 """By ID, in the order in which the optimizer is built or is to be built."""
 
-_BUILD_IT = "call optimizer.build on the variables that it had, in the same order"
+BUILD_IT = "call optimizer.build on the variables that it had, in the same order"
 
 
 def recorded_ids(recorded: dict[str, Any]) -> list[Keys]:
@@ -39,7 +39,7 @@ def parameters_of(optimizer: Any, recorded: dict[str, Any], scope: Scope) -> Par
         example = min(differing, key=spell)
         raise ContractError(
             f"it was saved {'with' if example in ids else 'without'} {spell(example)}, unlike now; "
-            f"freeze the same layers as before, or {_BUILD_IT}"
+            f"freeze the same layers as before, or {BUILD_IT}"
         )
     _check_frozen(parameters, recorded.get("frozen", ()))
     return parameters
@@ -57,7 +57,7 @@ def _to_build_on(optimizer: Any, as_saved: Parameters, finder: ParameterFinder) 
 def _model_of(optimizer: Any, models: list[Any]) -> Any:
     compiled = [model for model in models if getattr(model, "optimizer", None) is optimizer]
     if len(candidates := compiled or models) != 1:
-        raise ContractError(f"the file does not say which variables it trained; {_BUILD_IT}")
+        raise ContractError(f"the file does not say which variables it trained; {BUILD_IT}")
     return candidates[0]
 
 

@@ -13,7 +13,7 @@ from relume import ContractError
 from relume.plugin import Branch, Fields, Keys, Leaf, Scope, dig, nest, spell
 from relume_tf import _private
 from relume_tf._errors import listing
-from relume_tf._framework.binding import Parameters, parameters_of, recorded_ids
+from relume_tf._framework.binding import BUILD_IT, Parameters, parameters_of, recorded_ids
 from relume_tf._framework.foreign_options import changes_for, check_name
 from relume_tf._framework.kinds import is_a
 from relume_tf._framework.options import set_options, twin_of, warn_if_traced
@@ -166,7 +166,7 @@ class ForeignTransfer:
                 elif place.parameter is None:
                     paths[place] = (*holder, place.name)
                 else:
-                    paths[place] = (*holder, place.name, positions[place.parameter])
+                    paths[place] = (*holder, place.name, positions.get(place.parameter))
         return paths
 
     def _positions_in(self, holder: Keys) -> dict[Hashable, int]:
@@ -178,6 +178,8 @@ class ForeignTransfer:
             )
         if holder:
             check_name(_wrapped(self._optimizer, holder), recorded.get("name", ""))
+        if not self._parameters.keys() >= set(recorded_ids(recorded)):
+            raise ContractError(f"its {spell(holder)} has other parameters; {BUILD_IT}")
         return {
             _private.key_of(self._optimizer, self._parameters[keys].value): position
             for position, keys in enumerate(self._saved_order(recorded))

@@ -30,6 +30,10 @@ _NO_STATE = frozenset(
 def settings_of(parts: list[Part]) -> dict[str, str]:
     settings = {}
     for part in parts:
+        if part.kind is Kind.LAYER and getattr(part.value, "lora_enabled", False):
+            # It scales the adapter, and `relume lora fuse` reads it here.
+            alpha = getattr(part.value, "lora_alpha", part.value.lora_rank)
+            settings[spell((*part.keys, "lora_alpha"))] = str(alpha)
         if part.kind in (Kind.LAYER, Kind.METRIC, Kind.HOLDER) and not is_from_library(part.value):
             for name, value in _private.attributes(part.value):
                 if not name.startswith("_") and name not in _NO_STATE and (text := _text(value)):

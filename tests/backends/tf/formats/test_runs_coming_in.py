@@ -117,7 +117,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(tmp_path, library)
 
     schedule = kinds.schedules.CosineDecay(0.1, 9)
     assert_refused(prefix, target(kinds.Adam(), 1), "with model/layers/1/bias.*freeze the same")
-    assert_refused(prefix, target(kinds.Adam(amsgrad=True)), "velocity_hats")
+    assert_refused(prefix, target(kinds.Adam(amsgrad=True)), "missing from the checkpoint")
     assert_refused(prefix, target(kinds.Adam(schedule)), "was a number and is now a schedule")
     assert_refused(prefix, target(kinds.SGD()), "'Adam'|velocities")
     assert_refused(prefix, {"optimizer": kinds.Adam()}, "add the model")

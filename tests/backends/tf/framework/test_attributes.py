@@ -105,3 +105,14 @@ def test_the_saved_layers_are_frozen_in_tf_keras(path):
     relume.save(path, {"model": make(0)})
     model = relume.restore(path, {"model": make(1)}, check_trainable="saved")["model"]
     assert [tuple(variable.shape) for variable in model.trainable_variables] == [(4, 2), (2,)]
+
+
+def test_another_lora_alpha_is_warned_of(path):
+    def make(alpha):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+        model.layers[0].enable_lora(1, lora_alpha=alpha)
+        return model
+
+    relume.save(path, make(4))
+    with pytest.warns(relume.InexactWarning, match="layers/0/lora_alpha"):
+        relume.restore(path, make(8))

@@ -87,6 +87,10 @@ class Bundle:
             if name not in self._files:
                 raise CorruptError(f"{self.prefix.parent / name} is missing; use another copy")
 
+    def close(self) -> None:
+        # TensorFlow's reader closes its files only when it is freed.
+        self._reader = None
+
     def _place_of(self, key: str) -> str:
         name, _, _ = key.partition("/.ATTR")
         return f"{self.prefix}, at {spell(keys_of(name))},"

@@ -58,6 +58,10 @@ class ForeignReader(Reader):
         super().__init__(foreign_record(tree))
         self.checksummed = True
 
+    def close(self) -> None:
+        self._held = {}
+        self._bundle.close()
+
     def whole(self, key: str) -> NDArray[Any]:
         """Read a tensor, and keep the last, which may be asked for in parts."""
         held = self._held  # Another thread may replace it meanwhile.

@@ -134,6 +134,10 @@ class _OwnReader(Reader):
         super().__init__(record, self._whole, bundle.prefix)
         self._bundle = bundle
 
+    def close(self) -> None:
+        super().close()
+        self._bundle.close()
+
     def _whole(self, leaf: Leaf) -> NDArray[Any]:
         values = np.asarray(self._bundle.tensor(tensor_key(leaf)))
         if is_native(leaf.dtype) or values.nbytes != leaf.nbytes:

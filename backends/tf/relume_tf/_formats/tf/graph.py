@@ -76,7 +76,10 @@ class ObjectGraph:
     def _recorded(self, optimizer: int) -> dict[str, Any]:
         counter = self._variable_name(self._children(optimizer)["_iterations"])
         recorded: dict[str, Any] = {"name": counter.rpartition("/")[0].rpartition("/")[2]}
-        parameters = self._items_of(optimizer, PARAMETERS) or self._named_parameters(optimizer)
+        # In older releases a loss-scaling optimizer leaves the list to the one that it wraps.
+        inner = self._children(optimizer).get("inner_optimizer", optimizer)
+        listed = self._items_of(optimizer, PARAMETERS) or self._items_of(inner, PARAMETERS)
+        parameters = listed or self._named_parameters(optimizer)
         paths = [self._paths.get(node) or self._untracked.get(node) for node in parameters]
         if paths and all(paths):
             recorded["parameters"] = [list(keys) for keys in paths if keys]
