@@ -156,6 +156,17 @@ def test_an_adapter_that_was_added_in_place_needs_its_config(run, ok):
     assert torch.equal(output(peft.PeftModel.from_pretrained(base(), "b")), output(model))
 
 
+def test_fused_weights_leave_the_adapters_config_behind(ok):
+    model = trained(peft.get_peft_model(base(), peft.LoraConfig(r=2, **LAYERS)))
+    with relume.Run("r") as run:
+        run.save(1, {"model": model})
+    for config in (model.peft_config["default"], model.config):
+        config.save_pretrained("r")
+    ok("lora", "fuse", "r", "fused")
+    ok("export", "fused", "b", "--files", "r")
+    torch.testing.assert_close(output(loaded(QWEN, "b")), output(model))
+
+
 def test_a_second_adapter_has_a_folder_of_its_own(ok):
     model = peft.get_peft_model(base(), peft.LoraConfig(r=2, **LAYERS))
     model.add_adapter("other", peft.LoraConfig(r=1, **LAYERS))

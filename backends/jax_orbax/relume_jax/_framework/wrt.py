@@ -41,20 +41,27 @@ class ParamArray(HeldArray):
     @property
     def trainable(self) -> bool:  # type: ignore[override]
         if self._scope is not None:
-            self._judge_all(self._scope)
+            self._judge(self._scope)
         return self._trains
 
-    def _judge_all(self, scope: Scope) -> None:
+    def _judge(self, scope: Scope) -> None:
+        """Judge every `Param` at once. The scope's arrays have each under its first name alone."""
         arrays = scope.arrays()
+        first = next((array for array in arrays if array.value is self.value), None)
+        if first is not self:
+            self._settle(trains=first is None or bool(first.trainable))
+            return
         params = [array for array in arrays if isinstance(array, ParamArray)]
         optimizers = [array.optimizer for array in arrays if isinstance(array, CounterArray)]
         by_id = {scope.id_of(array.value) or (): array.value for array in params}
         frozen = {id(by_id[keys]) for keys in _frozen(by_id, optimizers)}
-        # A variable's later names are not among the scope's arrays.
-        for array in [*params, self]:
-            array._scope, array._trains = None, id(array.value) not in frozen
-            if not array._trains:
-                array.notes = {**(array.notes or {}), "frozen_by": "wrt"}
+        for array in params:
+            array._settle(trains=id(array.value) not in frozen)
+
+    def _settle(self, *, trains: bool) -> None:
+        self._scope, self._trains = None, trains
+        if not trains:
+            self.notes = {**(self.notes or {}), "frozen_by": "wrt"}
 
 
 def _frozen(params: _Params, optimizers: list[Any]) -> set[Keys]:

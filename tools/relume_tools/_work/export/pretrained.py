@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ def _for_library(
 ) -> Pretrained | None:
     weights, library = dotted(chosen.tree), attachments.library
     has_adapters = bool(adapter_names(weights))
-    if ADAPTER_CONFIG in attachments.files and (has_adapters or attachments.is_asked_for):
+    if ADAPTER_CONFIG in attachments.files and (has_adapters or not library):
         return Pretrained("a PEFT adapter", adapter_files(weights, attachments), attachments)
     if library is None:
         return None
@@ -82,6 +82,9 @@ def _for_library(
             "--files, or export what `relume lora fuse` makes of them"
         )
     chosen.require_values()
+    # transformers would take a folder with an adapter's config for that adapter.
+    files = {name: data for name, data in attachments.files.items() if name != ADAPTER_CONFIG}
+    attachments = replace(attachments, files=files)
     if library == "diffusers":
         return Pretrained("a model of diffusers", {_DIFFUSERS_INDEX: weights}, attachments)
     config = attachments.settings(CONFIG)
