@@ -23,13 +23,16 @@ def adapted(**options):
     return model
 
 
-def test_the_plain_model_takes_the_fused_weights(ok):
+def test_the_plain_model_takes_the_fused_weights(run, ok):
     model = adapted(lora_alpha=6)
     relume.save("tuned", {"model": model})
-    ok("lora", "fuse", "tuned", "fused", "--alpha", 6)
+    assert "lora_alpha=6" in run("lora", "fuse", "tuned", "fused", "--alpha", 2).refusal()
+    assert not ok("lora", "fuse", "tuned", "fused").err
     plain = relume.restore("fused", {"model": network()})["model"]
     np.testing.assert_allclose(plain(IDS), model(IDS), atol=1e-6)
     assert not np.allclose(network()(IDS), model(IDS), atol=1e-3)
+    live = fuse_lora(model.layers[-1])["kernel"]
+    np.testing.assert_allclose(live, model.layers[-1].kernel, atol=1e-6)
 
 
 def test_an_alpha_that_nothing_records_is_the_rank_with_a_warning():
