@@ -1,5 +1,6 @@
 """What `dcp` and `orbax` promise alike when every rank writes. The ranks here are threads."""
 
+import fsspec
 import ml_dtypes
 import numpy as np
 import pytest
@@ -51,6 +52,8 @@ def test_everything_comes_back(tmp_path, format, name):
     save(path := tmp_path / name, format, make)
     assert_exact(relume.load(path), {"state": odd | rest, "own": np.full(2, 0)})
     assert relume.open(path).verify()
+    fsspec.filesystem("memory").put(str(path), url := f"memory://{tmp_path.name}", recursive=True)
+    assert_exact(relume.load(url), relume.load(path))
 
     def restore(rank, group):
         return relume.restore(path, {"own": relume.PerRank(np.full(2, 9))}, group=group)["own"]

@@ -50,9 +50,10 @@ def agree_on_grids(record: Record, team: Team) -> dict[str, Grid]:
         for name, grid in msgspec.msgpack.decode(text, type=dict[str, Grid]).items():
             periods = tuple(map(gcd, own[name].periods, grid.periods))
             own[name] = Grid(periods, own[name].as_bytes or grid.as_bytes)
-    agreed: dict[str, Grid]
-    agreed = team.exchange("sharing chunks", own if team.rank == 0 else {}, dict[str, Grid])[0]
-    return agreed
+    agreed: list[dict[str, Grid]] = team.exchange(
+        "sharing chunks", own if team.rank == 0 else {}, dict[str, Grid]
+    )
+    return agreed[0]
 
 
 def _grid_of_share(leaf: Leaf, team: Team) -> Grid:

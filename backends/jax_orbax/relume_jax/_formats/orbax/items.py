@@ -54,13 +54,10 @@ def choose_layout(location: Location, state: Any) -> Layout:
         return Layout.UNNAMED
     if (earlier := _layout_of_latest_step(location.parent)) is not None:
         return earlier
-    has_arrays = any(type(_of_rank(value, 0)) is Leaf for value in state.values())
-    has_json = any(isinstance(value, dict | bytes) and _text(value) for value in _firsts(state))
+    values = _of_rank(state, 0).values()
+    has_arrays = any(type(value) is Leaf for value in values)
+    has_json = any(isinstance(value, dict | bytes) and _text(value) for value in values)
     return Layout.UNNAMED if has_arrays and not has_json else Layout.NAMED
-
-
-def _firsts(state: dict[str, Any]) -> list[Any]:
-    return [_of_rank(value, 0) for value in state.values()]
 
 
 def _can_name_an_item(key: object) -> bool:
@@ -103,6 +100,8 @@ def json_files(record: Record, size: int) -> dict[str, dict[str, bytes]]:
     """
     files = {}
     for name, part in record.tree.items():
+        if _text(_of_rank(part, 0)) is None:
+            continue
         values = [_of_rank(part, rank) for rank in range(_ranks_in(part) or size)]
         texts = [text for text in map(_text, values) if text]
         if len(texts) < len(values):
