@@ -91,6 +91,8 @@ class Job:
         self._is_first = True
         self._tip = -1
         """The step that this job last saved or resumed."""
+        self._is_tip_on_line = True
+        """False if the job chose to resume a step that was abandoned already."""
         self._highest = -1
         """The highest that it has."""
         self._seen: set[int] = set()
@@ -111,6 +113,7 @@ class Job:
     def begin(self, listing: Listing, tip: int | None, notes: Notes) -> None:
         """Begin at a step, if there is one, and after every job that has left a sign."""
         self._tip = self._highest = -1 if tip is None else tip
+        self._is_tip_on_line = listing.own_name(self._tip) not in listing.abandoned
         self._note_seen(listing)
         earlier = [claim.began for claim in claims_in(listing)]
         earlier += [stamp[0] for stamp in (notes.job, self._rivals_stamp(listing)) if stamp]
@@ -150,6 +153,18 @@ class Job:
             if stamp and self._yields_to(*stamp):
                 raise self._fenced()
 
+    def check_line(self, listing: Listing, step: int) -> None:
+        """Raise if another program has rewound the run, and this job would go on regardless."""
+        fork = listing.abandoned.get(listing.own_name(self._tip))
+        if fork is not None and step > self._tip and self._is_tip_on_line:
+            raise FencedError(
+                f"{self._folder} was rewound to step {fork} under this job, so step {step} would "
+                "bring the abandoned line back; call resume, or start the job again"
+            )
+
+    def rewound(self, step: int) -> None:
+        self._tip = min(self._tip, step)
+
     def supersedes(self, step: int) -> bool:
         """Say whether an older job has saved this step since this one resumed."""
         resume = self._resume
@@ -167,6 +182,7 @@ class Job:
 
     def committed(self, step: int) -> None:
         self._tip, self._highest = step, max(step, self._highest)
+        self._is_tip_on_line = True
         self._seen.add(step)
 
     def _rivals_stamp(self, listing: Listing) -> tuple[int, str] | None:

@@ -52,6 +52,7 @@ class Gate:
         if job.has_begun:
             job.check(listing)
             job.check_own_step(listing)
+            job.check_line(listing, step)
         previous = newest = self._newest(listing, ignoring={*peers} - {step})
         supersedes = False
         if newest is None:

@@ -268,6 +268,7 @@ class Run:
                 team.exchange(f"rewinding to {number}")
                 abandoned = rewind(self._folder, number) if team.rank == 0 else []
                 steps: list[int] = team.exchange("rewound", abandoned, list[int])[0]
+            self._job.rewound(number)
             return steps
 
     def prune(self, *, dry_run: bool = False) -> list[int]:
