@@ -8,10 +8,15 @@ import warnings
 from pathlib import Path
 from pkgutil import resolve_name
 
+import targets
+
 SECTIONS = {
+    "lost": "lost:measure",
     "large": "blocking:large",
     "small": "blocking:small",
     "background": "background:measure",
+    "frozen": "frozen:measure",
+    "staging": "staging:measure",
     "fsdp": "fsdp:measure",
     "replicas": "fsdp:replicas",
     "scale": "scale:measure",
@@ -37,6 +42,7 @@ def main() -> None:
             timings = resolve_name(SECTIONS[name])(folder, arguments.rounds, arguments.device)
             if name == "large" and arguments.chart:
                 resolve_name("chart:draw")(timings, arguments.chart)
+    targets.show()
 
 
 if __name__ == "__main__":

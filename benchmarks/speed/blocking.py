@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import states
+import targets
 from contenders import Contender, from_jax, from_tensorflow, from_torch, raw_disk
 from timing import Timings, emptied, evict, sync, warm
 
@@ -12,11 +13,17 @@ BASELINES = {"Orbax": "relume from JAX", "tf.train": "relume from TF"}
 
 
 def large(folder: Path, rounds: int, device: str) -> Timings:
-    return _compare("1.49 GB", states.large(), folder, rounds, device)
+    timings = _compare("1.49 GB", states.large(), folder, rounds, device)
+    ratio = timings.ratio("1.49 GB, warm restore", "safetensors")
+    targets.note("safetensors' warm restore, over ours", ratio, "1")
+    return timings
 
 
 def small(folder: Path, rounds: int, device: str) -> Timings:
-    return _compare("10,000 leaves", states.small(), folder, rounds, device)
+    timings = _compare("10,000 leaves", states.small(), folder, rounds, device)
+    ratio = timings.ratio("10,000 leaves, warm restore", "safetensors")
+    targets.note("10,000 leaves: safetensors' warm restore, over ours", ratio, "1.2")
+    return timings
 
 
 def _compare(label: str, arrays: states.Arrays, folder: Path, rounds: int, device: str) -> Timings:

@@ -66,6 +66,24 @@ def from_torch(arrays: Arrays, device: str) -> dict[str, Contender]:
     }
 
 
+def plain_copy(tensors: dict[str, Any], device: str) -> Callable[[], object]:
+    """The unit of stalls: a copy on all cores into host memory that is ready."""
+    import torch
+
+    sources = list(tensors.values())
+    copies = [torch.zeros(tensor.shape, pin_memory=device != "cpu") for tensor in sources]
+
+    def copy_one(out: Any, tensor: Any) -> None:
+        # torch's own threads spin while they wait, which would count as CPU time.
+        np.copyto(out.numpy(), tensor.numpy()) if tensor.is_cpu else out.copy_(tensor)
+
+    def copy() -> None:
+        with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(copy_one, copies, sources))
+
+    return copy
+
+
 def from_jax(arrays: Arrays) -> dict[str, Contender]:
     import jax
     import orbax.checkpoint as ocp

@@ -1,7 +1,6 @@
 """How time and memory grow with the state. Each case runs in a process of its own, on Linux."""
 
 import multiprocessing
-import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import states
-from timing import emptied, evict
+from timing import emptied, evict, proc
 
 import relume
 
@@ -26,7 +25,7 @@ def measure(folder: Path, rounds: int, device: str) -> None:
     for leaves, size in cases:
         label = f"{leaves:,} leaves, {leaves * size / 1e9:.3g} GB"
         if leaves * size > 0.8 * min(
-            shutil.disk_usage(emptied(folder)).free, _proc("MemAvailable", "meminfo") << 10
+            shutil.disk_usage(emptied(folder)).free, proc("MemAvailable", "meminfo") << 10
         ):
             print(f"  {label:<32}needs more disk or memory")
             continue
@@ -47,9 +46,9 @@ def measure(folder: Path, rounds: int, device: str) -> None:
 
     with relume.open(path) as checkpoint:
         checkpoint.read("weight_block0_norm1")
-        before = _proc("rchar", "self/io")
+        before = proc("rchar", "self/io")
         leaf = checkpoint.read("mean_block5_norm1")
-        read = _proc("rchar", "self/io") - before
+        read = proc("rchar", "self/io") - before
         print(f"reading one more leaf of {leaf.nbytes:,} bytes reads {read:,}")
 
 
@@ -58,16 +57,12 @@ def _apart(function: Callable[..., object], *arguments: object):
         return pool.submit(function, *arguments).result()
 
 
-def _proc(field: str, file: str = "self/status") -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc", file).read_text())[1])
-
-
 def _cost(action: Callable[[], object]) -> tuple[float, float]:
     """Give the seconds, and the peak of resident memory above the start in MiB."""
     Path("/proc/self/clear_refs").write_text("5")
-    before, began = _proc("VmRSS"), time.perf_counter()
+    before, began = proc("VmRSS"), time.perf_counter()
     action()
-    return time.perf_counter() - began, (_proc("VmHWM") - before) / 1024
+    return time.perf_counter() - began, (proc("VmHWM") - before) / 1024
 
 
 def _blocking(folder: Path, leaves: int, size: int) -> list[tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import time
 from collections import defaultdict
@@ -44,6 +45,17 @@ def warm(folder: Path) -> None:
                 pass
 
 
+def proc(field: str, file: str = "self/status") -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc", file).read_text())[1])
+
+
+def counted(field: str, action: Callable[[], object]) -> int:
+    """Give the bytes that this process reads (`rchar`) or writes (`wchar`) during an action."""
+    before = proc(field, "self/io")
+    action()
+    return proc(field, "self/io") - before
+
+
 def emptied(folder: Path) -> Path:
     """Remove what a round left, and let the disk finish with it before the next is timed."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -63,6 +75,19 @@ class Timings:
         began = time.perf_counter()
         action()
         self.seconds[work][name].append(time.perf_counter() - began)
+
+    @contextmanager
+    def cpu(self, work: str, name: str) -> Iterator[None]:
+        """Count the CPU time of all threads, apart from that of the collection before a timing."""
+        gc.collect()
+        gc.freeze()
+        began = time.process_time()
+        yield
+        self.seconds[work][name].append(time.process_time() - began)
+        gc.unfreeze()
+
+    def ratio(self, work: str, name: str, other: str = "relume") -> float:
+        return median(self.seconds[work][name]) / median(self.seconds[work][other])
 
     def show(self, baselines: dict[str, str] | None = None) -> None:
         """Print each contender's time as a multiple of relume's from the same framework."""
