@@ -202,7 +202,7 @@ def test_history_goes_back_only_as_far_as_asked_but_for_abandoned_steps(folder):
 def test_a_job_is_stopped_by_a_rewind_under_it_and_goes_on_after_a_resume(place):
     run = fill(place, [3, 4, 5], keep_last=3)
     relume.Run(place).rewind(3)
-    with pytest.raises(relume.ExistsError, match="rewound to step 3 .* call resume"):
+    with pytest.raises(relume.ExistsError, match=r"rewound to step 3 .* call resume"):
         run.save(6, state_of(6))
     assert resumed(run) == 3
     with run:

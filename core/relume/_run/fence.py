@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from weakref import WeakSet
 from relume import _api as relume
 from relume._formats.steps import Listing
 from relume._run.folder import Folder, Notes
+from relume.plugin import Location
 
 _CLAIM = re.compile(r"\.relume-saving-([0-9]+)-([0-9]+)-([0-9a-f]+)")
 _saving: WeakSet["Job"] = WeakSet()
@@ -146,9 +147,9 @@ class Job:
                 raise self._fenced()
         self._note_seen(listing)
 
-    def check_own_step(self, listing: Listing) -> None:
+    def check_own_step(self, listing: Listing, wrote_last: Callable[[Location], bool]) -> None:
         """Raise if a later job has replaced this one's newest step, which no listing shows."""
-        if listing.own_line[-1:] == [self._tip]:
+        if listing.own_line[-1:] == [self._tip] and not wrote_last(self._folder.at(self._tip)):
             stamp = self._folder.examine(self._tip)._notes.job
             if stamp and self._yields_to(*stamp):
                 raise self._fenced()

@@ -15,6 +15,7 @@ from relume._run.ledger import Ledger
 from relume._run.omitted import Parts, refuse_changes
 from relume._run.reuse import Earlier, Reuse
 from relume._run.strays import is_orphan, refuse_lost_manifests, refuse_other_uses
+from relume._save.steps import Series
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,20 @@ class Gate:
         """The metrics that are not finite, and that the user has been told of."""
 
     def admit(
-        self, step: int, notes: Notes, overwrite: bool, omitted: list[Parts], peers: Collection[int]
+        self,
+        step: int,
+        notes: Notes,
+        overwrite: bool,
+        omitted: list[Parts],
+        peers: Collection[int],
+        series: Series,
     ) -> Admission:
         """Refuse a save, or give its terms. `peers` are other threads' steps, saved meanwhile."""
         folder, job, skipped = self._folder, self._job, self._ledger.skipped
         listing = folder.list_for_save()
         if job.has_begun:
             job.check(listing)
-            job.check_own_step(listing)
+            job.check_own_step(listing, series.wrote_last)
             job.check_line(listing, step)
         previous = newest = self._newest(listing, ignoring={*peers} - {step})
         supersedes = False

@@ -326,23 +326,23 @@ class Run:
                 arguments.refuse_faulty_patterns(snapshot, used)
                 omitted = gather_parts(snapshot, team) if any(i.omits for i in intents) else []
                 admission = None
+                series = self._series = self._series or new_series()
                 if team.rank == 0:
                     peers = self._accepted[accepted_before:]
-                    admission = self._gate.admit(step, notes, overwrite, omitted, peers)
+                    admission = self._gate.admit(step, notes, overwrite, omitted, peers, series)
                     notes, overwrite = admission.notes, admission.overwrite
                 earlier = admission.earlier if admission else None
                 terms = _Terms(self._channel, self._folder.own_name(step), bool(overwrite), earlier)
                 terms = team.exchange("admitted", terms, _Terms)[0]
                 if notes != Notes():
                     own[NOTES_KEY] = msgspec.to_builtins(notes)
-                self._series = self._series or new_series()
                 save = StepSave(
                     location=self._folder.location / terms.name,
                     state=snapshot,
                     metadata=own,
                     files=contents,
                     overwrite=terms.overwrite,
-                    series=self._series,
+                    series=series,
                     earlier=terms.earlier and self._places_of(terms.earlier),
                 )
                 if self._background:

@@ -29,6 +29,9 @@ class Series(Protocol):
     def written_by_first(self, metadata: Mapping[str, Any]) -> set[str]:
         """Give the paths of the leaves that rank 0 may write whole, whatever its share."""
 
+    def wrote_last(self, location: Location) -> bool:
+        """Say on rank 0, with one short read, whether its last save is the checkpoint here."""
+
     def write(
         self,
         location: Location,

@@ -24,7 +24,7 @@ class Commit:
         self._manifest = folder / MANIFEST
         self._replacing = False
         self._placement: Placement | None = None
-        self._seal: bytes | None = None
+        self.seal: bytes | None = None
         """The start of this save's manifest, once there is one."""
         self._found: bytes | None = None
         """The start of the manifest that was there when this save began. Empty if none was."""
@@ -54,7 +54,7 @@ class Commit:
         if self._placement.prepare(contents):
             # Whoever commits first may replace those files, so this save must then lose.
             self._overwrite = False
-        self._seal = manifest[:SEAL_BYTES]
+        self.seal = manifest[:SEAL_BYTES]
         self._clear(self._publish(manifest))
 
     def _clear(self, leftovers: Callable[[], list[str]]) -> None:
@@ -92,7 +92,7 @@ class Commit:
     def lost(self) -> bool:
         """Say whether another save has been committed here since this one began."""
         with suppress(OSError):
-            return self._found is not None and self._present_seal() not in (self._found, self._seal)
+            return self._found is not None and self._present_seal() not in (self._found, self.seal)
         return False
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class Commit:
         return b"" if self._manifest.size() is None else self._manifest.read(0, SEAL_BYTES)
 
     def _is_current(self) -> bool:
-        return self._seal is not None and self._present_seal() == self._seal
+        return self.seal is not None and self._present_seal() == self.seal
 
     def _others(self) -> list[str]:
         """Give the names of the files that other saves have made here."""

@@ -88,7 +88,7 @@ class DiskCommit(Commit):
 
     def lost(self) -> bool:
         with suppress(OSError):
-            is_waiting = self._pending is not None and self._seal is None
+            is_waiting = self._pending is not None and self.seal is None
             is_revoked = is_waiting and (self._folder / pending_name(self._token)).size() is None
             if is_revoked and self._manifest.size():
                 return True

@@ -35,7 +35,8 @@ def save(
     *,
     overwrite: bool,
     team: Team,
-) -> None:
+) -> bytes | None:
+    """Give rank 0 the start of the manifest, which tells this save from any other."""
     token = secrets.token_hex(8)
     kind = RemoteCommit if location.fs else DiskCommit
     commit = kind(location, token, overwrite) if team.rank == 0 else None
@@ -91,6 +92,7 @@ def save(
     finally:
         if commit:
             commit.close()
+    return commit.seal if commit else None
 
 
 def _places(folder: Location, token: str, numbers: Iterator[int]) -> Iterator[Location]:

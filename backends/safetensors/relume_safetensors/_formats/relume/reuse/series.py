@@ -10,6 +10,7 @@ from relume.plugin import Location, Record, Team
 from relume_safetensors._formats.relume.files.content import Content
 from relume_safetensors._formats.relume.layout import Key
 from relume_safetensors._formats.relume.named import named_paths
+from relume_safetensors._formats.relume.names import MANIFEST, SEAL_BYTES
 from relume_safetensors._formats.relume.reader import RelumeReader
 from relume_safetensors._formats.relume.reuse.share import Held, ReusingShare
 from relume_safetensors._formats.relume.save import save
@@ -31,9 +32,17 @@ class Series:
         """By path, the oldest first."""
         self._restless: set[Key] = set()
         self._saves = 0
+        self._seal: bytes | None = None
 
     def written_by_first(self, metadata: Mapping[str, Any]) -> set[str]:
         return named_paths(metadata)
+
+    def wrote_last(self, location: Location) -> bool:
+        with suppress(OSError):
+            return (
+                self._seal is not None and (location / MANIFEST).read(0, SEAL_BYTES) == self._seal
+            )
+        return False
 
     def write(
         self,
@@ -48,7 +57,8 @@ class Series:
     ) -> None:
         """`earlier` is the step before and the step to take files from, or None for no reuse."""
         if earlier is None:
-            save(location, record, files, Share(staged), overwrite=overwrite, team=team)
+            plain = Share(staged)
+            self._seal = save(location, record, files, plain, overwrite=overwrite, team=team)
             return
         previous, source = earlier
         self._saves += 1
@@ -61,7 +71,7 @@ class Series:
             apart=str(source) != str(previous),
             restless=self._restless,
         )
-        save(location, record, files, share, overwrite=overwrite, team=team)
+        self._seal = save(location, record, files, share, overwrite=overwrite, team=team)
         self._steps[location.path] = share.held
         self._steps = dict(list(self._steps.items())[-_REMEMBERED:])
 
