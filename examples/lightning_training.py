@@ -26,7 +26,7 @@ class Regression(lightning.LightningModule):
         self.net = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Dropout(), nn.Linear(width, 1))
 
     def on_train_start(self):
-        print(f"resumed from step {self.global_step}")
+        print(f"starting from step {self.global_step}")
 
     def training_step(self, batch):
         return nn.functional.mse_loss(self.net(batch), batch.sum(1, keepdim=True))
@@ -49,7 +49,7 @@ def main(folder, is_stock):
         theirs = ModelCheckpoint(folder, every_n_train_steps=6, save_last=True)
         lightning.Trainer(callbacks=[theirs], **options).fit(model, data, ckpt_path="last")
     else:
-        with relume.Run(folder / "run", every=6, keep_last=1) as run:
+        with relume.Run(folder, every=6, keep_last=1) as run:
             ours = RunCallback(run, every_epochs=None)
             lightning.Trainer(callbacks=[ours], enable_checkpointing=False, **options).fit(
                 model, data

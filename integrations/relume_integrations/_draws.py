@@ -5,34 +5,62 @@ A snapshot is a tree that a state may hold. Unlike `relume.RNG`, it is of an ear
 
 import random
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 Draws = dict[str, Any]
+Generators = Mapping[str, Any]
 
 
-def take_draws() -> Draws:
-    """Give the states of the global generators of Python, NumPy, and torch on the CPU."""
-    version, words, gaussian = random.getstate()
-    draws = {
-        "python": (version, np.array(words, np.uint32), gaussian),
-        "numpy": np.random.get_state(),
-    }
-    if torch := sys.modules.get("torch"):
-        draws["torch"] = (torch.get_rng_state().numpy(),)
-    return draws
+def take_draws(generators: Generators | None = None) -> Draws:
+    """Give the states of generators: by default the global ones of Python, NumPy and CPU torch."""
+    generators = _global() if generators is None else generators
+    return {name: _state_of(generator) for name, generator in generators.items()}
 
 
-def set_draws(draws: Draws) -> None:
-    version, words, gaussian = draws["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(draws["numpy"])
-    if "torch" in draws and (torch := sys.modules.get("torch")):
-        torch.set_rng_state(torch.tensor(draws["torch"][0], device="cpu"))
+def set_draws(draws: Draws, generators: Generators | None = None) -> None:
+    generators = _global() if generators is None else generators
+    for name in draws.keys() & generators.keys():
+        _set_state(generators[name], draws[name])
 
 
 def differing(first: Draws, second: Draws) -> set[str]:
     """Name the generators that are not in the same state in both."""
-    names = first.keys() & second.keys()
-    return {name for name in names if not all(map(np.array_equal, first[name], second[name]))}
+    return {name for name in first.keys() & second.keys() if not _same(first[name], second[name])}
+
+
+def _global() -> Generators:
+    generators = {"python": random, "numpy": np.random}
+    if torch := sys.modules.get("torch"):
+        return generators | {"torch": torch.default_generator}
+    return generators
+
+
+def _state_of(generator: Any) -> Any:
+    if generator is random or isinstance(generator, random.Random):
+        version, words, gaussian = generator.getstate()
+        return {"version": version, "words": np.array(words, np.uint32), "gaussian": gaussian}
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state().numpy()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if generator is random or isinstance(generator, random.Random):
+        generator.setstate((state["version"], tuple(state["words"].tolist()), state["gaussian"]))
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(sys.modules["torch"].tensor(state, device="cpu"))
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return all(_same(part, second[key]) for key, part in first.items())
+    return bool(np.array_equal(first, second))

@@ -10,7 +10,12 @@ import numpy as np
 import relume
 from relume_integrations._draws import Draws, set_draws, take_draws
 from relume_integrations._keras import private
-from relume_integrations._keras.position import remembers_epochs, replay_epochs, warn
+from relume_integrations._keras.position import (
+    own_generators,
+    remembers_epochs,
+    replay_epochs,
+    warn,
+)
 from relume_integrations._keras.progress import Progress, may_steer_training
 
 __all__ = ["RunCallback"]
@@ -21,6 +26,8 @@ _PLACE = "relume.keras"
 """The key of a `_Place` in a step's metadata. The release stored none."""
 _EPOCH_SO_FAR = "relume.epoch"
 """The item that a save inside an epoch adds."""
+_DATA_DRAWS = "relume.data"
+"""The item for the data's own generators, if it has any, as of the start of the epoch."""
 
 
 @dataclass
@@ -80,7 +87,9 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             )
         fit = private.running_fit()
         self._feed = self._find_feed(fit)
-        self._others = [each for each in private.callbacks_of(fit) if each is not self]
+        callbacks = private.callbacks_of(fit)
+        self._others = [each for each in callbacks if each is not self]
+        self._warn_of_order(callbacks)
         self._listed = [Progress(callback) for callback in self._callbacks]
         unlisted = [each for each in self._others if each not in self._callbacks]
         self._unlisted = [Progress(each) for each in unlisted if may_steer_training(each)]
@@ -98,6 +107,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         private.start_fit_at(self.model, None)
         self._place.epochs = epoch
+        self._data_draws = take_draws(own_generators(self._feed))
         if self._so_far:
             self._epoch_draws: Draws = self._so_far["draws"]
             self._set_metrics(self._so_far["metrics"])
@@ -160,6 +170,8 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if place.batch:
             values = [keras.ops.convert_to_numpy(each) for each in self.model.metrics_variables]
             items[_EPOCH_SO_FAR] = {"draws": self._epoch_draws, "metrics": values}
+        if draws := self._data_draws if place.batch else take_draws(own_generators(self._feed)):
+            items[_DATA_DRAWS] = draws
         self._run.save(
             step,
             items,
@@ -170,6 +182,11 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         )
         self._is_due, self._unfinished_step = False, step if place.batch else None
 
+    def _warn_of_order(self, callbacks: list[Any]) -> None:
+        later = callbacks[callbacks.index(self) + 1 :] if self in callbacks else []
+        if names := [type(each).__name__ for each in later if each in self._callbacks]:
+            warn(f"it comes before {', '.join(names)}, whose state is then lost; list it last")
+
     def _warn_of_unlisted(self) -> None:
         for progress in list(self._unlisted):
             if changed := progress.changed():
@@ -179,8 +196,8 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _resume(self) -> None:
         first = take_draws()
-        target = self._items() | {_EPOCH_SO_FAR: None}
-        step, restored = self._run.resume(target, keep=[_EPOCH_SO_FAR])
+        for_later = dict.fromkeys([_EPOCH_SO_FAR, _DATA_DRAWS])
+        step, restored = self._run.resume(self._items() | for_later, keep=list(for_later))
         self._state.update({name: restored[name] for name in self._state})
         if step == 0:
             return
@@ -188,6 +205,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         with relume.open(self._path) as saved:
             whole_epochs = {"epochs": step, "total": step * (self.params.get("steps") or 1)}
             self._place = place = replace(self._place, **saved.metadata.get(_PLACE, whole_epochs))
+            data_draws = saved.read(_DATA_DRAWS) if _DATA_DRAWS in saved.record.tree else {}
         if self._has_ended() or place.epochs >= self.params.get("epochs", np.inf):
             private.start_fit_at(self.model, max(place.epochs, self.params.get("epochs", 0)))
             return
@@ -200,6 +218,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # With no iterator to be found, this refuses a step from inside an epoch.
         feed = self._feed or private.Feed({})
         self._replay(feed, first)
+        set_draws(data_draws, own_generators(feed))
         if place.batch:
             feed.enter_next_epoch_at(place.batch, self.model, self._go_on)
 

@@ -9,7 +9,7 @@ import pytest
 import keras_runs
 import relume
 import relume_tf.keras
-from keras_support import at_batch, batch, bits, fit
+from keras_support import at_batch, batch, bits, fit, sequential
 from relume_integrations.keras import RunCallback
 
 
@@ -99,6 +99,20 @@ def test_a_fit_that_stopped_early_stays_ended_until_it_has_more_patience(path):
     assert epochs == [0, 1, 2]
     assert small_fit(relume.Run(path), stopper(2)) == ([], end)
     assert small_fit(relume.Run(path), stopper(3)) == ([3], end)
+
+
+def test_a_threshold_keeps_its_sign_on_a_resume(path):
+    for epochs in (1, 3):
+        plateau = keras.callbacks.ReduceLROnPlateau("loss", min_delta=9.0)
+        small_fit(relume.Run(path), plateau, epochs=epochs)
+    assert plateau.wait == 2
+
+
+def test_a_saved_callback_that_comes_later_is_warned_of(path):
+    model, stopper = sequential(), keras.callbacks.EarlyStopping("loss")
+    model.compile("sgd", "mse", run_eagerly=True)
+    with relume.Run(path) as run, pytest.warns(relume.InexactWarning, match="list it last"):
+        model.fit(*batch(0), verbose=0, callbacks=[RunCallback(run, callbacks=[stopper]), stopper])
 
 
 def test_a_run_by_epochs_goes_on_by_batches_and_by_time(path):

@@ -1,14 +1,21 @@
 """Lightning's `RunCallback`, against the stock trainer's unbroken run."""
 
 import pickle
+import random
 from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EarlyStopping,
+    EMAWeightAveraging,
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relume
@@ -16,12 +23,15 @@ from lightning_support import DATA, Model, crashed_at, fit, preempt, quiet_train
 from relume_integrations.lightning import RelumeCheckpointIO, RunCallback, load_module
 from torch_support import bits
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:::lightning",
-    "ignore:'set_vital' is deprecated",
-    "ignore:.*fork",
-    "error::relume.InexactWarning",
-)
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore:::lightning",
+        "ignore:'set_vital' is deprecated",
+        "ignore:.*fork",
+        "error::relume.InexactWarning",
+    ),
+    pytest.mark.usefixtures("without_waiting_for_the_disk"),
+]
 
 
 class Stream(IterableDataset):
@@ -35,6 +45,32 @@ class Noisy(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return DATA[index] + torch.rand(4)
+
+
+class Jittered(Noisy):
+    def __init__(self):
+        self.jitter = random.Random(0)
+
+    def __getitem__(self, index):
+        return DATA[index] + self.jitter.random()
+
+
+class Normed(Model):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(6))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 0.05)
+
+
+class Thawing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[:2], train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[:2], optimizer)
 
 
 class Reloading(Model):
@@ -73,6 +109,7 @@ CASES = {
     "reloaded": {"model": Reloading, "data": lambda: None, "reload_dataloaders_every_n_epochs": 2},
     "accumulation": {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_steps": 8},
     "manual": {"model": Manual},
+    "a dataset's generator": {"data": lambda: DataLoader(Jittered(), 2, shuffle=True)},
     "averaged": {"more": lambda: [EMAWeightAveraging(decay=0.5)]},
 }
 
@@ -92,6 +129,40 @@ def test_preemption_saves_after_the_window_and_ends_the_program(path, at, step):
     assert run.steps() == [step]
     end = crashed_at(path, [], every=None, accumulate_grad_batches=2)[1]
     assert end == fit(None, accumulate_grad_batches=2)[1]
+
+
+LIGHTNINGS_OWN = {
+    "thawing": Thawing,
+    "stochastic averaging": lambda: StochasticWeightAveraging(0.01, 2),
+    "growing windows": lambda: GradientAccumulationScheduler({1: 2}),
+}
+
+
+@pytest.mark.parametrize("callback", LIGHTNINGS_OWN.values(), ids=LIGHTNINGS_OWN)
+def test_callbacks_that_change_the_optimizer(path, callback):
+    def weights_and_slots(result):
+        module, optimizers, *_ = result[1][1]
+        return module, optimizers[1][0]["state"]
+
+    options = {"model": Normed, "more": lambda: [callback()]}
+    unbroken = weights_and_slots(fit(None, **options))
+    assert weights_and_slots(crashed_at(path, [2, 7, 10, 13], **options)) == unbroken
+    assert weights_and_slots(crashed_at(path, [], **options)) == unbroken
+
+
+INEXACT = {
+    "seed the split": lambda: DataLoader(random_split(DATA.repeat(2, 1), [10, 10])[0], 2),
+    "persistent_workers off": lambda: DataLoader(
+        Noisy(), 2, num_workers=1, persistent_workers=True
+    ),
+    "use a plain DataLoader": lambda: StatefulDataLoader(Noisy(), 2, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("advice", INEXACT)
+def test_a_resume_on_other_batches_is_warned_of(path, advice):
+    with pytest.warns(relume.InexactWarning, match=advice):
+        crashed_at(path, [7], every=7, max_epochs=2, data=INEXACT[advice])
 
 
 def test_steps_and_their_metrics(path):

@@ -46,6 +46,16 @@ class Reshuffled(keras.utils.PyDataset):
         np.random.shuffle(self.order)
 
 
+class Jittered(Reshuffled):
+    def __init__(self):
+        super().__init__()
+        self.jitter = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.jitter.random(dtype=np.float32), y
+
+
 def dataset(change=lambda batches: batches):
     import tensorflow as tf
 
@@ -61,6 +71,7 @@ def torch_loader():
 DATA = {
     "arrays": lambda: {"x": X, "y": Y, "batch_size": 4, "validation_data": (X, Y)},
     "PyDataset": lambda: {"x": Reshuffled()},
+    "its own generator": lambda: {"x": Jittered()},
     "generator": lambda: {"x": (batch(step, 4) for step in range(99)), "steps_per_epoch": 4},
     "tf.data": dataset,
     "repeated": lambda: dataset(lambda all: all.repeat()) | {"steps_per_epoch": 5},

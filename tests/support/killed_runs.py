@@ -2,10 +2,37 @@
 
 import os
 import signal
+from multiprocessing import forkserver
 
 import torch.distributed as dist
 
-from torch_support import launch
+import torch_support
+
+# One process imports the trainers, which takes far longer than any of these runs.
+_SERVER = forkserver.ForkServer()
+_SERVER.set_forkserver_preload(
+    [
+        "pytest",
+        "peft",
+        "bitsandbytes",
+        "lightning",
+        "torchao.quantization",
+        "torchdata.stateful_dataloader",
+        "torchtitan.components.checkpointer",
+        "torchtitan.components.dataloader",
+        "torch.distributed.fsdp",
+        "relume_integrations.lightning",
+        "relume_integrations.transformers",
+        "relume_tools._cli",
+        "relume_torch._framework.framework",
+        "trl.trainer.sft_trainer",
+        "transformers.models.gpt2.modeling_gpt2",
+    ]
+)
+
+
+def launch(size, function, *arguments):
+    return torch_support.launch(size, function, *arguments, server=_SERVER)
 
 
 def die():

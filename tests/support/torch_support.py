@@ -1,5 +1,6 @@
 """Bit-for-bit comparison of torch states, and real gloo ranks that start quickly."""
 
+import gc
 import multiprocessing
 import runpy
 import socket
@@ -90,6 +91,8 @@ def launch(size, function, *arguments, server=_SERVER):
 
 
 def _run(rank, size, port, listener, sender, file, name, arguments):
+    # A collection would walk, and so copy, all that the server has imported.
+    gc.freeze()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     patience = timedelta(seconds=200)

@@ -1,5 +1,6 @@
 """Tiny random transformers, and Trainers for them that shuffle, drop out and report to nobody."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -61,13 +62,15 @@ def arguments(folder, kind=TrainingArguments, **options):
     return kind(output_dir=str(folder), **defaults | options)
 
 
-def make_trainer(folder, kind=Resumable, model=gpt2, callbacks=(), collator=None, **options):
+def make_trainer(
+    folder, kind=Resumable, model=gpt2, callbacks=(), collator=None, data=examples, **options
+):
     return kind(
         model=model(),
         args=arguments(folder, **options),
-        train_dataset=examples(),
+        train_dataset=data(),
         eval_dataset=examples(4),
-        data_collator=collator or transformers.default_data_collator,
+        data_collator=collator() if collator else transformers.default_data_collator,
         processing_class=tokenizer(),
         callbacks=list(callbacks),
     )
@@ -75,7 +78,12 @@ def make_trainer(folder, kind=Resumable, model=gpt2, callbacks=(), collator=None
 
 def train(folder, *parts, resume=None, **options):
     trainer = make_trainer(folder, *parts, **options)
-    trainer.train(resume_from_checkpoint=resume)
+    # Each `train` collects garbage, which takes longer than the training if it walks every import.
+    gc.freeze()
+    try:
+        trainer.train(resume_from_checkpoint=resume)
+    finally:
+        gc.unfreeze()
     return trainer
 
 

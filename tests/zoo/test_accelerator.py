@@ -1,6 +1,9 @@
 """An Accelerator or a Fabric in a state, against the same loop with no checkpoints."""
 
+import runpy
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,12 +11,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import relume
-from killed_runs import after_kills, as_launched, die
+from killed_runs import after_kills, as_launched, die, launch
 from relume_torch import Gradients
-from torch_support import bits, launch
+from torch_support import bits
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "accelerate_training.py"
 DATA = torch.linspace(-1, 1, 80).view(20, 4)
 
 
@@ -128,6 +132,16 @@ def test_a_run_killed_inside_a_window_and_at_an_epochs_last_batch(path, train, s
     unbroken = launch(size, train, None, None, variant)
     resumed = after_kills(size, train, path, [4, 10], variant)
     assert resumed == [(batches - 10, end) for batches, end in unbroken]
+
+
+def run_example(folder):
+    sys.argv[1:] = [str(folder)]
+    return bits(runpy.run_path(str(EXAMPLE))["model"])
+
+
+def test_the_example_goes_on_from_its_last_save(path):
+    assert launch(1, run_example, path) == launch(1, run_example, path)
+    assert relume.Run(path).steps() == [15, 20]
 
 
 def test_another_window_is_taken_only_between_windows(path):

@@ -9,10 +9,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.distributed.fsdp import fully_shard
 
 import relume
-from killed_runs import after_kills, as_launched, die
+from killed_runs import after_kills, as_launched, die, launch
 from lightning_support import Model, fit, preempt, quiet_trainer, shuffled
 from relume_integrations.lightning import RunCallback, load_module
-from torch_support import bits, launch
+from torch_support import bits
 
 
 class Sharded(Model):

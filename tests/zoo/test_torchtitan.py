@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import relume
-from killed_runs import after_kills, die
+from killed_runs import after_kills, die, launch
 from relume_integrations.torchtitan import from_dcp
-from torch_support import bits, launch
+from torch_support import bits
 
 STEPS = 8
 

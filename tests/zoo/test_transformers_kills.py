@@ -1,21 +1,21 @@
 """Trainers killed twice, for real, end with the bits of the stock Trainer's unbroken run."""
 
-import os
+import runpy
 import signal
-import subprocess
 import sys
-from multiprocessing import forkserver
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import pytest
 import torch.distributed as dist
 import transformers
 from transformers import AutoModelForCausalLM, Trainer
 
+from killed_runs import as_launched, launch
 from relume_integrations.transformers import resumable
 from relume_tools._cli import main
-from torch_support import bits, launch
+from torch_support import bits
 from trainer_support import (
     At,
     arguments,
@@ -29,20 +29,7 @@ from trainer_support import (
     tokenizer,
 )
 
-SERVER = forkserver.ForkServer()
-SERVER.set_forkserver_preload(
-    [
-        "pytest",
-        "peft",
-        "bitsandbytes",
-        "torchao.quantization",
-        "torch.distributed.fsdp",
-        "relume_integrations.transformers",
-        "relume_torch._framework.framework",
-        "trl.trainer.sft_trainer",
-        "transformers.models.gpt2.modeling_gpt2",
-    ]
-)
+EXAMPLE = Path(__file__).parents[2] / "examples" / "huggingface_lora.py"
 
 
 def plain(folder, wrap, model=gpt2):
@@ -95,9 +82,7 @@ def sharded_adapter(folder, wrap):
 def job(name, folder, is_stock, stop=None):
     """Give the step that training began at, how it ended, and whether the model was sharded."""
     if (size := dist.get_world_size()) > 1:
-        rank = str(dist.get_rank())
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
-        os.environ.update(LOCAL_WORLD_SIZE=str(size))
+        as_launched()
     trainer = globals()[name](folder, (lambda kind: kind) if is_stock else resumable)
     seen = []
     for step in range(1, 13):
@@ -113,7 +98,7 @@ def job(name, folder, is_stock, stop=None):
 
 def killed_twice(size, make, folder):
     def run(place, is_stock=False, stop=None):
-        return launch(size, job, make.__name__, folder / place, is_stock, stop, server=SERVER)
+        return launch(size, job, make.__name__, folder / place, is_stock, stop)
 
     _, expected, is_sharded = run("stock", is_stock=True)[0]
     assert run("run", stop=(4, signal.SIGKILL)) == [None] * size
@@ -153,19 +138,26 @@ def test_fsdp(tmp_path, make):
 
 
 def test_a_signal_to_one_rank_stops_all_and_fewer_ranks_go_on(tmp_path):
-    launch(2, job, "plain", tmp_path, False, (4, signal.SIGTERM), server=SERVER)
+    launch(2, job, "plain", tmp_path, False, (4, signal.SIGTERM))
     assert checkpoints_in(tmp_path) == [3, 4]
-    assert launch(1, job, "plain", tmp_path, False, server=SERVER)[0][0] == 4
+    assert launch(1, job, "plain", tmp_path, False)[0][0] == 4
+
+
+def tune_distilgpt2(folder):
+    """Say whether the model could be had."""
+    huggingface_hub.constants.HF_HUB_OFFLINE = False
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        return False
+    sys.argv[1:] = [str(folder), "--steps", "4"]
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    return True
 
 
 def test_the_example_tunes_distilgpt2(tmp_path):
-    online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
-    script = Path(__file__).parents[2] / "examples" / "huggingface_lora.py"
-    command = [sys.executable, script, tmp_path, "--steps", "4"]
-    done = subprocess.run(command, env=online, capture_output=True, text=True)
-    if done.returncode and "couldn't connect" in done.stderr:
+    if launch(1, tune_distilgpt2, tmp_path) == [False]:
         pytest.skip("distilbert/distilgpt2 cannot be downloaded")
-    assert done.returncode == 0, done.stderr
     final = peft.load_peft_weights(tmp_path / "final")
     assert bits(peft.load_peft_weights(tmp_path / "checkpoint-4")) == bits(final)
     assert all(weight.any() for weight in final.values())

@@ -1,17 +1,22 @@
 """A resumable Trainer that is interrupted ends as the stock Trainer's unbroken run does."""
 
+import random
+import re
 import shutil
 
 import pytest
+import torch
 import transformers
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 import relume
+from relume_integrations.transformers import resumable
 from torch_support import bits
 from trainer_support import (
     Crash,
     checkpoints_in,
     crash_at,
+    examples,
     gpt2,
     lora,
     outcome,
@@ -20,7 +25,43 @@ from trainer_support import (
     train,
 )
 
-MASKING = {"collator": transformers.DataCollatorForLanguageModeling(tokenizer())}
+pytestmark = [
+    pytest.mark.filterwarnings("error::relume.InexactWarning"),
+    pytest.mark.usefixtures("without_waiting_for_the_disk"),
+]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """It has no length, and another order in each pass."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(examples(), 20))
+
+
+class OwnLoader(Trainer):
+    """Unlike Accelerate's, its loader draws as soon as a pass is opened."""
+
+    def get_train_dataloader(self):
+        data, collate = self.train_dataset, self.data_collator
+        return torch.utils.data.DataLoader(data, 4, True, num_workers=1, collate_fn=collate)
+
+
+class Shrinking(TrainerCallback):
+    def on_epoch_begin(self, args, state, control, model, **others):
+        model.lm_head.weight.data.mul_(1 - torch.rand(()) / 10)
+
+
+def masking(**options):
+    return transformers.DataCollatorForLanguageModeling(tokenizer(), **options)
+
+
+MASKING = {"collator": masking}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 BY_LENGTH = (
     {"group_by_length": True}
     if transformers.__version__.startswith("4.")
@@ -40,7 +81,12 @@ CASES = {
     "a collator that masks": MASKING,
     "masking with accumulation": MASKING | {"gradient_accumulation_steps": 2},
     "masking in a worker": MASKING | {"dataloader_num_workers": 1},
+    "a collator with a seed": {"collator": lambda: masking(seed=3)},
     "a sampler on the global generator": BY_LENGTH,
+    "persistent workers": PERSISTENT | BY_LENGTH | {"eval_strategy": "steps", "eval_steps": 3},
+    "a subclass's loader": {"kind": OwnLoader},
+    "a callback that begins each epoch": {"callbacks": [Shrinking()]},
+    "a stream of several passes": MASKING | {"data": Stream, "eval_strategy": "epoch"},
 }
 
 
@@ -61,11 +107,13 @@ def cut(file):
 
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_a_run_that_is_stopped_again_and_again_ends_with_the_same_bits(tmp_path, options):
-    stock = train(tmp_path / "stock", Trainer, save_strategy="no", **options)
+    stock = train(tmp_path / "stock", **{"kind": Trainer} | options, save_strategy="no")
+    ours = options | {"kind": resumable(options.get("kind", Trainer)), "save_strategy": "no"}
     for step in (1, 4, 5, 8):
-        stopped = train(tmp_path / "run", resume=True, callbacks=[signal_at(step)], **options)
+        callbacks = [*options.get("callbacks", ()), signal_at(step)]
+        stopped = train(tmp_path / "run", resume=True, **ours | {"callbacks": callbacks})
         assert stopped.state.global_step == checkpoints_in(tmp_path / "run")[-1] == step
-    resumed = train(tmp_path / "run", resume=True, **options)
+    resumed = train(tmp_path / "run", resume=True, **ours)
     assert outcome(resumed) == outcome(stock)
 
     def losses(trainer):
@@ -78,6 +126,36 @@ def test_a_save_at_the_last_step_of_an_epoch_follows_its_evaluation(tmp_path):
     stock = train(tmp_path / "stock", Trainer, save_strategy="no", **PLATEAU)
     crashed(tmp_path / "run", 7, save_steps=5, **PLATEAU)
     assert outcome(train(tmp_path / "run", resume=True, save_steps=5, **PLATEAU)) == outcome(stock)
+
+
+def test_a_stream_goes_on_from_the_end_of_a_pass(tmp_path):
+    options = PLATEAU | {"data": Stream, "save_strategy": "epoch"}
+    stock = train(tmp_path / "stock", Trainer, **options)
+    crashed(tmp_path / "run", 7, **options)
+    assert outcome(train(tmp_path / "run", resume=True, **options)) == outcome(stock)
+
+
+class ShortFirstEpoch(TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        control.should_epoch_stop = state.global_step == 2
+
+
+INEXACT = {
+    "seed what splits": ({}, {"data": lambda: examples()[::-1]}),
+    "cut no epoch short": ({"callbacks": [ShortFirstEpoch()]}, {}),
+    "persistent workers": (PERSISTENT | MASKING, PERSISTENT | MASKING),
+    "'batch size': 2.*other batches": ({}, {"per_device_train_batch_size": 2}),
+    "'seed': 1.*other batches": ({}, {"data_seed": 1}),
+}
+
+
+@pytest.mark.parametrize("warning", INEXACT)
+def test_a_resume_on_other_batches_goes_on_with_a_warning(tmp_path, warning):
+    before, after = INEXACT[warning]
+    train(tmp_path, max_steps=6, save_steps=6, **before)
+    with pytest.warns(relume.InexactWarning) as caught:
+        assert train(tmp_path, resume=True, max_steps=7, **after).state.global_step == 7
+    assert any(re.search(warning, str(each.message)) for each in caught)
 
 
 def test_a_finished_run_trains_no_further_unless_it_is_extended(tmp_path, unbroken):
@@ -156,12 +234,6 @@ def test_a_fresh_start_is_not_mixed_with_the_run_before_it(tmp_path, unbroken, k
     train(tmp_path, *kind, model=lambda: gpt2(seed=1))
     crashed(tmp_path, 4)
     assert outcome(train(tmp_path, resume=True)) == unbroken[1]
-
-
-def test_another_batch_size_resumes_with_a_warning(tmp_path):
-    crashed(tmp_path, 4)
-    with pytest.warns(relume.InexactWarning, match="other batches"):
-        assert train(tmp_path, resume=True, per_device_train_batch_size=2).state.global_step == 12
 
 
 def test_an_adapter_refuses_another_base(tmp_path):

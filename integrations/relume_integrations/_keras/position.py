@@ -1,12 +1,21 @@
 """Where a `fit` is in its data. Keras keeps no position, so the way there is *replayed*."""
 
 import warnings
+from typing import Any
 
 import keras
 
 from relume import InexactWarning
 from relume_integrations._draws import Draws, differing, set_draws, take_draws
 from relume_integrations._keras.private import Feed
+from relume_integrations._parts import generators_among, parts_of
+
+
+def own_generators(feed: Feed | None) -> dict[str, Any]:
+    """Give those that the data holds. Passing over an epoch does not move them as loading does."""
+    if feed is None or not feed.is_python_object or feed.runs_across_epochs:
+        return {}
+    return generators_among(parts_of(feed.data, "x"))
 
 
 def remembers_epochs(feed: Feed) -> bool:

@@ -78,6 +78,10 @@ class Feed:
         return type(self._adapter).__name__ == "ArrayDataAdapter"
 
     @property
+    def is_python_object(self) -> bool:
+        return type(self._adapter).__name__ in ("PyDatasetAdapter", "TorchDataLoaderAdapter")
+
+    @property
     def runs_across_epochs(self) -> bool:
         """Whether an epoch goes on in the pass over the data at which the last one stopped."""
         return self._epochs.steps_per_epoch not in (None, self._adapter.num_batches)

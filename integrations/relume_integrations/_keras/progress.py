@@ -14,6 +14,8 @@ from relume.plugin import Branch, Scope, Stage
 _COUNTERS = ("wait", "best", "best_epoch", "best_weights", "stopped_epoch", "cooldown_counter")
 """Those of Keras's own callbacks. They are saved even while they have their first values."""
 _SET_BY_FIT = ("_model", "params")
+_SIGNED_ONCE = "min_delta"
+"""A setting of Keras's own callbacks. They change its sign when they first see their metric."""
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (list, tuple, set, deque)
 _OWN_STATE = "state_dict"
@@ -42,7 +44,9 @@ class Progress:
         return Branch(self._content, self._rebuild, Stage.STATE, replaced=True)
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self.callback).items() if name not in _SET_BY_FIT}
+        held = vars(self.callback)
+        settings = (*_SET_BY_FIT, _SIGNED_ONCE) if "monitor_op" in held else _SET_BY_FIT
+        return {name: part for name, part in held.items() if name not in settings}
 
     def _content(self, scope: Scope) -> dict[str, Any]:
         held = self._attributes()
@@ -125,6 +129,6 @@ def _fingerprint(value: Any, depth: int = 3) -> object:
         return [_fingerprint(weight) for weight in value.weights]
     if callable(value) or isinstance(value, io.IOBase):
         return None
-    return id(value), _fingerprint(
-        getattr(value, "__dict__", None), depth - 1
-    ) if depth > 0 else None
+    if depth <= 0:
+        return id(value)
+    return id(value), _fingerprint(getattr(value, "__dict__", None), depth - 1)

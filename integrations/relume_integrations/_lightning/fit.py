@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, StochasticWeightAveraging
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.optim.swa_utils import SWALR
 
 import relume
 from relume.plugin import Stage
@@ -43,11 +44,13 @@ class Fit:
     ) -> None:
         self._trainer, self._run, self._callback = trainer, run, callback
         self._every_epochs, self._state = every_epochs, state
-        self._omit, self._resume_options = omit, resume_options
+        self._omit, self._resume_options = omit, dict(resume_options)
+        if self._callbacks(BaseFinetuning):
+            self._resume_options.setdefault("check_trainable", "saved")
         self._loops = loops = Loops(trainer)
         self._position = Position(loops)
         self._is_active = False
-        """False while a tuner runs the loop for its own trials."""
+        """False while the loop runs for something else than training, such as a tuner's trials."""
         self._saved_step = self._asked_step = 0
         self._is_due = False
         self._progress: dict[str, Any] = {}
@@ -58,6 +61,7 @@ class Fit:
         self._earlier_metrics: dict[str, Any] = {}
         # Lightning's handler would leave the loop before the save, and runs a collective itself.
         loops.around("taking_signals", lambda register: None)
+        loops.around("loading_callbacks", self._loading_callbacks)
         loops.around("fit", self._fit)
         loops.around("before_epoch", self._before_epoch)
         loops.around("opening_data", self._opening_data)
@@ -68,6 +72,14 @@ class Fit:
 
     def release(self) -> None:
         self._loops.release()
+
+    def _loading_callbacks(self, load: Method, *arguments: Any, **options: Any) -> None:
+        load(*arguments, **options)
+        if self._callbacks(hooks.REBUILDERS):
+            target = {"callbacks": hooks.describe_callbacks(self._trainer, only=hooks.REBUILDERS)}
+            names = self._resume_options.keys() & {"step", "on_resize", "trust"}
+            options = {name: self._resume_options[name] for name in names}
+            self._run.resume(target, unexpected="ignore", **options)
 
     def _fit(self, fit: Method) -> None:
         self._is_active = any(each is self._callback for each in self._trainer.callbacks)
@@ -84,6 +96,11 @@ class Fit:
     def _before_epoch(self, start: Method) -> None:
         if self._progress and not self._progress["in_epoch"]:
             self._finish_resume()
+        averagers = self._callbacks(StochasticWeightAveraging)
+        if self._is_active and any(self._trainer.current_epoch > one.swa_end for one in averagers):
+            # This added epoch only gathers the batch norms' statistics, and cannot be taken up.
+            self._save(in_epoch=False)
+            self._is_active = False
         start()
 
     def _opening_data(self, start: Method, *arguments: Any) -> None:
@@ -169,6 +186,8 @@ class Fit:
         step, restored = self._run.resume(target, keep=[*keep, HYPERPARAMETERS], **options)
         self._state.update({name: restored[name] for name in self._state})
         self._saved_step, self._asked_step = step, self._trainer.global_step
+        if step and self._callbacks(BaseFinetuning):
+            hooks.unfreeze_norms(self._trainer.lightning_module)
 
     def _finish_resume(self, *, with_data: bool = True) -> None:
         progress, target = self._progress, self._items()
@@ -197,7 +216,7 @@ class Fit:
         items = {
             "model": model,
             "optimizers": list(trainer.optimizers),
-            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "schedulers": self._schedulers(),
             "precision": hooks.describe_state(precision.state_dict, _if_any(precision)),
             "callbacks": hooks.describe_callbacks(trainer),
             "additions": hooks.describe_additions(trainer),
@@ -210,6 +229,13 @@ class Fit:
             items["gradients"] = Gradients(model)
         return items | self._state
 
+    def _schedulers(self) -> list[Any]:
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        if self._callbacks(StochasticWeightAveraging):
+            # That callback saves its own, and makes it again as an epoch starts.
+            return [each for each in schedulers if not isinstance(each, SWALR)]
+        return schedulers
+
     def _describe_progress(self, *, in_epoch: bool) -> dict[str, Any]:
         stoppers = self._callbacks(EarlyStopping)
         return {
@@ -217,7 +243,6 @@ class Fit:
             "counters": self._loops.counters(),
             "metrics": dict(self._loops.metrics),
             "sums": self._loops.epoch_sums() | self._waiting_sums if in_epoch else {},
-            "window": self._trainer.accumulate_grad_batches,
             "stopped_early": any(stopper.stopping_reason.value for stopper in stoppers),
         }
 
@@ -225,15 +250,13 @@ class Fit:
         self._progress, self._waiting_sums = progress, dict(progress["sums"])
         self._loops.set_counters(progress["counters"])
         self._loops.metrics.update(progress["metrics"])
-        if self._callbacks(GradientAccumulationScheduler):
-            self._trainer.accumulate_grad_batches = progress["window"]
         if progress["stopped_early"] and self._callbacks(EarlyStopping):
             self._trainer.should_stop = True
 
     def _take_position(self, notes: dict[str, Any]) -> None:
         self._position_notes = notes
 
-    def _callbacks(self, kind: type) -> list[Any]:
+    def _callbacks(self, kind: Any) -> list[Any]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, kind)]
 
     @cached_property

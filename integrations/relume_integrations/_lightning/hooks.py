@@ -5,10 +5,13 @@ from typing import Any
 
 import lightning
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging
 
 from relume.plugin import Branch, Scope, Stage
 
 _LIGHTNINGS_OWN = "lightning.pytorch."
+REBUILDERS = (BaseFinetuning, StochasticWeightAveraging)
+"""Lightning's callbacks that rebuild groups or schedulers from their state, in `on_fit_start`."""
 
 
 def describe_state(
@@ -18,7 +21,8 @@ def describe_state(
     return Branch(lambda scope: give(), take, stage, replaced=True)
 
 
-def describe_callbacks(trainer: Any) -> Branch:
+def describe_callbacks(trainer: Any, only: Any = Callback) -> Branch:
+    """Describe the states of all callbacks, and load those of `only` these classes."""
     callbacks = {callback.state_key: callback for callback in trainer.callbacks}
 
     def content(scope: Scope) -> dict[str, Any]:
@@ -29,7 +33,8 @@ def describe_callbacks(trainer: Any) -> Branch:
 
     def rebuild(states: dict[str, Any]) -> None:
         for key in states.keys() & callbacks.keys():
-            callbacks[key].load_state_dict(states[key])
+            if isinstance(callbacks[key], only):
+                callbacks[key].load_state_dict(states[key])
 
     return Branch(content, rebuild, Stage.STATE, replaced=True)
 
@@ -64,11 +69,22 @@ def describe_additions(trainer: Any) -> Branch:
 
 
 def has_start_hooks(trainer: Any, *, in_epoch: bool) -> bool:
-    """Say whether any of the user's code runs between a resume and the first batch."""
+    """Say whether anything may change the state between a resume and the first batch."""
     owners = [trainer.lightning_module, *trainer.callbacks]
-    theirs = [owner for owner in owners if not type(owner).__module__.startswith(_LIGHTNINGS_OWN)]
+    theirs = [
+        owner
+        for owner in owners
+        if isinstance(owner, REBUILDERS) or not type(owner).__module__.startswith(_LIGHTNINGS_OWN)
+    ]
     hooks = ["on_train_start", "on_train_epoch_start"] if in_epoch else ["on_train_start"]
     return any(_overrides(owner, hook) for owner in theirs for hook in hooks)
+
+
+def unfreeze_norms(module: Any) -> None:
+    """`BaseFinetuning` also stops the statistics of a batch norm, and starts them as it thaws."""
+    for part in module.modules():
+        if getattr(part, "running_mean", None) is not None and part.affine:
+            part.track_running_stats |= part.weight.requires_grad
 
 
 def _checkpoint(trainer: Any) -> dict[str, Any]:

@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Iterator, Sized
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from relume import ContractError, InexactWarning
 from relume_integrations._draws import differing, set_draws, take_draws
 from relume_integrations._lightning.private import Loops, Method
+from relume_integrations._loading import Loading, draws_in_workers
 from relume_torch._framework.loaders import is_stateful_loader
-from relume_torch._framework.sampling import Sampling
 from relume_torch._private import loaders as private
 
 _STATEFUL = "use torchdata's StatefulDataLoader"
@@ -57,7 +56,7 @@ class Position:
 
     def _opening(self) -> dict[str, Any]:
         alive = [_has_workers(loader) for loader in self._loops.loaders]
-        return {"draws": take_draws(), "own": self._own_draws(), "workers_alive": any(alive)}
+        return {"draws": take_draws(), "own": self._loading().draws(), "workers_alive": any(alive)}
 
     def _batch(self, train: Method, *arguments: Any) -> None:
         index = self._loops.batches_done - self._unfetched
@@ -77,7 +76,8 @@ class Position:
     def describe(self, *, in_epoch: bool) -> dict[str, Any]:
         loops = self._loops
         self._warn_of_unsaved()
-        notes = {"made": self._made, "own": self._own_draws(), "validated": loops.has_validated}
+        loading = self._loading().describe()
+        notes = {"made": self._made, "loading": loading, "validated": loops.has_validated}
         if not in_epoch:
             return notes
         notes |= {"fetched": loops.fetched, "lengths": self._lengths}
@@ -100,6 +100,7 @@ class Position:
 
     def go_on(self, notes: dict[str, Any]) -> None:
         """Bring the loaders to where they were. It draws, so restore the generators after it."""
+        self._warn_of_workers(notes)
         if notes["validated"]:
             # Persistent workers draw their seeds only once, and the saved run is past that.
             for loader in self._loops.make_validation_loaders():
@@ -113,7 +114,8 @@ class Position:
             self._leave_last_epoch()
         if "fetched" in notes:
             self._loops.set_fetched(notes["fetched"])
-        self._set_own_draws(notes["own"])
+        for problem in self._loading().restore(notes["loading"]):
+            _warn(problem)
 
     def _leave_last_epoch(self) -> None:
         """Lightning counts batches, so it leaves a loader before that has met its end."""
@@ -127,7 +129,7 @@ class Position:
         if not self._opened["workers_alive"]:
             self._loops.end_workers()
         set_draws(self._opened["draws"])
-        self._set_own_draws(self._opened["own"])
+        self._loading().set_draws(self._opened["own"])
         self._loops.open_data()
         draws_at = {begun["batch"]: begun["draws"] for begun in self._begun.values()}
         is_watched = any(map(_streams_in_this_process, self._loops.loaders))
@@ -158,20 +160,21 @@ class Position:
         elif any(isinstance(loader, Iterator) for loader in loaders):
             _warn(f"the training data is an iterator, which cannot be replayed; {_STATEFUL}")
 
-    def _generators(self) -> list[torch.Generator]:
-        loaders = [each for each in self._loops.loaders if isinstance(each, DataLoader)]
-        return [generator for loader in loaders for generator in Sampling(loader).generators()]
+    def _warn_of_workers(self, notes: dict[str, Any]) -> None:
+        """A worker's generators come back only if it loads all that it had loaded."""
+        is_first_pass = "opened" in notes and not notes["opened"]["workers_alive"]
+        for loader in self._loops.loaders:
+            if getattr(loader, "persistent_workers", False) and not is_first_pass:
+                remedy = "turn persistent_workers off"
+            elif "between" in notes and not _has_state(getattr(loader, "dataset", None)):
+                remedy = "use a plain DataLoader, or give the dataset a generator and a state_dict"
+            else:
+                continue
+            if draws_in_workers(loader):
+                _warn(f"loading draws in workers that begin afresh, so batches differ; {remedy}")
 
-    def _own_draws(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self._generators()]
-
-    def _set_own_draws(self, states: list[torch.Tensor]) -> None:
-        generators = self._generators()
-        if len(generators) != len(states):
-            _warn("the training loader was saved with another generator=, so its order may differ")
-            return
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state.cpu())
+    def _loading(self) -> Loading:
+        return Loading(self._loops.loaders)
 
 
 def _has_state(value: object) -> bool:

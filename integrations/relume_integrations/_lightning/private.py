@@ -17,6 +17,7 @@ from relume_integrations._overrides import Overrides
 Method = Callable[..., Any]
 
 HOOKS = {
+    "loading_callbacks": "_checkpoint_connector._restore_modules_and_callbacks",
     "fit": "fit_loop.run",
     "making_loaders": "fit_loop.setup_data",
     "loaders_made": "fit_loop._load_combined_loader_states",

@@ -9,23 +9,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch.nn.parallel import DistributedDataParallel
-from transformers import TrainerCallback, TrainerState
-from transformers.trainer_callback import ExportableState
 
 import relume
-from relume.plugin import Team
-from relume_integrations.transformers import _private, _stock
+from relume_integrations.transformers import _callbacks, _private, _stock
 from relume_integrations.transformers._batches import Batches
 from relume_integrations.transformers._output import Output, is_own
 from relume_integrations.transformers._settings import write_settings
 from relume_integrations.transformers._weights import WeightNames
 
 _log = logging.getLogger("relume")
-_UPLOADS_IF_SET = {
-    "WandbCallback": "WANDB_LOG_MODEL",
-    "MLflowCallback": "HF_MLFLOW_LOG_ARTIFACTS",
-}
-"""The callbacks whose `on_save` does nothing without a variable in the environment."""
 
 
 class Job:
@@ -34,10 +26,11 @@ class Job:
     def __init__(self, trainer: _private.Hooks) -> None:
         self._trainer, self._args = trainer, trainer.args
         self._output = Output(os.fspath(self._args.output_dir), timeout=self._args.ddp_timeout)
-        self._names, self._batches = WeightNames(), Batches()
+        self._names = WeightNames()
         self._source: str | None = None
         self._saved_items: list[str] = []
         """Those of the checkpoint to resume from. A stock one has none."""
+        self._saved_batches: dict[str, Any] | None = None
         self._has_loaded = self._has_generators = False
         self._saved_step: int | None = None
         self._hidden_best: str | None = None
@@ -86,10 +79,9 @@ class Job:
     def load_training(self) -> bool:
         if self._source and self.resumes_own:
             state = self._training_state() | {"batches": None, "batching": None}
-            target = {item: state[item] for item in state if item in self._saved_items}
-            restored = self._restore(self._source, target)
+            restored = self._restore(self._source, self._saved_of(state))
             if (saved := restored.get("batching", self._batching)) == self._batching:
-                self._batches.load(restored.get("batches"))
+                self._saved_batches = restored.get("batches")
             else:
                 _warn(
                     f"{self._source} was saved with {saved}, and this run has {self._batching}, "
@@ -119,17 +111,39 @@ class Job:
         if not self._has_loaded:
             self.load_training()
         state = self._trainer.state
-        self.has_nothing_to_do = bool(self._source) and state.global_step >= state.max_steps
         self._output.begin(state.global_step, self._source)
+        if self._source:
+            has_ended = any(map(_callbacks.has_stopped_early, self._callbacks))
+            self.has_nothing_to_do = has_ended or state.global_step >= state.max_steps
+            self._warn_of_callbacks()
+        saved = None if self.has_nothing_to_do else self._saved_batches
+        self._batches = Batches(self._trainer, saved)
+
+    def before_epoch_callbacks(self) -> None:
+        if self._is_resuming:
+            self._batches.prepare_loaders()
+            # The Trainer would do so only after the callbacks, which may draw.
+            if not self._batches.is_within_epoch:
+                self.load_generators()
+        self._batches.before_epoch_callbacks()
+
+    def after_epoch_callbacks(self) -> None:
+        self._batches.after_epoch_callbacks()
+        is_repeated = self._is_resuming or (self.resumes_own and self.has_nothing_to_do)
+        if self._source and is_repeated and any(map(_callbacks.acts_on_epoch, self._callbacks)):
+            # The saved run had these callbacks behind it, so what they change is changed already.
+            self._restore(self._source, self._saved_of(self._training_state()))
+
+    def end_epoch(self) -> None:
+        self._batches.end_epoch()
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """Give what to take batches from, in place of the Trainer's iterator over an epoch."""
-        # At the start of an epoch, the Trainer has restored the generators by now.
-        if self.resumes_own and not self._has_generators:
-            team = Team(None, self._args.ddp_timeout, "trainer")
-            if self._batches.resume_within_epoch(iterator, self._trainer, team):
-                self.load_generators()
-        return self._batches.watched(iterator)
+        will_replay = self._batches.will_replay
+        batches = self._batches.instead_of(iterator)
+        if will_replay:
+            self.load_generators()
+        return batches
 
     def stop_requested(self) -> bool:
         return self._output.run.stop_requested()
@@ -177,6 +191,15 @@ class Job:
             self._hidden_best, state.best_model_checkpoint = state.best_model_checkpoint, None
 
     @property
+    def _is_resuming(self) -> bool:
+        """The generators are the last thing to be restored."""
+        return self.resumes_own and not self._has_generators
+
+    @property
+    def _callbacks(self) -> list[Any]:
+        return list(self._trainer.callback_handler.callbacks)
+
+    @property
     def _model(self) -> Any:
         """Under DDP's wrapper the weights are known to be replicas, and need no comparing."""
         wrapped = self._trainer.model_wrapped
@@ -192,6 +215,7 @@ class Job:
             "ranks": self._args.world_size,
             "batch size": self._args.train_batch_size,
             "accumulation": self._args.gradient_accumulation_steps,
+            "seed": self._args.seed if self._args.data_seed is None else self._args.data_seed,
         }
 
     def _training_state(self) -> dict[str, Any]:
@@ -203,6 +227,19 @@ class Job:
             "scaler": trainer.accelerator.scaler,
         }
         return {item: value for item, value in state.items() if value is not None}
+
+    def _saved_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {item: value for item, value in state.items() if item in self._saved_items}
+
+    def _warn_of_callbacks(self) -> None:
+        if self._args.restore_callback_states_from_checkpoint:
+            return
+        saved = self._trainer.state.stateful_callbacks
+        if names := _callbacks.differing_from(saved, self._callbacks):
+            _warn(
+                f"{self._source} holds a state of {', '.join(names)} that is not restored; set "
+                "restore_callback_states_from_checkpoint=True"
+            )
 
     def _restore(self, folder: str, target: dict[str, Any]) -> Any:
         # Callbacks may freeze layers as they go. The optimizer still has to fit, name by name.
@@ -220,9 +257,7 @@ class Job:
         best = state.best_global_step
         if best and (best == state.global_step or best in self._output.run.steps()):
             state.best_model_checkpoint = self._output.path(best)
-        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-        stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
-        state.stateful_callbacks |= TrainerState(stateful_callbacks=stateful).stateful_callbacks
+        state.stateful_callbacks |= _callbacks.states_of([*self._callbacks, trainer.control])
 
     def _files(self) -> dict[str, bytes]:
         """Give all that the Trainer and its subclasses write, apart from what is in the state."""
@@ -250,16 +285,8 @@ class Job:
             trainer.control.should_training_stop
             or self._args.push_to_hub
             or _private.acts_after_saving(trainer)
-            or any(map(_acts_on_save, trainer.callback_handler.callbacks))
+            or any(map(_callbacks.acts_on_save, self._callbacks))
         )
-
-
-def _acts_on_save(callback: Any) -> bool:
-    method = getattr(callback.on_save, "__func__", callback.on_save)
-    if method is TrainerCallback.on_save:
-        return False
-    variable = _UPLOADS_IF_SET.get(getattr(method, "__qualname__", "").partition(".")[0])
-    return variable is None or variable in os.environ
 
 
 def _warn(text: str) -> None:

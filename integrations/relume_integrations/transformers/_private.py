@@ -141,6 +141,19 @@ def _overriders(trainer: Hooks, method: str) -> list[type]:
     return [kind for kind in order[: order.index(Hooks)] if method in vars(kind)]
 
 
+def kept_evaluation_loaders(trainer: Any) -> dict[str, Any]:
+    """With persistent workers, the Trainer keeps each loader that it has evaluated with."""
+    return dict(getattr(trainer, "_eval_dataloaders", {}))
+
+
+def keep_evaluation_loader(trainer: Any, name: str) -> Any:
+    """Make one of those again, if this run has its data."""
+    data = trainer.eval_dataset
+    if isinstance(data, dict):
+        return trainer.get_eval_dataloader(name) if name in data else None
+    return None if data is None else trainer.get_eval_dataloader()
+
+
 def has_injected_adapter(model: Any) -> bool:
     """`model.add_adapter` gives a transformers model an adapter, with no `PeftModel` around it."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from relume import UnsupportedError
-from relume_integrations.transformers._flow import Flow
+from relume_integrations.transformers._flow import Flow, Opening
 from relume_integrations.transformers._job import Job
 from relume_integrations.transformers._private import Hooks
 
@@ -29,10 +29,13 @@ class Resumable(Hooks):
         with Job(self) as job:
             source = job.choose(resume_from_checkpoint)
             self._relume = job
-            self.add_callback(flow := Flow(job))
+            handler = self.callback_handler
+            opening, flow = Opening(job), Flow(job, handler)
+            handler.callbacks = [opening, *handler.callbacks, flow]
             try:
                 return super().train(source, trial, *args, **kwargs)
             finally:
+                self.remove_callback(opening)
                 self.remove_callback(flow)
                 self._relume = None
 

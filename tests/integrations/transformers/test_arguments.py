@@ -100,12 +100,16 @@ def test_a_signal_leaves_its_step_although_another_is_the_best(tmp_path, strateg
     assert outcome(resumed) == outcome(stock)
 
 
-def test_a_callbacks_state_comes_back(tmp_path):
+def test_a_callbacks_state_comes_back_and_an_early_stop_stays(tmp_path):
     options = BEST | {"max_steps": 30, "restore_callback_states_from_checkpoint": True}
     kind = resumable(Scored)
     train(tmp_path, kind, callbacks=[EarlyStoppingCallback(2), signal_at(10)], **options)
     resumed = train(tmp_path, kind, resume=True, callbacks=[EarlyStoppingCallback(2)], **options)
     assert resumed.state.global_step == 12
+    again = train(tmp_path, kind, resume=True, callbacks=[EarlyStoppingCallback(2)], **options)
+    assert outcome(again) == outcome(resumed)
+    with pytest.warns(relume.InexactWarning, match="EarlyStoppingCallback.*restore_callback"):
+        train(tmp_path, kind, resume=True, callbacks=[EarlyStoppingCallback(2)], **BEST)
 
 
 def test_training_goes_on_while_a_step_is_written(tmp_path, monkeypatch):
