@@ -139,11 +139,11 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         self, path: _Path, map_location: object = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         trust = self._trust if weights_only is None else not weights_only
-        if Location(path).size() is not None:
-            # A run that began without relume.
-            earlier: dict[str, Any] = plugins.TorchCheckpointIO().load_checkpoint(
-                path, map_location or "cpu", weights_only=not trust
-            )
+        if (place := Location(path)).size() is not None:
+            # A run that began without relume. Before 2.6, Lightning's own plugin always trusts.
+            device: Any = map_location or "cpu"
+            with place.open() as file:
+                earlier: dict[str, Any] = torch.load(file, device, weights_only=not trust)
             return earlier
         if not isinstance(map_location, str | torch.device | None):
             raise relume.UnsupportedError(f"map_location must be one device, not {map_location!r}")

@@ -14,7 +14,7 @@ from relume.plugin import Stage
 from relume_integrations._lightning import hooks
 from relume_integrations._lightning.modules import HYPERPARAMETERS, describe_hyperparameters
 from relume_integrations._lightning.position import Position
-from relume_integrations._lightning.private import Loops, Method
+from relume_integrations._lightning.private import Loops, Method, has_stopped
 from relume_torch import Gradients
 
 OWN_ITEMS = frozenset(
@@ -243,7 +243,7 @@ class Fit:
             "counters": self._loops.counters(),
             "metrics": dict(self._loops.metrics),
             "sums": self._loops.epoch_sums() | self._waiting_sums if in_epoch else {},
-            "stopped_early": any(stopper.stopping_reason.value for stopper in stoppers),
+            "stopped_early": any(map(has_stopped, stoppers)),
         }
 
     def _take_progress(self, progress: dict[str, Any]) -> None:

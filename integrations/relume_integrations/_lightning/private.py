@@ -216,6 +216,13 @@ class Loops:
         vars(self._fit._combined_loader._iterator).update(between["mixer"])
 
 
+def has_stopped(stopper: Any) -> bool:
+    """Say whether an `EarlyStopping` has ended the fit. Before 2.6 it keeps no reason."""
+    if hasattr(stopper, "stopping_reason"):
+        return bool(stopper.stopping_reason.value)
+    return bool(stopper.stopped_epoch or stopper.wait_count >= max(1, stopper.patience))
+
+
 def hyperparameters_name(module: Any) -> str | None:
     """Give the argument of `__init__` that takes all the hyperparameters, if there is one."""
     return getattr(module, "_hparams_name", None)
