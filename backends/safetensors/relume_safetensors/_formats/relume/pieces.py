@@ -89,11 +89,12 @@ class PieceIndex:
 
     def _only_piece(self, leaf: Leaf, pieces: Pieces, wanted: Box) -> Piece:
         whole = wanted if wanted.shape == leaf.shape else Box.whole(leaf.shape)
-        file, start = pieces.rows[0], pieces.rows[1]
-        stop = start + prod(leaf.shape) * leaf.dtype.itemsize
-        if tuple(pieces.rows[2:]) != whole.offset + whole.shape or stop > self._files[file].size:
+        file, start, *place = pieces.rows
+        width = leaf.dtype.itemsize
+        stop = start + prod(leaf.shape) * width
+        if place != [*whole.offset, *whole.shape] or stop > self._files[file].size:
             raise ValueError
-        if start % leaf.dtype.itemsize or len(pieces.checksums) != _digits(start, stop):
+        if start % width or len(pieces.checksums) != _digits(start, stop):
             raise ValueError
         return Piece(file, start, stop, whole, pieces.checksums)
 

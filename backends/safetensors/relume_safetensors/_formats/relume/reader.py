@@ -223,13 +223,12 @@ class RelumeReader(Reader):
             except (FileNotFoundError, EOFError):
                 report(self._damage(file, "has been removed or cut short"))
                 return None
+        is_short = len(data) < stop - base
         for block in run:
-            place = places.get(block.start) if placed else None
+            place = places.get(block.start) if placed and places else None
             values = place or data[block.start - base : block.stop - base]
-            if (
-                xxh3_64_hexdigest(values) != block.checksum
-                or len(values) < block.stop - block.start
-            ):
+            is_cut = is_short and len(values) < block.stop - block.start
+            if is_cut or xxh3_64_hexdigest(values) != block.checksum:
                 part = f"the data of {block.request[0].name}" if block.request else "its header"
                 report(self._damage(file, f"is damaged: {part} does not match its checksum"))
                 is_sound = False
@@ -246,7 +245,8 @@ def _runs(blocks: Iterable[_Block]) -> list[_Run]:
             window, stop = (block.file, block.start // WINDOW), 0
             runs.append([])
         runs[-1].append(block)
-        stop = max(stop, block.stop)
+        if block.stop > stop:
+            stop = block.stop
     return runs
 
 
@@ -282,9 +282,9 @@ def _parts(block: _Block) -> list[Box]:
 
 
 def _places(run: list[_Block]) -> Places:
-    if len({block.start for block in run}) < len(run):
-        return {}
     large = [block for block in run if block.stop - block.start >= _PLACED_FROM]
+    if not large or len({block.start for block in run}) < len(run):
+        return {}
     return {block.start: place for block in large if (place := _destination(block))}
 
 
@@ -306,9 +306,11 @@ def _destination(block: _Block) -> memoryview | None:
 
 
 def _deliver(block: _Block, data: memoryview) -> None:
-    if not block.piece or not block.request or block.request[2] is None:
+    if not block.piece or not block.request:
         return
-    leaf, box, out = *block.request[:2], block.request[2]
+    leaf, box, out = block.request
+    if out is None:
+        return
     if block.piece.box == box and len(data) == out.nbytes:
         out[...] = np.ndarray(box.shape, leaf.dtype, data)
         return

@@ -26,12 +26,13 @@ class Sources:
 
     @contextmanager
     def using(self, file: int) -> Iterator[DiskSource | RemoteSource]:
-        location = self._folder / self._files[file].name
-        if location.fs:
-            yield RemoteSource(location)
+        name = self._files[file].name
+        if self._folder.fs:
+            yield RemoteSource(self._folder / name)
             return
         with self._lock:
-            source = self._open.setdefault(file, DiskSource(location))
+            if (source := self._open.get(file)) is None:
+                source = self._open[file] = DiskSource(self._folder / name)
         yield source
         with self._lock:
             self._uses_left[file] -= 1
