@@ -5,6 +5,7 @@ import pytest
 
 import relume
 from exact_trees import assert_exact, data_files
+from relume.plugin import capture
 from toy_framework import Immutable, Model, Optimizer, Stateful, buffer, parameter
 
 BIG = np.arange(10_000.0)
@@ -193,3 +194,19 @@ class TestOmit:
         model = relume.load(path)["model"]
         assert model["lora"] == 1 and model["base"].omitted
         assert relume.open(path).verify()
+
+
+def test_a_fingerprint_follows_content_and_place_from_one_save_to_the_next():
+    def fingerprint(values):
+        snapshot = capture({"w": values}, trainable=[], omit=["w"])
+        return snapshot.record.leaves["w"].fingerprint
+
+    # Its halves have the same bytes, and only their places tell their sums apart.
+    base = np.tile(np.arange(1 << 20, dtype=np.uint16), (2, 1))
+    before = fingerprint(base)
+    assert int(before, 16) != 2 * int(fingerprint(base[:1]), 16) % 2**64
+    assert fingerprint(base.reshape(4, -1)) != before
+    base[1, -1] ^= 1
+    assert fingerprint(base) != before
+    base[1, -1] ^= 1
+    assert fingerprint(base) == before

@@ -1,5 +1,6 @@
 """How many bytes cross between the device and the host, and how often the host waits."""
 
+import os
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ import relume
 from gpu_support import NEEDS_CUDA
 from relume_safetensors._formats.relume.reader import RelumeReader
 from torch_support import bits, launch
+from version1_states import FOLDER, WEIGHT, adapter
 
 pytestmark = NEEDS_CUDA
 
@@ -48,6 +50,25 @@ def test_a_background_save_copies_each_byte_once_into_a_block_that_is_pinned_onc
     assert bits(relume.restore(path / "step-2", {i: tensors() for i in state})) == bits(state)
 
 
+def test_a_fork_between_saves_changes_nothing(path):
+    state = tensors()
+    with relume.Run(path, reuse=False) as run:
+        run.save(1, state)
+        run.wait()
+        reader, writer = os.pipe()
+        if (worker := os.fork()) == 0:
+            os.close(writer)
+            os._exit(len(os.read(reader, 1)))
+        with counting() as counts:
+            run.save(2, state)
+            run.wait()
+        os.close(writer)
+        os.close(reader)
+        os.waitpid(worker, 0)
+    assert (counts.waits, counts.registrations, counts.pageable_copies) == (WAITS, 0, 0)
+    assert bits(relume.restore(path / "step-2", tensors())) == bits(state)
+
+
 def test_a_block_that_cannot_be_pinned_still_saves_and_leaves_no_error(path, caplog):
     state = tensors()
     with refusing_registration(), relume.Run(path) as run:
@@ -74,6 +95,14 @@ def test_what_is_omitted_stays_on_the_device(path):
     for counts in (saving, checking):
         assert counts.bytes_to_host == 8 * len([*model.parameters()])
         assert counts.waits == WAITS
+
+
+def test_a_fingerprint_of_the_first_release_is_checked_on_the_device():
+    base = torch.tensor(WEIGHT, device="cuda")
+    with counting() as counts:
+        assert relume.check(FOLDER / "omitted", adapter(False) | {"base": base}).ok
+    assert counts.bytes_to_host == 8
+    assert not relume.check(FOLDER / "omitted", adapter(False) | {"base": base + 1}).ok
 
 
 def test_buffers_that_are_not_saved_share_one_wait(path):

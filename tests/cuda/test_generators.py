@@ -7,7 +7,10 @@ import torch
 from simulator.runtime import devices_with_a_context
 
 import relume
+from gpu_support import NEEDS_CUDA
 from torch_support import launch
+
+pytestmark = NEEDS_CUDA
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +70,7 @@ def test_a_checkpoint_that_noted_no_devices_goes_by_which_has_drawn(path, work_o
     expected = draw([1])
     with relume.open(path) as checkpoint:
         tree = checkpoint.record.tree
-        del relume.plugin.dig(tree["rng"].values[0], ("torch",))["cuda_use"]
+        del tree["rng"].values[0]["torch"]["cuda_use"]
         relume.save(released := path.with_name("released"), tree)
     work_on([5], 5)
     relume.restore(released, {"rng": relume.RNG()})
@@ -87,8 +90,6 @@ def test_a_process_that_sees_only_its_own_device_loses_nothing(path, work_on, mo
 
 
 def resume_in_a_new_process(path):
-    import gpu_support  # noqa: F401
-
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         relume.restore(path, {"rng": relume.RNG()})

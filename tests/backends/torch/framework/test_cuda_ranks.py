@@ -9,6 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 import relume
 from gpu_support import NEEDS_CUDA
 from relume.plugin import capture
+from relume_torch import Gradients
 from torch_support import bits, launch
 
 pytestmark = NEEDS_CUDA
@@ -67,6 +68,27 @@ def resume_from_the_meta_device(folder):
 
 def test_fsdp2_resumes_from_the_meta_device_on_other_devices_with_all_in_its_place(tmp_path):
     launch(2, resume_from_the_meta_device, tmp_path)
+
+
+def save_while_reducing(folder):
+    take_device(0)
+    state = build(0, "cpu", offload=False)
+    model = state["model"]
+    # The reduction then runs on FSDP2's own stream, and nothing waits for it.
+    model.set_is_last_backward(False)
+    for _ in range(2):
+        model(torch.randn(4, 6, device="cuda")).square().sum().backward()
+    with relume.Run(folder) as run:
+        run.save(1, {"model": model, "pending": Gradients(model)})
+        torch.cuda.synchronize()
+        target = build(1, "meta", offload=False)["model"]
+        run.resume({"model": target, "pending": Gradients(target)})
+    for own, restored in zip(model.parameters(), target.parameters(), strict=True):
+        assert bits(restored.grad.to_local()) == bits(own.grad.to_local())
+
+
+def test_gradients_that_fsdp2_is_still_reducing_are_saved_as_they_end(path):
+    launch(2, save_while_reducing, path)
 
 
 def omit_shards(folder):

@@ -219,3 +219,18 @@ def test_overlapping_targets_must_have_been_saved_alike(path):
     with pytest.raises(relume.ContractError, match="shares memory"):
         relume.restore(path, views(target := torch.zeros(3, 3)))
     assert not target.any()
+
+
+def test_the_generator_of_mps_is_saved_and_missed(path, monkeypatch):
+    """A CPU generator stands for that of MPS."""
+    generator = torch.Generator()
+    with monkeypatch.context() as on_a_mac:
+        on_a_mac.setattr(torch.backends.mps, "is_available", lambda: True)
+        on_a_mac.setattr(torch.mps, "get_rng_state", generator.get_state)
+        on_a_mac.setattr(torch.mps, "set_rng_state", generator.set_state)
+        relume.save(path, {"rng": relume.RNG()})
+        expected = torch.rand(2, generator=generator)
+        relume.restore(path, {"rng": relume.RNG()})
+    assert torch.equal(torch.rand(2, generator=generator), expected)
+    with pytest.warns(relume.InexactWarning, match="no mps device"):
+        relume.restore(path, {"rng": relume.RNG()})
