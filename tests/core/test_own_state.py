@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import relume
-from toy_framework import Stateful, parameter
+from toy_framework import Model, Stateful, parameter
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -77,9 +77,14 @@ def test_methods_of_those_names_that_mean_something_else_are_refused(path):
     [(parameter([0.0]), r"item/w: the saved shape"), (parameter([0.0, 0.0], False), "frozen now")],
 )
 def test_a_parameter_is_checked(path, own, problem):
-    relume.save(path, {"item": Stateful({"w": parameter([1.0, 1.0])})})
+    def holder_of(w):
+        holder = Stateful({"w": w})
+        holder.model = Model(w=w)
+        return holder
+
+    relume.save(path, {"item": holder_of(parameter([1.0, 1.0]))})
     with pytest.raises(relume.ContractError, match=problem) as refusal:
-        relume.restore(path, {"item": Stateful({"w": own})})
+        relume.restore(path, {"item": holder_of(own)})
     assert not refusal.value.modified
 
 

@@ -25,16 +25,18 @@ _ITEMS_SEARCHED = 64
 
 
 def note_parameters(node: Node) -> None:
-    """Set `parameter` for each array in an opened branch that is a parameter of a model."""
+    """Set `parameter` for each array in an opened branch that is a parameter, or a view of one.
+
+    It is the array itself only for a parameter that is given as it is, and belongs to no model.
+    """
     if not isinstance(node.branch, OwnState) or node.content is None:
         return
-    parts = [part for part in node.content.walk() if part.array]
-    if all(part.array and part.array.framework == "numpy" for part in parts):
+    parts = [(part, part.array) for part in node.content.walk() if part.array]
+    if all(array.framework == "numpy" for _, array in parts):
         return
-    held = _Search().parameters_of(node.value)
-    for part in parts:
-        assert part.array
-        part.parameter = part.array if _is_parameter(part.array) else held.get(part.array.storage)
+    held = _Search(given=[array.value for _, array in parts]).parameters_of(node.value)
+    for part, array in parts:
+        part.parameter = held.get(array.storage, array if _is_parameter(array) else None)
 
 
 def _is_parameter(array: Array) -> bool:
@@ -69,9 +71,9 @@ class _QuietScope:
 class _Search:
     """One search through an object's attributes. It remembers what it has met."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[object]) -> None:
         self._walk = Walk(lenient=True)
-        self._met: set[int] = set()
+        self._met = set(map(id, given))
 
     def parameters_of(self, holder: object) -> dict[Hashable, Array]:
         arrays = self._in_parts(holder, _DEPTH)

@@ -25,7 +25,7 @@ class LoadCheck:
         self._reshaped: dict[str, tuple[int, ...]] = {}
 
     def compare(self, place: Node, leaf: Leaf, present: Node | None) -> None:
-        if present and present.parameter:
+        if present and present.parameter and not _may_be_replaced(present, leaf):
             self._compare_parameter(place, leaf, present.parameter)
         elif present is None or present.array is None:
             self._findings.unchecked.append(place.path)
@@ -81,3 +81,9 @@ class LoadCheck:
         change = trainable.compare(place.path, leaf.trainable, parameter.trainable, parameter)
         if change and options.check_trainable:
             findings.trainable_changes.append(change)
+
+
+def _may_be_replaced(present: Node, leaf: Leaf) -> bool:
+    """An object may swap a parameter of its own, which is in no model, for one of another shape."""
+    parameter = present.parameter
+    return parameter is not None and parameter is present.array and parameter.shape != leaf.shape

@@ -81,3 +81,27 @@ def test_a_tensor_and_an_array_that_overlap_are_noticed(path):
 def test_the_version_of_torch_is_saved(path):
     relume.save(path, {"version": torch.__version__})
     assert relume.restore(path, {"version": None})["version"] == str(torch.__version__)
+
+
+class Prompt:
+    def __init__(self, length):
+        self.tokens = torch.nn.Parameter(torch.full((length,), float(length)))
+
+    def state_dict(self):
+        return {"tokens": self.tokens}
+
+    def load_state_dict(self, state):
+        self.tokens = torch.nn.Parameter(state["tokens"])
+
+
+class FilledPrompt(Prompt):
+    def load_state_dict(self, state):
+        self.tokens.data.copy_(state["tokens"])
+
+
+def test_a_parameter_that_is_in_no_model_may_be_replaced_but_not_broadcast_to(path):
+    relume.save(path, Prompt(1))
+    assert list(relume.check(path, Prompt(3)).unchecked) == ["tokens"]
+    assert relume.restore(path, Prompt(3)).tokens.tolist() == [1.0]
+    with pytest.warns(relume.InexactWarning, match="tokens did not take the saved shape"):
+        relume.restore(path, FilledPrompt(3))
