@@ -38,7 +38,7 @@ def test_a_run_goes_on_though_every_request_fails_once(service, url, proxy):
         proxy.rule = each_request_fails_once(PASSING)
         step, state = run.resume(weights(9))
     assert step == 2 and np.array_equal(state["w"], weights(9, seed=2)["w"])
-    assert Location(url).listing() == ["step-2"] and len(service.names(url)) == 2
+    assert service.entries(url) == ["step-2"] and len(service.names(url)) == 2
     assert random.getstate() == generator
 
 

@@ -106,7 +106,7 @@ def test_a_save_makes_few_requests_however_long_the_run(
         counts = [requests_of_a_save(proxy, run, steps[-1] + later) for later in range(1, 6)]
     assert max(counts) <= 40, counts
     # The best step is the one more.
-    assert len(Location(url).listing()) == len(steps) + (options["keep_last"] == 3)
+    assert len(service.entries(url)) == len(steps) + (options["keep_last"] == 3)
 
 
 def test_an_old_job_is_fenced_off_while_the_new_ones_manifest_is_slow(service, url, proxy):
@@ -135,7 +135,7 @@ with relume.Run({url!r}, keep_last=1) as run:
             released.set()
     with pytest.raises(relume.ExistsError, match="newer job"):
         old.save(4, small(4))
-    assert new.returncode == 0 and old.latest() == 3 and Location(url).listing() == ["step-3"]
+    assert new.returncode == 0 and old.latest() == 3 and service.entries(url) == ["step-3"]
 
 
 def test_an_old_job_whose_own_manifest_is_slow_prunes_nothing_and_leaves_no_hollow_step(
@@ -153,7 +153,7 @@ def test_an_old_job_whose_own_manifest_is_slow_prunes_nothing_and_leaves_no_holl
     proxy.rule = overtake
     with pytest.raises(relume.ExistsError, match="newer job"):
         old.save(3, small(3))
-    assert old.latest() == 2 and Location(url).listing() == ["step-2"]
+    assert old.latest() == 2 and service.entries(url) == ["step-2"]
 
 
 def test_the_debris_of_failed_first_saves_blocks_nothing_and_a_rewind_holds(service, url, proxy):
@@ -167,7 +167,7 @@ def test_the_debris_of_failed_first_saves_blocks_nothing_and_a_rewind_holds(serv
         run.save(1, small(1))
         run.save(2, small(2))
         run.rewind(1)
-    assert Location(url).listing() == ["relume-rewind.json", "step-1", "step-2"]
+    assert service.entries(url) == ["relume-rewind.json", "step-1", "step-2"]
     assert relume.Run(url).resume(small(0))[0] == 1
 
 

@@ -1,6 +1,7 @@
 """The manual's loop over a DataLoader, as a program. It tells of its progress through files."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -59,4 +60,6 @@ def train(folder, context, scene):
 
 
 if __name__ == "__main__":
+    # Tests that are run in the background pass on an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     train(Path(sys.argv[1]), *sys.argv[2:])

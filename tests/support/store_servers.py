@@ -67,7 +67,17 @@ class _Service:
         return range(first, last + 1)
 
     def names(self, url):
-        return sorted(path.rpartition("/")[2] for path in self.client.find(url))
+        return sorted(key.rpartition("/")[2] for key in self._keys(url))
+
+    def entries(self, url):
+        """The files, and the folders that hold any. SeaweedFS lists emptied folders for a while."""
+        return sorted({key.partition("/")[0] for key in self._keys(url)})
+
+    def _keys(self, url):
+        prefix = url.partition("://")[2] + "/"
+        self.client.invalidate_cache()
+        paths = self.client.find(url)
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
 
     def put_all(self, objects):
         for url, data in objects.items():
