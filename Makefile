@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
+OVERLAY = $(PYTHON) -m pip install --quiet --no-compile --no-deps --upgrade --root-user-action ignore \
+	--target $(@D)
+PARALLEL = --numprocesses auto --maxprocesses 4 --dist worksteal
 AZURITE = azurite@3.35.0
 # A network that has only loopback. Root needs no user namespace, in which it could not mount.
 LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
@@ -9,25 +12,25 @@ LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo transformers4 cluster oldest exchange lint wheel bench faults
+.PHONY: demo test zoo transformers4 cuda gpu cluster oldest exchange lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 zoo: .venv/zoo-ready
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/zoo $(ARGS)
+	$(BIN)/pytest $(PARALLEL) tests/zoo $(ARGS)
 
 cluster: .venv/cluster-ready
 	RELUME_TEST_STORES="gs az" RELUME_TEST_AZURITE=$(CURDIR)/build/azurite/node_modules/.bin/azurite-blob \
-	$(LOOPBACK_ONLY) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs \
+	$(LOOPBACK_ONLY) $(BIN)/pytest $(PARALLEL) -rs \
 		tests/cluster tests/stores $(ARGS)
 
 # The tests that touch torch and JAX, at their lower bounds. The demo and distilgpt2 are too slow.
 oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+	.venv-oldest/bin/pytest $(PARALLEL) \
 		-k 'not the_demo and not distilgpt2' tests/backends/torch tests/backends/jax \
 		tests/test_version1.py::test_torch tests/test_version1.py::test_jax $(ARGS)
 
@@ -35,11 +38,20 @@ exchange: .venv/ready .venv-oldest/ready
 	$(BIN)/pytest --numprocesses 2 tests/oldest $(ARGS)
 
 # An overlay puts transformers 4 before the installed one, whose hub client has a pytest plugin.
-transformers4: build/transformers4/ready
+transformers4: .venv/zoo-ready build/transformers4/ready
 	PYTHONPATH=build/transformers4 USE_TF=0 USE_FLAX=0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p pytest_timeout \
 		tests/integrations/transformers tests/zoo/test_transformers_resuming.py \
 		$(or $(ARGS),-k "private or collator or epochs or gpt2")
+
+# The CUDA build of torch on a simulated runtime.
+cuda: .venv/ready build/cuda/ready
+	$(BIN)/python tests/cuda/simulator -m pytest tests/cuda \
+		tests/backends/torch/framework/test_cuda.py tests/backends/torch/framework/test_cuda_ranks.py $(ARGS)
+
+# On a real GPU, with whatever torch and JAX are installed. It installs nothing.
+gpu:
+	$(PYTHON) benchmarks/gpu $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -79,9 +91,14 @@ faults: .venv/ready
 		pytest pytest-timeout pytest-xdist safetensors torchdata
 	touch $@
 
-build/transformers4/ready: .venv/ready
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) \
-		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.1.1
+build/transformers4/ready: Makefile
+	$(OVERLAY) transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.1.1
+	touch $@
+
+# Without NVIDIA's libraries, which the simulator stands in for. The other two wheels have headers.
+build/cuda/ready: Makefile
+	rm -rf $(@D)
+	$(OVERLAY) torch==2.14.1 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 	touch $@
 
 # timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.
