@@ -101,6 +101,19 @@ def test_an_eqx_file_is_its_leaves(tmp_path):
         )
 
 
+def test_an_eqx_file_fills_the_tree_that_was_saved(tmp_path):
+    eqx.tree_serialise_leaves(path := tmp_path / "run.eqx", state := equinox_state(1))
+    for target in (equinox_state(0), eqx.filter_eval_shape(equinox_state, 0)):
+        with pytest.warns(relume.InexactWarning, match="by position"):
+            assert eqx.tree_equal(relume.restore(path, target), state, typematch=True)
+    with pytest.raises(relume.ContractError, match="with no names"):
+        relume.restore(path, state["model"])
+    with pytest.warns(relume.InexactWarning), pytest.raises(relume.ContractError, match="rng"):
+        relume.restore(path, state | {"rng": relume.RNG()})
+    first = relume.restore(path, {"w": jnp.zeros((2, 2))}, sources={"w": "0"})["w"]
+    assert jnp.array_equal(first, state["model"][0].layers[0].weight)
+
+
 def test_a_config_in_a_torch_file_spoils_nothing(tmp_path):
     config = {"model": {"widths": [1, {"last": 2}]}, "rate": 0.1, "same": "${rate}"}
     torch.save({"hyper_parameters": OmegaConf.create(config), "w": torch.ones(1)}, tmp_path / "a")

@@ -79,6 +79,22 @@ def test_a_step_is_one_tree_to_a_plain_checkpointer(path, rest):
     assert_same(ocp.StandardCheckpointer().restore(path / "step_3", state), state)
 
 
+def test_nnx_objects_go_out_as_their_pure_dicts(path):
+    def make(seed):
+        linear = nnx.Linear(2, 2, use_bias=False, rngs=(rngs := nnx.Rngs(seed)))
+        model = nnx.Sequential(linear, nnx.relu, nnx.Dropout(0.5, rngs=rngs), linear)
+        optimizer = nnx.Optimizer(model, TX, wrt=nnx.Param)
+        optimizer.update(model, nnx.state(model, nnx.Param))
+        return {"model": model, "optimizer": optimizer}
+
+    relume.save(path / "1", state := make(1), format="orbax")
+    pure = {name: nnx.to_pure_dict(nnx.state(part)) for name, part in make(0).items()}
+    found = restore(path, args.Composite(**{k: args.StandardRestore(v) for k, v in pure.items()}))
+    for name, part in state.items():
+        assert_same(found[name], nnx.to_pure_dict(nnx.state(part)))
+    assert_same(relume.restore(path, make(0)), state)
+
+
 class Notes(ocp.CheckpointHandler):
     """A handler of the user's own."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relume.plugin import Keys, Leaf, Record, materialise, spell
+from relume.plugin import Fields, Keys, Leaf, Ranked, Record, materialise, spell
 
 _LONGEST_LIST = 1024
 """Orbax makes an array of each number, so a longer list of them becomes one array."""
@@ -19,13 +19,31 @@ class Adapted:
     def __init__(self, record: Record) -> None:
         self.dropped: list[Keys] = []
         self.renamed: list[Keys] = []
+        tree = materialise(
+            self._with_pure_dicts(record.tree, ()),
+            lambda leaf: None if leaf.omitted else record.owner(leaf),
+        )
+        self.tree = self._adapt(tree, (), "")
 
-        def shown(leaf: Leaf) -> Leaf | None:
-            # NNX lists a shared variable once. Other frameworks want it under each name.
-            is_second_name = leaf.tied_to is not None and leaf.framework == "jax"
-            return None if leaf.omitted or is_second_name else record.owner(leaf)
+    def _with_pure_dicts(self, node: Any, keys: Keys, in_nnx: bool = False) -> Any:
+        """Show each NNX object as `nnx.to_pure_dict` does.
 
-        self.tree = self._adapt(materialise(record.tree, shown), (), "")
+        That has dicts for sequences, a shared variable once, and nothing that is empty.
+        """
+        if type(node) is Ranked:
+            return self._with_pure_dicts(node.first, keys, in_nnx)
+        if type(node) not in (Fields, dict, list, tuple):
+            return node
+        in_nnx = in_nnx or _is_nnx(node)
+        parts = {
+            key: self._with_pure_dicts(child, (*keys, key), in_nnx)
+            for key, child in (node.items() if isinstance(node, dict) else enumerate(node))
+        }
+        if not in_nnx:
+            return parts if isinstance(node, dict) else type(node)(parts.values())
+        static = node.optional if type(node) is Fields else frozenset()
+        self.dropped += [(*keys, key) for key in parts if key in static]
+        return {key: part for key, part in parts.items() if key not in static and _is_listed(part)}
 
     def _adapt(self, node: Any, keys: Keys, name: str) -> Any:
         if isinstance(node, dict):
@@ -44,6 +62,19 @@ class Adapted:
         if value is None and node is not None:
             self.dropped.append(keys)
         return value
+
+
+def _is_nnx(node: object) -> bool:
+    if not isinstance(node, Fields):
+        return False
+    bases = getattr(node.imported_class(), "__mro__", ())
+    return any(name.startswith("flax.nnx.") for name in [node.kind, *(b.__module__ for b in bases)])
+
+
+def _is_listed(part: object) -> bool:
+    if isinstance(part, Leaf):
+        return part.tied_to is None
+    return bool(part) if isinstance(part, dict) else part is not None
 
 
 def named_values(node: Any, keys: tuple[object, ...] = ()) -> Iterator[tuple[str, Any]]:
