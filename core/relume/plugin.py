@@ -14,6 +14,7 @@ from relume._formats.reshaping.layout import Layout
 from relume._formats.rewinds import REWIND_RECORD
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
+from relume._plugins.optimizers import require_same_class, slots_by_name
 from relume._plugins.registry import register
 from relume._plugins.roles import Branch, Engine, Framework, Group, Scope
 from relume._plugins.specs import Backend, FormatSpec, FrameworkSpec, GroupSpec, LayoutSpec
@@ -70,7 +71,9 @@ __all__ = [
     "materialise",
     "nest",
     "register",
+    "require_same_class",
     "run_in_threads",
+    "slots_by_name",
     "spell",
     "tiles",
 ]
