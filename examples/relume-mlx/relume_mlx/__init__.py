@@ -1,0 +1,1 @@
+"""MLX for relume: put modules, optimizers and arrays in a state, and save it."""

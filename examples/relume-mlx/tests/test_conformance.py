@@ -1,0 +1,3 @@
+import relume_conformance
+
+test_conformance = relume_conformance.tests("mlx")
