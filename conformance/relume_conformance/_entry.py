@@ -92,6 +92,8 @@ def tests(
             pytest.fail(
                 f"{result.task.clause} {result.task.title}: {result.details()}", pytrace=False
             )
+        if result.status == "unshown":
+            pytest.skip(f"not shown: {'; '.join(result.not_shown)}")
 
     # With no plan there is still one item, which fails with the reason.
     return pytest.mark.parametrize("clause", [*cases] or [name])(test)

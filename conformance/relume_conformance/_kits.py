@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 
 class Kit(Protocol):
-    """Makes the objects of a Framework. The last five methods are for capabilities alone.
+    """Makes the objects of a Framework. A method that begins "For" is needed only for that.
 
     A framework that has no arrays needs only `objects` and `observe`.
     """
@@ -72,6 +72,15 @@ class Kit(Protocol):
 
     def draw(self) -> NDArray[Any]:
         """For `random`: draw some numbers from the global generator."""
+
+    def structures(self, seed: int) -> Sequence[Any]:
+        """For clause 3.25: make models of the library's own layers, whose values the seed sets.
+
+        Give them nested modules, lists of more than ten, buffers, and wrappers that you describe.
+        """
+
+    def other_optimizers(self, model: Any) -> Sequence[Any]:
+        """For clause 3.26: make what `optimizer` does, with other options and of other classes."""
 
 
 class GroupKit(Protocol):

@@ -11,7 +11,7 @@ from relume_conformance._clauses.catalogue import CLAUSES
 from relume_conformance._harness.subject import CAPABILITIES
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "relume-hdf5"
+EXAMPLES = ROOT / "examples"
 
 
 def page(name):
@@ -21,6 +21,11 @@ def page(name):
 def test_the_contract_and_the_suite_have_the_same_clauses():
     written = re.findall(r"^\*\*(\d+\.\d+) (.+?)\.\*\*", page("contract"), re.MULTILINE)
     assert written == [(clause.number, clause.title) for clause in CLAUSES.values()]
+
+
+def test_a_released_clause_keeps_its_number():
+    released = Path(__file__).with_name("released_clauses.txt").read_text().splitlines()
+    assert set(released) <= {f"{clause.number} {clause.title}" for clause in CLAUSES.values()}
 
 
 def test_the_contract_defines_each_capability():
@@ -34,7 +39,8 @@ def test_the_capability_table_is_fresh():
 
 
 def test_the_tutorial_quotes_the_example_as_it_is():
-    sources = [file.read_text() for file in [*EXAMPLE.rglob("*.py"), EXAMPLE / "pyproject.toml"]]
+    files = [*EXAMPLES.glob("relume-*/**/*.py"), *EXAMPLES.glob("relume-*/pyproject.toml")]
+    sources = [file.read_text() for file in files]
     pattern = r"(?:<!-- not run: part of the example -->\n```python|```toml)\n(.*?)```"
     quotes = re.findall(pattern, page("backends"), re.DOTALL)
     assert len(quotes) >= 4

@@ -101,6 +101,13 @@ class JaxKit:
     def optimizer(self, model: _Model) -> Any:
         return nnx.Optimizer(model, _ACCUMULATING_ADAM, wrt=nnx.Param)
 
+    def structures(self, seed: int) -> list[Any]:
+        rngs = nnx.Rngs(seed)
+        layers = [nnx.Linear(2, 2, rngs=rngs) for _ in range(11)]
+        model = nnx.Sequential(nnx.Sequential(*layers), nnx.BatchNorm(2, rngs=rngs))
+        model(jnp.eye(2))
+        return [model]
+
     def step(self, model: _Model, optimizer: Any, batch: NDArray[Any]) -> tuple[Any, Any]:
         _train(model, optimizer, batch)
         return model, optimizer

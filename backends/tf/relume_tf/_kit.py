@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,14 @@ class TensorFlowKit:
         optimizer.microbatches = tf.Variable(0)
         return optimizer
 
+    def structures(self, seed: int) -> list[Any]:
+        def layer(number: int) -> Any:
+            return self.model({"mean": np.float32([seed, number])}, frozen=["mean"])
+
+        model = layer(0)
+        model.blocks = [{"inner": layer(number)} for number in range(1, 12)]
+        return [model]
+
     def step(self, model: Any, optimizer: Any, batch: NDArray[Any]) -> tuple[Any, Any]:
         def dropout(hidden: Any) -> Any:
             noise = tf.random.get_global_generator().uniform(hidden.shape)
@@ -169,6 +177,17 @@ class KerasKit:
 
     def optimizer(self, model: _Network) -> Any:
         return keras.optimizers.Adam(0.05, gradient_accumulation_steps=2)
+
+    def other_optimizers(self, model: _Network) -> list[Any]:
+        kinds = [partial(keras.optimizers.Adam, beta_1=0.5), keras.optimizers.Adamax]
+        return [kind(0.05, gradient_accumulation_steps=2) for kind in kinds]
+
+    def structures(self, seed: int) -> list[Any]:
+        keras.utils.set_random_seed(seed)
+        layers = keras.Sequential([keras.layers.Dense(2) for _ in range(11)])
+        model = keras.Sequential([keras.Input((2,)), layers, keras.layers.BatchNormalization()])
+        model(tf.eye(2), training=True)
+        return [model]
 
     def step(self, model: _Network, optimizer: Any, batch: NDArray[Any]) -> tuple[Any, Any]:
         def dropout(hidden: Any) -> Any:

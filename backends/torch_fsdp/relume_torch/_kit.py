@@ -14,6 +14,7 @@ import torch
 import torch._dynamo  # Optimizers import it on first use, which each forked process would repeat.
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -34,6 +35,12 @@ def _tensor(values: NDArray[Any]) -> torch.Tensor:
     if not values.size:
         return torch.empty(values.shape, dtype=dtype)
     return torch.frombuffer(bytearray(values.tobytes()), dtype=dtype).reshape(values.shape)
+
+
+def _training(model: Any, kind: Any, **options: Any) -> dict[str, Any]:
+    adam = kind([p for p in model.parameters() if p.requires_grad], **options)
+    scheduler = torch.optim.lr_scheduler.StepLR(adam, step_size=2, gamma=0.5)
+    return {"adam": adam, "scheduler": scheduler, "gradients": Gradients(model)}
 
 
 class TorchKit:
@@ -84,9 +91,18 @@ class TorchKit:
         return {name: self.values(parameter) for name, parameter in named}
 
     def optimizer(self, model: Any) -> dict[str, Any]:
-        adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.05)
-        scheduler = torch.optim.lr_scheduler.StepLR(adam, step_size=2, gamma=0.5)
-        return {"adam": adam, "scheduler": scheduler, "gradients": Gradients(model)}
+        return _training(model, torch.optim.AdamW, lr=0.05)
+
+    def other_optimizers(self, model: Any) -> list[dict[str, Any]]:
+        other_options = _training(model, torch.optim.AdamW, betas=(0.5, 0.6), maximize=True)
+        return [other_options, _training(model, torch.optim.RAdam, lr=0.05)]
+
+    def structures(self, seed: int) -> list[Any]:
+        torch.manual_seed(seed)
+        blocks = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(11)]
+        model = nn.Sequential(*blocks)
+        model(torch.randn(4, 2))
+        return [model, torch.optim.swa_utils.AveragedModel(model)]
 
     def step(self, model: Any, optimizer: dict[str, Any], batch: NDArray[Any]) -> tuple[Any, Any]:
         hidden = _tensor(batch)

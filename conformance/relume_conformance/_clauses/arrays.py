@@ -1,5 +1,6 @@
 """Clauses on a framework's arrays and generators. They use the default format."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,20 @@ from numpy.typing import NDArray
 import relume
 from relume.plugin import Array
 from relume_conformance import strategies
-from relume_conformance._harness.compare import refused, require, same
+from relume_conformance._harness.compare import difference, refused, require, same
 from relume_conformance._harness.errors import Failure
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Trial
-from relume_conformance._inputs.samples import hard_arrays, noise, unlike
+from relume_conformance._inputs.samples import (
+    COMMON_DTYPES,
+    DTYPES,
+    extremes,
+    hard_arrays,
+    noise,
+    unlike,
+)
+
+_USUAL_DTYPES = [dtype for dtype in DTYPES if dtype in COMMON_DTYPES or dtype.name == "bfloat16"]
 
 
 class Held(NamedTuple):
@@ -28,6 +38,23 @@ class Held(NamedTuple):
 
 def kit_dtypes(subject: Subject) -> list[np.dtype[Any]]:
     return [np.dtype(dtype) for dtype in subject.kit.dtypes]
+
+
+def _unlisted_dtypes(subject: Subject) -> list[np.dtype[Any]]:
+    """Give the dtypes that the kit does not list, and whose bits its arrays hold all the same."""
+    found = []
+    for dtype in (dtype for dtype in DTYPES if dtype not in kit_dtypes(subject)):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            values = extremes(dtype)
+            if not difference([values], read(subject.kit, [subject.kit.array(values, 0)])):
+                found.append(dtype)
+    return found
+
+
+def _keeps_strides(subject: Subject) -> bool:
+    """Say whether the kit makes an array that is not in C order, as far as `get` shows."""
+    array = described(subject, subject.kit.array(noise(0, (3, 4)).copy(order="F"), 0))
+    return not array.get(array.boxes[0]).flags.c_contiguous
 
 
 def described(subject: Subject, native: object) -> Array:
@@ -71,8 +98,23 @@ def bits(trial: Trial) -> None:
             for leaf in checkpoint.leaves.values():
                 same(trial.subject.name, leaf.framework, f"the framework of {leaf}")
 
+    def exactly_or_refused(dtype: np.dtype[Any]) -> None:
+        values = extremes(dtype)
+        with suppress(relume.UnsupportedError):
+            path = checkpoint_of(trial, [kit.array(values, 0)])
+            same([values], relume.load(path), "the saved array, of a dtype that the kit omits")
+            restored = relume.restore(path, [kit.array(unlike(values), 0)])
+            same([values], read(kit, restored), "the restored array, of a dtype that the kit omits")
+
     kit = trial.subject.kit
     _over_arrays(trial, check)
+    trial.each(unlisted := _unlisted_dtypes(trial.subject), exactly_or_refused)
+    covered = [*kit_dtypes(trial.subject), *unlisted]
+    trial.note = " ".join(map(str, covered))
+    if lacking := [str(dtype) for dtype in _USUAL_DTYPES if dtype not in covered]:
+        trial.not_shown.append(f"{', '.join(lacking)}, of which the kit makes no arrays")
+    if not _keeps_strides(trial.subject):
+        trial.not_shown.append("other strides than C's, except in the views of 3.21")
 
 
 def fills_target(trial: Trial) -> None:
@@ -89,7 +131,7 @@ def fills_target(trial: Trial) -> None:
     _over_arrays(trial, check)
 
 
-class _Stateful:
+class Stateful:
     """Takes whatever arrays a restore hands it, so the framework has to create them."""
 
     def __init__(self, arrays: list[Any]) -> None:
@@ -104,9 +146,9 @@ class _Stateful:
 
 def creates(trial: Trial) -> None:
     def check(case: list[Held]) -> None:
-        path = checkpoint_of(trial, {"object": _Stateful(_natives(kit, case))})
+        path = checkpoint_of(trial, {"object": Stateful(_natives(kit, case))})
         others = [kit.array(noise(0, (7,)), place) for _, place in case]
-        for target in (_Stateful([]), _Stateful(others)):
+        for target in (Stateful([]), Stateful(others)):
             relume.restore(path, {"object": target})
             for array in target.arrays:
                 require(not isinstance(array, np.ndarray), "an array came back as NumPy's")
@@ -208,16 +250,21 @@ def donation(trial: Trial) -> None:
 
 
 def global_generators(trial: Trial) -> None:
+    def draw(state: object, saved: object) -> int:
+        kit.draw()
+        return 0
+
     def check(case: tuple[int, int]) -> None:
         seed, draws = case
         kit.seed(seed)
         for _ in range(draws):
             kit.draw()
-        path = checkpoint_of(trial, {"rng": relume.RNG()})
+        path = checkpoint_of(trial, {"rng": relume.RNG(), "built": 0})
         expected = [np.array(kit.draw()) for _ in range(2)]
         require(expected[0].tobytes() != expected[1].tobytes(), "the kit's draws are all alike")
         kit.seed(seed + 1)
-        relume.restore(path, {"rng": relume.RNG()})
+        # Making a model draws numbers, and a Build comes before the generators are set.
+        relume.restore(path, {"rng": relume.RNG(), "built": relume.Build(draw)})
         same(expected, [np.array(kit.draw()) for _ in range(2)], "the draws after a restore")
 
     def withheld() -> None:

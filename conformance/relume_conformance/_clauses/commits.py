@@ -7,7 +7,7 @@ import signal
 import sys
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import relume
@@ -20,6 +20,7 @@ from relume_conformance._clauses.storage import (
     saved,
 )
 from relume_conformance._harness.compare import refused, require
+from relume_conformance._harness.disk import before_each_change
 from relume_conformance._harness.errors import Failure
 from relume_conformance._harness.processes import Died, elsewhere
 from relume_conformance._harness.subject import Subject
@@ -27,8 +28,7 @@ from relume_conformance._harness.trial import Trial
 from relume_conformance._inputs.samples import noise, small_state
 from relume_conformance._inputs.sharded import fail_at, watched
 
-_OLD, _NEW = small_state(1), small_state(2)
-_CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.truncate"}
+OLD, NEW = small_state(1), small_state(2)
 _LIMITS = (64, 6000, 16000)
 """File sizes at which a write stops: in a header, and early and late in the largest array."""
 
@@ -36,10 +36,10 @@ _LIMITS = (64, 6000, 16000)
 @needs_write
 def spares_existing(trial: Trial) -> None:
     def saving_twice() -> None:
-        path = saved(trial, _OLD)
+        path = saved(trial, OLD)
         before = files(path)
         with refused(relume.ExistsError, "a second save without overwrite"):
-            save(trial.subject, path, _NEW)
+            save(trial.subject, path, NEW)
         require(files(path.parent) == before, "a refused save changed the files")
 
     def losing_a_race() -> None:
@@ -47,31 +47,70 @@ def spares_existing(trial: Trial) -> None:
             if next(reads) == 0:
                 duplicate(rival, path)
 
-        rival, path, reads = saved(trial, _OLD), trial.path(), count()
+        rival, path, reads = saved(trial, OLD), trial.path(), count()
         with refused(relume.ExistsError, "a save that another finishes before"):
-            save(trial.subject, path, watched(_NEW, rival_finishes_at_first_read))
-        holds(path, _OLD, "the checkpoint that won a race")
+            save(trial.subject, path, watched(NEW, rival_finishes_at_first_read))
+        holds(path, OLD, "the checkpoint that won a race")
 
     trial.once(saving_twice)
     trial.once(losing_a_race)
 
 
 @needs_write
+def loses_any_race(trial: Trial) -> None:
+    def check() -> None:
+        races = elsewhere(_race_at_each_step, trial.subject, saved(trial, OLD), trial.examples)
+        trial.note = f"{races} races"
+
+    trial.once(check)
+
+
+def _race_at_each_step(subject: Subject, rival: Path, most: int) -> int:
+    """Have a rival finish before each of the last steps at which the path is still free."""
+    steps: list[str] = []
+    path, due = rival.with_name("unopposed"), sys.maxsize
+
+    def step(event: str, names: list[str]) -> None:
+        # The rival's own steps do not count.
+        if len(steps) <= due and not os.path.lexists(path):
+            steps.append(event)
+            if len(steps) == due + 1:
+                duplicate(rival, path)
+
+    before_each_change(step)
+    save(subject, path, watched(NEW, lambda: step("a read", [])))
+    chosen = range(len(steps))[-most:]
+    for due in chosen:
+        path = rival.with_name(f"race {due}")
+        steps.clear()
+        try:
+            save(subject, path, watched(NEW, lambda: step("a read", [])))
+        except relume.ExistsError:
+            pass
+        else:
+            # Threads may take fewer steps in one save than in another.
+            require(len(steps) <= due, f"it replaced a rival that came just before {steps[-1]}")
+            continue
+        holds(path, OLD, f"the checkpoint of a rival that finished before {steps[-1]}")
+    return len(chosen)
+
+
+@needs_write
 def overwrites(trial: Trial) -> None:
     def refusing() -> None:
-        path = saved(trial, _OLD)
+        path = saved(trial, OLD)
         before = files(path)
         with refused(relume.UnsupportedError, "overwriting"):
-            save(trial.subject, path, _NEW, overwrite=True)
+            save(trial.subject, path, NEW, overwrite=True)
         require(files(path.parent) == before, "a refused save changed the files")
-        holds(saved(trial, _NEW, overwrite=True), _NEW, "a save with nothing to overwrite")
+        holds(saved(trial, NEW, overwrite=True), NEW, "a save with nothing to overwrite")
 
     def replacing() -> None:
-        larger = _OLD | {"more": noise(0, (1 << 16,))}
+        larger = OLD | {"more": noise(0, (1 << 16,))}
         path = saved(trial, larger, overwrite=True)
         holds(path, larger, "the first checkpoint")
-        save(trial.subject, path, _NEW, overwrite=True)
-        holds(path, _NEW, "the overwritten checkpoint")
+        save(trial.subject, path, NEW, overwrite=True)
+        holds(path, NEW, "the overwritten checkpoint")
         size = sum(map(len, files(path.parent).values()))
         require(size < larger["more"].nbytes, "the old data is still on the disk")
 
@@ -92,17 +131,17 @@ class Fault(NamedTuple):
     """The number of a read or of a step, or a file size, as `kind` says."""
 
 
-def _modes(subject: Subject) -> list[bool]:
+def modes(subject: Subject) -> list[bool]:
     return [False, True] if subject.declares("overwrite") else [False]
 
 
-def _prepare(subject: Subject, path: Path, overwrite: bool) -> Path:
+def prepare(subject: Subject, path: Path, overwrite: bool) -> Path:
     if overwrite:
-        save(subject, path, _OLD)
+        save(subject, path, OLD)
     return path
 
 
-def _nothing_is_lost(subject: Subject, path: Path, overwrite: bool, *, may_be_new: bool) -> None:
+def nothing_is_lost(subject: Subject, path: Path, overwrite: bool, *, may_be_new: bool) -> None:
     """Require that a broken save left a whole checkpoint or none, and that the next one works."""
     try:
         with relume.open(path) as checkpoint:
@@ -111,7 +150,7 @@ def _nothing_is_lost(subject: Subject, path: Path, overwrite: bool, *, may_be_ne
         require(not overwrite, f"the old checkpoint is gone: {error}")
     else:
         require(may_be_new or (overwrite and not is_new), "the failed save left a checkpoint")
-        holds(path, _NEW if is_new else _OLD, "the checkpoint that is left")
+        holds(path, NEW if is_new else OLD, "the checkpoint that is left")
         if not subject.declares("overwrite"):
             return
         overwrite = True
@@ -122,28 +161,28 @@ def _nothing_is_lost(subject: Subject, path: Path, overwrite: bool, *, may_be_ne
 @needs_write
 def failed_save(trial: Trial) -> None:
     def unreadable(fault: Fault) -> None:
-        path = _prepare(subject, trial.path(), fault.overwrite)
+        path = prepare(subject, trial.path(), fault.overwrite)
         with refused(OSError, "a save whose array cannot be read"):
-            save(subject, path, watched(_NEW, fail_at(fault.at)), overwrite=fault.overwrite)
-        _nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
+            save(subject, path, watched(NEW, fail_at(fault.at)), overwrite=fault.overwrite)
+        nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
 
     def disk_full(fault: Fault) -> None:
-        path = _prepare(subject, trial.path(), fault.overwrite)
+        path = prepare(subject, trial.path(), fault.overwrite)
         failed = elsewhere(_save_within, subject, path, fault)
         require(failed or fault.at > _LIMITS[0], "the save raised nothing, and could write nothing")
         if failed:
-            _nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
+            nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
         else:
-            holds(path, _NEW, "a save that raised nothing on a full disk")
+            holds(path, NEW, "a save that raised nothing on a full disk")
 
-    subject, modes = trial.subject, _modes(trial.subject)
+    subject, kinds = trial.subject, modes(trial.subject)
     reads = mock.Mock()
-    saved(trial, watched(_NEW, reads))
+    saved(trial, watched(NEW, reads))
     first_and_last = sorted({0, reads.call_count - 1})
     trial.each(
-        [Fault(mode, "read number", at) for mode in modes for at in first_and_last], unreadable
+        [Fault(mode, "read number", at) for mode in kinds for at in first_and_last], unreadable
     )
-    trial.each([Fault(mode, "size limit", at) for mode in modes for at in _LIMITS], disk_full)
+    trial.each([Fault(mode, "size limit", at) for mode in kinds for at in _LIMITS], disk_full)
 
 
 def _save_within(subject: Subject, path: Path, fault: Fault) -> bool:
@@ -151,7 +190,7 @@ def _save_within(subject: Subject, path: Path, fault: Fault) -> bool:
     sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (fault.at, fault.at))
     try:
-        save(subject, path, _NEW, overwrite=fault.overwrite)
+        save(subject, path, NEW, overwrite=fault.overwrite)
     except OSError:
         return True
     except Exception as error:
@@ -162,19 +201,19 @@ def _save_within(subject: Subject, path: Path, fault: Fault) -> bool:
 @needs_write
 def killed_save(trial: Trial) -> None:
     def check(fault: Fault) -> None:
-        path = _prepare(subject, trial.path(), fault.overwrite)
+        path = prepare(subject, trial.path(), fault.overwrite)
         try:
             elsewhere(_save_until, subject, path, fault)
         except Died as death:
             if death.status not in (-signal.SIGKILL, -signal.SIGXFSZ):
                 raise
             kills.append(fault)
-        _nothing_is_lost(subject, path, fault.overwrite, may_be_new=True)
+        nothing_is_lost(subject, path, fault.overwrite, may_be_new=True)
 
     subject, chance = trial.subject, random.Random(trial.seed)
     kills: list[Fault] = []
-    for mode in _modes(subject):
-        path = _prepare(subject, trial.path(), mode)
+    for mode in modes(subject):
+        path = prepare(subject, trial.path(), mode)
         touches_path = elsewhere(_save_until, subject, path, Fault(mode, "never", -1))
         steps = _riskiest_first(touches_path, chance)[: trial.examples // 2]
         faults = [Fault(mode, "kill at step", at) for at in sorted(steps)]
@@ -203,17 +242,11 @@ def _save_until(subject: Subject, path: Path, fault: Fault) -> list[bool]:
             os.kill(os.getpid(), signal.SIGKILL)
         steps.append(touches)
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _CHANGES or (event == "open" and arguments[2] & (os.O_CREAT | os.O_TRUNC)):
-            names = [os.fsdecode(name) for name in arguments if isinstance(name, str | os.PathLike)]
-            step(any(name.startswith(str(path)) for name in names))
-
-    sys.dont_write_bytecode = True
     if fault.kind == "kill at size":
         # The kernel then ends the process inside a write, even one that native code makes.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (fault.at, fault.at))
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    sys.addaudithook(audit)
-    save(subject, path, watched(_NEW, step), overwrite=fault.overwrite)
+    before_each_change(lambda _, names: step(any(name.startswith(str(path)) for name in names)))
+    save(subject, path, watched(NEW, step), overwrite=fault.overwrite)
     return steps

@@ -1,17 +1,17 @@
 """Clauses on files that are not what was written."""
 
-import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hypothesis import strategies as st
 
 import relume
-from relume_conformance._clauses.storage import Stored, duplicate, files, store
+from relume_conformance._clauses.storage import Stored, duplicate, files, store_to_last
 from relume_conformance._harness.compare import refused, require, same
 from relume_conformance._harness.trial import Trial
+from relume_conformance._inputs.planted import with_code
 from relume_conformance._inputs.samples import noise, unlike
 
 
@@ -29,8 +29,7 @@ class Harm(NamedTuple):
 
 def _copies_of_one_checkpoint(trial: Trial) -> Callable[[], Stored]:
     """Write one checkpoint, and give a way to make copies of it."""
-    stored = store(trial, [noise(0, (1 << 15,)), noise(1, (2, 3))])
-    stored = stored._replace(path=stored.path.rename(trial.lasting_path()))
+    stored = store_to_last(trial, [noise(0, (1 << 15,)), noise(1, (2, 3))])
     return lambda: stored._replace(path=duplicate(stored.path, trial.path()))
 
 
@@ -90,30 +89,22 @@ def is_detected(trial: Trial) -> None:
     trial.for_all(harms, never_wrong)
 
 
-class _Marker(NamedTuple):
-    """Unpickling this makes a folder."""
-
-    folder: Path
-
-    def __reduce__(self) -> Any:
-        return Path.mkdir, (self.folder,)
-
-
 def runs_no_code(trial: Trial) -> None:
-    def check(case: tuple[int, str]) -> None:
-        path, marker = fresh().path, _Marker(trial.path())
-        index, part = case
-        file, data = list(files(path).items())[index]
-        planted = pickle.dumps(marker)
-        if part == "whole":
-            file.write_bytes(planted)
-        else:
-            start = data.find(pickle.PROTO)  # The byte with which a pickle begins.
-            file.write_bytes(data[:start] + planted + data[start:])
+    def check(case: tuple[Path, str]) -> None:
+        name, where = case
+        path = fresh().path
+        (path.parent / name).write_bytes(planted[case])
         with suppress(Exception):
             relume.load(path)
-        require(not marker.folder.exists(), f"loading ran code from {file.name} without trust=True")
+        with suppress(Exception), relume.open(path) as checkpoint:
+            checkpoint.verify()
+        require(not marker.exists(), f"without trust=True it ran code from {name.name}, {where}")
 
-    fresh = _copies_of_one_checkpoint(trial)
-    count = len(files(fresh().path))
-    trial.each([(file, part) for file in range(count) for part in ("whole", "inside")], check)
+    fresh, marker = _copies_of_one_checkpoint(trial), trial.lasting_path()
+    sound = fresh().path
+    planted = {
+        (file.relative_to(sound.parent), where): content
+        for file, data in files(sound).items()
+        for where, content in with_code(data, marker)
+    }
+    trial.each(planted, check)

@@ -4,7 +4,6 @@ import os
 import random
 import uuid
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,6 +24,7 @@ from relume_conformance._clauses.storage import (
     refuses_save,
     save,
     saved,
+    saved_unless_refused,
     store,
 )
 from relume_conformance._harness.compare import refused, require, same
@@ -71,23 +71,12 @@ def structure(trial: Trial) -> None:
         same(state, relume.restore(path, unlike(state)), "the restored state")
 
     def exactly_or_not_at_all(state: dict[Any, Any]) -> None:
-        path = _saved_unless_refused(trial, state)
+        path = saved_unless_refused(trial, state)
         if path is not None:
             same(state, relume.restore(path, unlike(state)), "the restored state")
 
     check = exactly if trial.subject.declares("contract") else exactly_or_not_at_all
     trial.for_all(strategies.trees(), check, always=hard_trees())
-
-
-def _saved_unless_refused(trial: Trial, state: object) -> Path | None:
-    """Save a state that the format is free to refuse, and give its path if it did not."""
-    path = trial.path()
-    try:
-        save(trial.subject, path, state)
-    except relume.UnsupportedError:
-        require(not files(path.parent), "a refused save left files behind")
-        return None
-    return path
 
 
 def _some_arrays(trial: Trial) -> st.SearchStrategy[Arrays]:
@@ -101,7 +90,7 @@ def bits(trial: Trial) -> None:
         same(stored.arrays, stored.read(), "the arrays read")
 
     def exactly_or_not_at_all(state: dict[str, Any]) -> None:
-        path = _saved_unless_refused(trial, state)
+        path = saved_unless_refused(trial, state)
         if path is not None:
             same(state, relume.load(path), "the loaded state")
 

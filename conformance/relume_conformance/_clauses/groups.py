@@ -1,5 +1,6 @@
 """Clauses on a group. Each function that takes `rank` runs in every process of a real job."""
 
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -118,6 +119,26 @@ def _save_and_restore(rank: int, path: Path) -> None:
     state = _own_state(rank)
     relume.save(path, state, timeout=_LONG_TIMEOUT)
     same(state, relume.restore(path, unlike(state), timeout=_LONG_TIMEOUT), "the restored state")
+
+
+def stops_together(trial: Trial) -> None:
+    trial.once(lambda: job(trial.subject).call(_train_until_stopped, trial.path()))
+
+
+def _train_until_stopped(rank: int, folder: Path) -> None:
+    answers = []
+    with relume.Run(folder, every=2, timeout=_LONG_TIMEOUT) as run:
+        run.resume(_own_state(rank))
+        for step in (1, 2, 3):
+            if (step, rank) == (3, RANKS - 1):
+                signal.raise_signal(signal.SIGUSR1)
+            if is_due := run.due(step):
+                run.save(step, _own_state(rank))
+            answers.append((is_due, run.stop_requested()))
+    expected = [(False, False), (True, False), (True, True)]
+    same(expected, answers, "due and stop_requested, with a signal to the last rank in step 3")
+    with relume.Run(folder, timeout=_LONG_TIMEOUT) as run:
+        same((3, _own_state(rank)), run.resume(unlike(_own_state(rank))), "what the run resumes")
 
 
 def absent_rank(trial: Trial) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from hypothesis import strategies as st
@@ -20,15 +21,16 @@ WIDTH = 4
 
 
 def new_weights(seed: int, names: Iterable[str] = NAMES) -> Weights:
-    values = np.random.default_rng(seed).normal(0, 0.7, (len(NAMES), WIDTH, WIDTH))
-    return {name: values[NAMES.index(name)].astype(np.float32) for name in names}
+    """Give values that follow from the seed and the name, whatever the order."""
+    generators = {name: np.random.default_rng([seed, crc32(name.encode())]) for name in names}
+    return {name: g.normal(0, 0.7, (WIDTH, WIDTH)).astype("f4") for name, g in generators.items()}
 
 
 def weights_of(kit: Any, model: object) -> Weights:
     return {name: np.array(values) for name, values in sorted(kit.weights(model).items())}
 
 
-def _leaves(path: Path, weights: Weights) -> dict[str, list[relume.Leaf]]:
+def leaves_of(path: Path, weights: Weights) -> dict[str, list[relume.Leaf]]:
     """Find the leaves that hold each parameter by their values, since IDs are the framework's."""
     with relume.open(path) as checkpoint:
         data = {leaf: checkpoint.read(name).tobytes() for name, leaf in checkpoint.leaves.items()}
@@ -48,9 +50,11 @@ def trainable_ids(trial: Trial) -> None:
     def check(case: tuple[int, dict[str, bool], dict[str, bool]]) -> None:
         seed, before, now = case
         path = checkpoint_of(trial, {"model": _model(kit, seed, before)})
-        leaves = {name: found[0] for name, found in _leaves(path, new_weights(seed)).items()}
+        leaves = {name: found[0] for name, found in leaves_of(path, new_weights(seed)).items()}
         flags = {name: leaf.trainable for name, leaf in leaves.items()}
         same(before if knows else dict.fromkeys(NAMES), flags, "what the checkpoint says trains")
+        roles = {name: leaf.role for name, leaf in leaves.items() if leaf.trainable}
+        same(dict.fromkeys(roles, "parameter"), roles, "the role of what trains")
         target = _model(kit, seed + 1, now)
         changed = [leaves[name].path for name in NAMES if knows and before[name] != now[name]]
         if changed:
@@ -80,7 +84,7 @@ def ties(trial: Trial) -> None:
     def check(pair: tuple[str, str]) -> None:
         weights = weights_for(0, pair)
         path = checkpoint_of(trial, {"model": model(0, pair)})
-        leaves = _leaves(path, weights)[pair[0]]
+        leaves = leaves_of(path, weights)[pair[0]]
         stored = [leaf for leaf in leaves if leaf.tied_to is None]
         target = relume.restore(path, {"model": model(1, pair)})["model"]
         same(weights, weights_of(kit, target), "the restored weights")
@@ -88,7 +92,7 @@ def ties(trial: Trial) -> None:
             require(stored == leaves, "it ties arrays, and does not declare ties")
             return
         require(len(stored) == 1, f"a shared parameter was stored as each of {stored}")
-        again = _leaves(checkpoint_of(trial, {"model": target}), weights)[pair[0]]
+        again = leaves_of(checkpoint_of(trial, {"model": target}), weights)[pair[0]]
         require(sum(leaf.tied_to is None for leaf in again) == 1, "the restore undid the tie")
         loose = relume.restore(path, {"model": model(1, None)})["model"]
         same(weights, weights_of(kit, loose), "tied weights in an untied model")

@@ -2,13 +2,15 @@
 
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import strategies as st
 
 import relume
-from relume_conformance._clauses.arrays import checkpoint_of
-from relume_conformance._harness.compare import difference, refused, require, same
+from relume.plugin import Fields
+from relume_conformance._clauses.arrays import Stateful, checkpoint_of
+from relume_conformance._harness.compare import difference, refused, require, same, unless_told
 from relume_conformance._harness.processes import elsewhere
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Check, Trial
@@ -38,6 +40,37 @@ def come_back(trial: Trial) -> None:
 def _restored(subject: Subject, path: Path, seed: int) -> list[object]:
     restored = relume.restore(path, [*subject.kit.objects(seed + 1)], trust=True)
     return [*map(subject.kit.observe, restored)]
+
+
+def are_made_and_wrapped(trial: Trial) -> None:
+    def made(index: int) -> None:
+        path = checkpoint_of(trial, [Stateful([kit.objects(1)[index]])])
+        if restored := unless_told(lambda: relume.restore(path, [Stateful([])], trust=True)):
+            [found], original = restored[0].arrays, kit.objects(1)[index]
+            # An object whose state is a bare value or array comes back as that.
+            if type(found) is type(original):
+                same(kit.observe(original), kit.observe(found), "the object that was made")
+
+    def passes_on() -> None:
+        with refused(relume.UnsupportedError, "saving an object of no library"):
+            checkpoint_of(trial, [object()])
+        if trial.subject.spec.wrappers:
+            stranger = SimpleNamespace(value=1)
+            require(
+                framework.describe_wrapper(stranger) is None, "it takes any object for a wrapper"
+            )
+
+    def knows_its_classes() -> None:
+        saved = Fields(value=1)
+        saved.kind = "fractions:Fraction"
+        require(framework.create_object(saved) is None, "it makes another library's object")
+
+    kit, framework = trial.subject.kit, trial.subject.implementation
+    trial.once(passes_on)
+    if hasattr(framework, "create_object"):
+        trial.once(knows_its_classes)
+        trial.each(range(len(kit.objects(1))), made)
+        trial.note = "with create_object"
 
 
 def needs_arrays(check: Check) -> Check:

@@ -31,7 +31,8 @@ def offers_roles(trial: Trial) -> None:
         require(name in relume.backends(), "a new process cannot find it; give it an entry point")
         error = relume.backends()[name].error
         require(error is None, str(error))
-        require(roles(name), "it offers no Framework, Format or Group, so nothing can be tested")
+        offered = roles(name) or relume.backends()[name].layouts
+        require(offered, "it offers no Framework, Format or Group, so nothing can be tested")
         taken = [(one.role, one.name) for backend in relume.backends() for one in roles(backend)]
         for own in roles(name):
             times = taken.count((own.role, own.name))
@@ -63,6 +64,21 @@ def declarations_hold(trial: Trial) -> None:
             require(name in held, f"its kit's dtypes must include {name}")
 
     trial.each(roles(trial.subject.backend), check)
+    if not trial.ran:
+        trial.not_shown.append("it has only layouts")
+
+
+def layouts_pass_on(trial: Trial) -> None:
+    def check(name: str) -> None:
+        found = specs[name].load().layout(object(), {})
+        require(found is None, f"the layout {name!r} answers for a model of no library")
+
+    specs = {spec.name: spec for spec in relume.backends()[trial.subject.backend].layouts}
+    trial.each([name for name, spec in specs.items() if spec.available], check)
+    if absent := [name for name, spec in specs.items() if not spec.available]:
+        trial.not_shown.append(f"the layouts {absent}, whose libraries are not installed")
+    if not specs:
+        trial.undeclared = "layouts"
 
 
 def imports_no_framework(trial: Trial) -> None:

@@ -77,7 +77,7 @@ def any_layout(trial: Trial) -> None:
 
 
 @dataclass
-class _ThreadRank:
+class ThreadRank:
     """One rank of a group whose ranks are threads. They share `slots`, and each writes its own."""
 
     rank: int
@@ -93,36 +93,41 @@ class _ThreadRank:
         return gathered
 
 
-def _on_threads(size: int, body: Callable[[_ThreadRank], object]) -> None:
+def on_threads(size: int, body: Callable[[ThreadRank], object]) -> None:
     slots, barrier = [b""] * size, Barrier(size, timeout=_MEETING_SECONDS)
     with ThreadPoolExecutor(size) as pool:
-        list(pool.map(body, (_ThreadRank(rank, size, slots, barrier) for rank in range(size))))
+        list(pool.map(body, (ThreadRank(rank, size, slots, barrier) for rank in range(size))))
 
 
 def several_writers(trial: Trial) -> None:
     def check(case: Reshard) -> None:
-        def rank(group: _ThreadRank) -> None:
+        def rank(group: ThreadRank) -> None:
             own = noise(group.rank, (2,))
             array = Sharded(case.values, case.saved[group.rank])
             failing = Sharded(own, on_read=fail_at(0) if group.rank == 1 else None)
             with refused(OSError, "a save in which one rank fails"):
                 save(subject, path, {"array": array, f"own_{group.rank}": failing}, group=group)
-            save(subject, path, {"array": array, "own": relume.PerRank(own)}, group=group)
-            target = relume.PerRank(unlike(own))
-            relume.restore(path, {"own": target}, group=group)
-            same(own, target.value, f"the value of rank {group.rank}")
+            # That the ranks' copies of `nearly` differ shows only once they are compared in full.
+            nearly = noise(0, (5000,))
+            nearly[2345] = group.rank
+            state = {"array": array, "own": relume.PerRank(own), "nearly": nearly}
+            save(subject, path, state, group=group)
+            target: Any = {"own": relume.PerRank(unlike(own)), "nearly": unlike(nearly)}
+            relume.restore(path, target, group=group)
+            found = [target["own"].value, target["nearly"]]
+            same([own, nearly], found, f"the values of rank {group.rank}")
 
         subject, path = trial.subject, trial.path()
-        _on_threads(len(case.saved), rank)
+        on_threads(len(case.saved), rank)
         _each_part_is_restored(case, lambda target: relume.restore(path, {"array": target}))
 
-    def withheld(path: Path, group: _ThreadRank) -> None:
+    def withheld(path: Path, group: ThreadRank) -> None:
         with refused(relume.UnsupportedError, "a save by two ranks"):
             save(trial.subject, path, {"array": noise(0, (2,))}, group=group)
 
     if not trial.subject.declares("sharded"):
         trial.undeclared = "sharded"
-        trial.once(lambda: _on_threads(2, partial(withheld, trial.path())))
+        trial.once(lambda: on_threads(2, partial(withheld, trial.path())))
         return
     cases = _reshards(trial.subject, st.integers(2, 3))
     trial.for_all(cases, check, always=map(_crossed, _SIDES), cost=2)

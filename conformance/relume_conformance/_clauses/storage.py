@@ -25,6 +25,17 @@ def saved(trial: Trial, state: object, **options: Any) -> Path:
     return path
 
 
+def saved_unless_refused(trial: Trial, state: object) -> Path | None:
+    """Save a state that the format is free to refuse, and give its path if it did not."""
+    path = trial.path()
+    try:
+        save(trial.subject, path, state)
+    except relume.UnsupportedError:
+        require(not files(path.parent), "a refused save left files behind")
+        return None
+    return path
+
+
 def holds(path: Path | str, state: dict[str, Any], what: str) -> None:
     """Require that a checkpoint has exactly these arrays."""
     same(state, relume.restore(path, unlike(state)), what)
@@ -87,6 +98,12 @@ def store(trial: Trial, arrays: Sequence[NDArray[Any]]) -> Stored:
     require(len(set(names)) == len(arrays), "the kit must name one leaf for each array")
     trial.note = "written by its own library"
     return Stored(Path(path), dict(zip(names, arrays, strict=True)))
+
+
+def store_to_last(trial: Trial, arrays: Sequence[NDArray[Any]]) -> Stored:
+    """Write arrays that several examples use."""
+    stored = store(trial, arrays)
+    return stored._replace(path=stored.path.rename(trial.lasting_path()))
 
 
 def files(path: Path) -> dict[Path, bytes]:

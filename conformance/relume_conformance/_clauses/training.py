@@ -31,28 +31,28 @@ class Run(NamedTuple):
     frozen: tuple[str, ...] = ()
 
 
-_MID_WINDOW = Run(1, 3)
+MID_WINDOW = Run(1, 3)
 _RUNS = st.builds(
     Run, st.integers(0, 2**30), st.sampled_from([3, 1, 2, 0]), st.sampled_from([(), ("second",)])
 )
 
 
-def _begin(kit: Any, run: Run, names: Iterable[str] = NAMES) -> State:
+def begin(kit: Any, run: Run, names: Iterable[str] = NAMES) -> State:
     """Start a run from its seed, and train it up to the point of the save."""
     random.seed(run.seed)
     np.random.seed(run.seed)
     kit.seed(run.seed)
     model = kit.model(new_weights(run.seed, names), run.frozen)
     state = {"model": model, "optimizer": kit.optimizer(model), "rng": relume.RNG(), "step": 0}
-    return _train(kit, state, run.steps)
+    return train(kit, state, run.steps)
 
 
-def _other(kit: Any, run: Run, steps: int = 0, names: Iterable[str] = NAMES) -> State:
+def other(kit: Any, run: Run, steps: int = 0, names: Iterable[str] = NAMES) -> State:
     """Give a target for a run: the same model, from another seed."""
-    return _begin(kit, Run(run.seed + 1, steps, run.frozen), names)
+    return begin(kit, Run(run.seed + 1, steps, run.frozen), names)
 
 
-def _train(kit: Any, state: State, steps: int) -> State:
+def train(kit: Any, state: State, steps: int) -> State:
     for _ in range(steps):
         batch = np.random.default_rng(state["step"]).normal(size=(8, WIDTH)).astype(np.float32)
         state["model"], state["optimizer"] = kit.step(state["model"], state["optimizer"], batch)
@@ -60,51 +60,51 @@ def _train(kit: Any, state: State, steps: int) -> State:
     return state
 
 
-def _finish(kit: Any, state: State) -> Weights:
+def finish(kit: Any, state: State) -> Weights:
     """End the window and train two more, since what a restore lost shows only by then."""
     while state["step"] % _WINDOW != 0:
-        _train(kit, state, 1)
-    _train(kit, state, 2 * _WINDOW)
+        train(kit, state, 1)
+    train(kit, state, 2 * _WINDOW)
     return weights_of(kit, state["model"])
 
 
 def _unbroken(trial: Trial, run: Run) -> tuple[Path, Weights]:
     """Give a run's checkpoint, and the weights with which it ends if it goes on."""
-    state = _begin(trial.subject.kit, run)
-    return checkpoint_of(trial, state), _finish(trial.subject.kit, state)
+    state = begin(trial.subject.kit, run)
+    return checkpoint_of(trial, state), finish(trial.subject.kit, state)
 
 
 def _require_a_sensitive_kit(kit: Any) -> None:
     """Require a run that repeats, accumulates, and depends on its optimizer and generators."""
-    state = _begin(kit, Run(0, 0))
-    history = [weights_of(kit, _train(kit, state, steps)["model"]) for steps in (0, 1, 1)]
+    state = begin(kit, Run(0, 0))
+    history = [weights_of(kit, train(kit, state, steps)["model"]) for steps in (0, 1, 1)]
     same(history[0], history[1], "the kit's weights inside a window")
     require(difference(history[1], history[2]), "the kit's weights do not train")
-    end = _finish(kit, state)
+    end = finish(kit, state)
     require(all(np.isfinite(values).all() for values in end.values()), "the kit's run diverges")
-    same(end, _finish(kit, _begin(kit, Run(0, 2))), "the kit's run, repeated")
-    forgetful = _begin(kit, Run(0, 2))
+    same(end, finish(kit, begin(kit, Run(0, 2))), "the kit's run, repeated")
+    forgetful = begin(kit, Run(0, 2))
     forgetful["optimizer"] = kit.optimizer(forgetful["model"])
-    require(difference(end, _finish(kit, forgetful)), "the kit's optimizer has no state")
+    require(difference(end, finish(kit, forgetful)), "the kit's optimizer has no state")
     kit.seed(1)
     model = kit.model(new_weights(0), ())
-    reseeded = _train(kit, {"model": model, "optimizer": kit.optimizer(model), "step": 0}, 2)
-    require(difference(end, _finish(kit, reseeded)), "the kit's run uses no random numbers")
+    reseeded = train(kit, {"model": model, "optimizer": kit.optimizer(model), "step": 0}, 2)
+    require(difference(end, finish(kit, reseeded)), "the kit's run uses no random numbers")
 
 
 def continues(trial: Trial) -> None:
     def check(case: tuple[Run, int]) -> None:
         run, steps_of_target = case
-        state = _begin(kit, run)
-        path, expected = checkpoint_of(trial, state), _finish(kit, state)
+        state = begin(kit, run)
+        path, expected = checkpoint_of(trial, state), finish(kit, state)
         whole = relume.load(checkpoint_of(trial, state))
-        resumed = relume.restore(path, _other(kit, run, steps_of_target))
-        same(expected, _finish(kit, resumed), "the weights two windows after a restore")
+        resumed = relume.restore(path, other(kit, run, steps_of_target))
+        same(expected, finish(kit, resumed), "the weights two windows after a restore")
         same(whole, relume.load(checkpoint_of(trial, resumed)), "the whole state by then")
 
     kit = trial.subject.kit
     trial.once(lambda: _require_a_sensitive_kit(kit))
-    fixed = [(_MID_WINDOW, 0), (Run(1, 2), 3), (Run(1, 0), 0), (Run(1, 0), 3)]
+    fixed = [(MID_WINDOW, 0), (Run(1, 2), 3), (Run(1, 0), 0), (Run(1, 0), 3)]
     trial.for_all(st.tuples(_RUNS, st.integers(0, 3)), check, always=fixed, cost=4)
 
 
@@ -114,22 +114,22 @@ def travels(trial: Trial) -> None:
         found = elsewhere(_resume, trial.subject, run, path.rename(trial.path()))
         same(expected, found, "the weights two windows after a restore in a new process")
 
-    trial.each([_MID_WINDOW], check)
+    trial.each([MID_WINDOW], check)
 
 
 def _resume(subject: Subject, run: Run, path: Path) -> Weights:
-    return _finish(subject.kit, relume.restore(path, _other(subject.kit, run)))
+    return finish(subject.kit, relume.restore(path, other(subject.kit, run)))
 
 
 def binds_by_id(trial: Trial) -> None:
     def check(case: tuple[Run, tuple[str, ...]]) -> None:
         run, order = case
         path, expected = _unbroken(trial, run)
-        resumed = relume.restore(path, _other(kit, run, names=order))
-        same(expected, _finish(kit, resumed), f"the weights, declared in the order {order}")
+        resumed = relume.restore(path, other(kit, run, names=order))
+        same(expected, finish(kit, resumed), f"the weights, declared in the order {order}")
 
     kit = trial.subject.kit
-    rotated = _MID_WINDOW, ("second", "third", "first")
+    rotated = MID_WINDOW, ("second", "third", "first")
     reversed_with_one_frozen = Run(1, 3, frozen=("second",)), ("third", "second", "first")
     trial.each([rotated, reversed_with_one_frozen], check)
 
@@ -138,7 +138,7 @@ def builds(trial: Trial) -> None:
     def check(built: tuple[str, ...]) -> None:
         def model(state: State, saved: relume.Checkpoint) -> object:
             calls.append("model")
-            same(_MID_WINDOW.steps, state["step"], "the plain value that a Build sees")
+            same(MID_WINDOW.steps, state["step"], "the plain value that a Build sees")
             held = {saved.read(name).tobytes() for name in saved.leaves}
             missing = [name for name in weights if weights[name].tobytes() not in held]
             require(not missing, f"the model's own record lacks {missing}")
@@ -151,31 +151,31 @@ def builds(trial: Trial) -> None:
             return kit.optimizer(state["model"])
 
         calls: list[str] = []
-        original = _begin(kit, _MID_WINDOW)
+        original = begin(kit, MID_WINDOW)
         path, weights = checkpoint_of(trial, original), weights_of(kit, original["model"])
-        expected, ready = _finish(kit, original), _other(kit, _MID_WINDOW)
+        expected, ready = finish(kit, original), other(kit, MID_WINDOW)
         makers = {"model": model, "optimizer": optimizer}
         target = ready | {name: relume.Build(makers[name]) for name in built}
         same([*built], relume.check(path, target).unchecked, "what a dry run leaves unchecked")
         resumed = relume.restore(path, target)
         same([*built], calls, "the calls of each Build")
-        same(expected, _finish(kit, resumed), "the weights two windows after a restore")
+        same(expected, finish(kit, resumed), "the weights two windows after a restore")
 
     kit = trial.subject.kit
     trial.each([("optimizer",), ("model", "optimizer")], check)
 
 
 def _undisturbed_by(kit: Any, run: Run, disturb: Callable[[State], object], what: str) -> None:
-    expected, state = _finish(kit, _begin(kit, run)), _begin(kit, run)
+    expected, state = finish(kit, begin(kit, run)), begin(kit, run)
     disturb(state)
-    same(expected, _finish(kit, state), f"the weights two windows after {what}")
+    same(expected, finish(kit, state), f"the weights two windows after {what}")
 
 
 def no_side_effect(trial: Trial) -> None:
     def check(run: Run) -> None:
         _undisturbed_by(trial.subject.kit, run, lambda state: checkpoint_of(trial, state), "a save")
 
-    trial.for_all(_RUNS, check, always=[Run(1, 0), Run(1, 2), _MID_WINDOW], cost=10)
+    trial.for_all(_RUNS, check, always=[Run(1, 0), Run(1, 2), MID_WINDOW], cost=10)
 
 
 def refusal_changes_nothing(trial: Trial) -> None:
@@ -186,7 +186,7 @@ def refusal_changes_nothing(trial: Trial) -> None:
             with refused(relume.ContractError, "restoring another shape", "last", "(2,)", "(3,)"):
                 relume.restore(path, target)
 
-        path = checkpoint_of(trial, _other(kit, run, 2) | {"last": noise(0, (2,))})
+        path = checkpoint_of(trial, other(kit, run, 2) | {"last": noise(0, (2,))})
         _undisturbed_by(kit, run, attempt, "a refused restore")
 
     def parameter_differs(name: str) -> None:
@@ -199,4 +199,4 @@ def refusal_changes_nothing(trial: Trial) -> None:
 
     kit = trial.subject.kit
     trial.each(NAMES, parameter_differs)
-    trial.each([Run(1, 0), _MID_WINDOW], last_item_differs)
+    trial.each([Run(1, 0), MID_WINDOW], last_item_differs)

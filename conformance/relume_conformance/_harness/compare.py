@@ -1,14 +1,17 @@
 """How the suite judges. Nothing here is an `assert`, so `python -O` changes no verdict."""
 
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import relume
-from relume_conformance._harness.errors import Failure
+from relume_conformance._harness.errors import Difference, Failure, for_an_author
+
+T = TypeVar("T")
 
 
 def require(condition: object, problem: str) -> None:
@@ -27,15 +30,28 @@ def refused(kind: type[Exception], request: str, *mentions: str) -> Iterator[Non
         if isinstance(error, relume.ContractError | relume.UnsupportedError):
             require(not error.modified, f"{request} was refused after the target had changed")
     except Exception as error:
-        raise Failure(f"{request} must raise {kind.__name__}, and raised {error!r}") from error
+        raised = for_an_author(repr(error))
+        raise Failure(f"{request} must raise {kind.__name__}, and raised {raised}") from error
     else:
         raise Failure(f"{request} must raise {kind.__name__}, and raised nothing")
+
+
+def unless_told(call: Callable[[], T]) -> T | None:
+    """Give what a save or restore gives, or None if it is refused or warns that it is inexact."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            result = call()
+        except (relume.ContractError, relume.UnsupportedError) as error:
+            require(not error.modified, f"it was refused after the target had changed: {error}")
+            return None
+    is_inexact = any(issubclass(warning.category, relume.InexactWarning) for warning in caught)
+    return None if is_inexact else result
 
 
 def same(expected: Any, found: Any, what: str) -> None:
     """Require equal types, keys, order, dtypes, shapes and bits."""
     if problem := difference(expected, found):
-        raise Failure(f"{what}{problem}")
+        raise Difference(f"{what}{problem}")
 
 
 def difference(expected: Any, found: Any) -> str | None:
@@ -69,10 +85,14 @@ def _difference_in_bits(expected: Any, found: Any) -> str | None:
     if expected.tobytes() == found.tobytes():
         return None
     wanted, got = _bytes_by_element(expected), _bytes_by_element(found)
-    index = np.flatnonzero((wanted != got).any(axis=1))[0]
+    wrong = np.flatnonzero((wanted != got).any(axis=1))
+    index = wrong[0]
+    at = tuple(map(int, np.unravel_index(index, expected.shape)))
     return (
         f": element {index} of {expected.dtype}{[*expected.shape]} should have the bytes "
-        f"{wanted[index].tobytes().hex()}, and has {got[index].tobytes().hex()}"
+        f"{wanted[index].tobytes().hex()}, and has {got[index].tobytes().hex()}; so {[*at]} is "
+        f"{found[at]!s} in place of {expected[at]!s} "
+        f"({len(wrong)} of {expected.size} elements differ)"
     )
 
 

@@ -1,10 +1,14 @@
-"""The two ways in which a clause ends without a pass."""
+"""The ways in which a clause ends without a pass."""
 
 import traceback
 
 
 class Failure(Exception):
     """A backend broke a clause."""
+
+
+class Difference(Failure):
+    """Two things that must be equal are not."""
 
 
 class CannotRun(Exception):
@@ -16,4 +20,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, Failure):
         return str(error)
     frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
-    return f"{type(error).__name__}: {error}\n{frames}".rstrip()
+    return for_an_author(f"{type(error).__name__}: {error}\n{frames}".rstrip())
+
+
+def for_an_author(text: str) -> str:
+    """Reword what relume tells a user of a damaged file. Here the backend is at fault."""
+    return text.replace("; use another copy", "").replace(" is damaged", " does not read back")

@@ -15,7 +15,8 @@ import numpy as np
 from hypothesis.strategies import SearchStrategy
 
 from relume_conformance._harness.compare import require
-from relume_conformance._harness.errors import CannotRun, Failure, explain
+from relume_conformance._harness.diagnosis import diagnose
+from relume_conformance._harness.errors import CannotRun, Failure
 from relume_conformance._harness.generation import settings_for
 from relume_conformance._harness.processes import HANG_SECONDS
 from relume_conformance._harness.shrinking import SHRINKS, Allowance, StopShrinking, smaller_cases
@@ -37,18 +38,23 @@ class Trial:
     """What a clause's check is given: its subject, and the ways to run cases on it.
 
     It owns the cases' folders and the outcome. `ran` grows with each example, `finding` changes
-    with each failure, and the check itself may set `undeclared` and `note`.
+    with each failure, and the check itself may set `undeclared`, `note` and `not_shown`.
     """
 
-    def __init__(self, subject: Subject, seed: int, examples: int, scratch: Path) -> None:
+    def __init__(
+        self, subject: Subject, seed: int, examples: int, scratch: Path, *, shrinks: bool = True
+    ) -> None:
         self.subject, self.seed, self.examples = subject, seed, examples
         self.ran = 0
         self.undeclared: str | None = None
         """The capability that the check shows to be withheld, in place of its usual work."""
         self.note = ""
+        """What the check covered, where that depends on the backend or its kit."""
+        self.not_shown: list[str] = []
+        """Each part of the clause that could not be tried, with what it would take."""
         self._scratch = scratch / "cases"
         self._findings: list[Finding] = []
-        self._shrinks = SHRINKS
+        self._may_shrink, self._shrinks = shrinks, SHRINKS
         self._allowance: Allowance | None = None
 
     @property
@@ -122,8 +128,10 @@ class Trial:
         except CannotRun:
             raise
         except BaseException as error:
-            self._findings.append(Finding(explain(error), _show(case)))
-            self._allowance = self._allowance or Allowance(self._shrinks)
+            self._findings.append(Finding(diagnose(error, lambda: body(case)), _show(case)))
+            self._allowance = self._allowance or Allowance(
+                self._shrinks if self._may_shrink else -1
+            )
         else:
             return
         # Hypothesis tells failures apart by the line that raised them, and shrinks within one kind.

@@ -100,6 +100,25 @@ def hard_arrays(dtypes: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
     ]
 
 
+def many_axes(dtype: DTypeLike = "float32") -> list[NDArray[Any]]:
+    """Give arrays of four to six axes, among them some with equal sides, which hide a transpose."""
+    shapes = [(2, 3, 4, 5), (3, 3, 3, 3), (2, 1, 3, 2, 4), (2, 3, 1, 2, 2, 3)]
+    return [noise(seed, shape, dtype) for seed, shape in enumerate(shapes)]
+
+
+HUGE = (3, 1733, 1741)
+"""Over 32 MiB of float32, with a tail after chunks of any round size."""
+LARGE = [(1_100_003,), (2, 600_011), (70_001, 3)]
+"""One long axis, rows of over a mebibyte, and many rows."""
+
+
+def hard_names(count: int) -> list[str]:
+    """Give identifiers whose order as text is not their order, or that differ only a little."""
+    stem = "block_" * 50
+    alike = [f"{stem}a", f"{stem}b", f"a_{stem}", f"b_{stem}", f"{stem}a{stem}", f"{stem}b{stem}"]
+    return [*(f"layer_{number}" for number in range(count)), *alike, "w", "W", "w_", "w_0"]
+
+
 def hard_trees() -> list[dict[Any, Any]]:
     """Give states with the containers, plain values and keys that tools most often change."""
     x, y, z, w = (noise(seed, (2,)) for seed in range(4))

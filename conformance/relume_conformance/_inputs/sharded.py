@@ -43,6 +43,14 @@ class Sharded(Array):
         return any(box.intersect(own) == box for own in self.boxes)
 
 
+def inner_boxes(shape: tuple[int, ...]) -> list[Box]:
+    """Give the last element, and a box that touches no edge of an axis that is long enough."""
+    last = Box(tuple(side - 1 for side in shape), (1,) * len(shape))
+    offset = tuple(int(side > 1) for side in shape)
+    inner = Box(offset, tuple(max(1, side - 2) for side in shape))
+    return [inner] if inner.intersect(last) else [inner, last]
+
+
 def watched(state: dict[str, Any], on_read: Callable[[], object]) -> dict[str, Any]:
     """Give a `small_state` in which each read of the largest array first calls `on_read`."""
     return state | {"big": Sharded(state["big"], on_read=on_read)}

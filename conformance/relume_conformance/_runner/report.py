@@ -22,6 +22,8 @@ class Task(msgspec.Struct, frozen=True):
     title: str
     seed: int
     examples: int
+    shrinks: bool = True
+    """Whether to search for a smaller case after a failure, which only a reader needs."""
 
     @property
     def subject(self) -> str:
@@ -38,25 +40,27 @@ class Result(msgspec.Struct):
 
     task: Task
     status: str
-    """`pass`, `fail`, `undeclared` for a capability that was rightly withheld, or `unrun`."""
+    """`pass`, `fail`, `undeclared` for a capability that was rightly withheld, `unshown` if there
+    was nothing to try the clause on, or `unrun`."""
     ran: int = 0
     seconds: float = 0.0
     note: str = ""
+    not_shown: list[str] = []
     problem: str = ""
     case: str = ""
     versions: dict[str, str] = {}
 
     @property
     def failed(self) -> bool:
-        return self.status not in ("pass", "undeclared")
+        return self.status not in ("pass", "undeclared", "unshown")
 
     def line(self) -> str:
         status = "FAIL" if self.failed else self.status
         noun = "example" if self.ran == 1 else "examples"
         count = f"{self.ran:>4} {noun:<8}"
-        return (
-            f"  {self.task.clause:<5}{self.task.title:<28}{status:<11}{count} {self.note}".rstrip()
-        )
+        first = f"  {self.task.clause:<5}{self.task.title:<28}{status:<11}{count} {self.note}"
+        gaps = [f"       not shown: {gap}" for gap in self.not_shown]
+        return printable("\n".join([first.rstrip(), *gaps]))
 
     def details(self) -> str:
         case = f"case:\n{indent(self.case, '  ')}\n" if self.case else ""
@@ -82,10 +86,12 @@ def verdict(results: Sequence[Result]) -> str:
     """Sum up one backend."""
     task, counts = results[0].task, Counter(result.status for result in results)
     outcome = "does not conform" if any(result.failed for result in results) else "conforms"
+    gaps = ", ".join(dict.fromkeys(result.task.clause for result in results if result.not_shown))
     return printable(
         f"{task.backend} {outcome}: {counts['pass']} passed, {counts['undeclared']} undeclared, "
         f"{counts['fail']} failed, in {sum(result.seconds for result in results):.0f} s\n"
-        f"  seed {task.seed}, examples {task.examples}; "
+        + (f"  not shown, in whole or in part: {gaps}\n" if gaps else "")
+        + f"  seed {task.seed}, examples {task.examples}; "
         + ", ".join(f"{name} {text}" for name, text in versions(results).items())
     )
 
@@ -104,7 +110,7 @@ def _json_entry(result: Result) -> dict[str, object]:
     }
     if result.failed:
         return entry | {"problem": result.problem, "case": result.case, "repeat": task.command}
-    return entry | {"note": result.note}
+    return entry | {"note": result.note, "not_shown": result.not_shown}
 
 
 def as_json(results: Sequence[Result]) -> bytes:
@@ -123,8 +129,9 @@ def as_junit(results: Sequence[Result]) -> bytes:
     for backend in dict.fromkeys(result.task.backend for result in results):
         own = [result for result in results if result.task.backend == backend]
         failures = sum(result.failed for result in own)
-        counts = {"tests": str(len(own)), "failures": str(failures), "errors": "0", "skipped": "0"}
-        suite = SubElement(root, "testsuite", counts, name=backend)
+        unshown = sum(result.status == "unshown" for result in own)
+        counts = {"tests": len(own), "failures": failures, "errors": 0, "skipped": unshown}
+        suite = SubElement(root, "testsuite", {k: str(n) for k, n in counts.items()}, name=backend)
         properties = SubElement(suite, "properties")
         settings = {"seed": own[0].task.seed, "examples": own[0].task.examples}
         for name, value in (settings | versions(own)).items():
@@ -141,6 +148,8 @@ def as_junit(results: Sequence[Result]) -> bytes:
             if result.failed:
                 details = result.details()
                 SubElement(case, "failure", message=details.partition("\n")[0]).text = details
+            elif result.status == "unshown":
+                SubElement(case, "skipped", message=printable("; ".join(result.not_shown)))
             SubElement(case, "system-out").text = result.line().strip()
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)

@@ -33,22 +33,22 @@ def serve(scratch: str) -> None:
     ignore_local_constants()
     for line in tasks:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        result = _run(msgspec.json.decode(line, type=Task), Path(scratch))
+        result = run_task(msgspec.json.decode(line, type=Task), Path(scratch))
         faulthandler.cancel_dump_traceback_later()
         results.write(msgspec.json.encode(result) + b"\n")
         results.flush()
     os._exit(0)
 
 
-def _run(task: Task, scratch: Path) -> Result:
+def run_task(task: Task, scratch: Path) -> Result:
     subject = Subject(task.backend, task.role, task.name)
-    trial = Trial(subject, task.seed, task.examples, scratch)
+    trial = Trial(subject, task.seed, task.examples, scratch, shrinks=task.shrinks)
     began = time.monotonic()
     versions = {}
     try:
         versions = _prepare(task.backend)
         CLAUSES[task.clause].check(trial)
-        require(trial.ran, "no example ran")
+        require(trial.ran or trial.not_shown or trial.undeclared, "no example ran")
     except CannotRun as error:
         return Result(task, "unrun", problem=str(error))
     except BaseException as error:
@@ -64,7 +64,8 @@ def _run(task: Task, scratch: Path) -> Result:
     elif trial.undeclared:
         result.status, result.note = "undeclared", f"no {trial.undeclared}"
     else:
-        result.note = trial.note
+        result.status = "pass" if trial.ran else "unshown"
+        result.note, result.not_shown = trial.note, trial.not_shown
     return result
 
 

@@ -1,5 +1,6 @@
 """One HDF5 file: a dataset for each leaf under /state, and relume's manifest in /manifest."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -66,10 +67,11 @@ def stored_dtype(leaf: Leaf) -> np.dtype[Any]:
 
 @contextmanager
 def damage_in(location: Location) -> Iterator[None]:
-    """Report a malformed file as damaged. A failure of the storage has an errno, and passes."""
+    """Report a malformed file as damaged, and let a failure of the storage pass."""
     try:
         yield
     except (OSError, KeyError, RuntimeError, ValueError) as error:
-        if getattr(error, "errno", None):
+        # A seek to a damaged offset gives EINVAL. Any other errno comes from the storage.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
         raise CorruptError(f"{location} is damaged: {error!a}; use another copy") from error

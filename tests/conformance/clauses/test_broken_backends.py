@@ -19,9 +19,11 @@ TOYS = {"format": "ToyFormat", "framework": "ToyFramework", "group": "ToyGroup"}
 def run(tmp_path_factory):
     site = install(tmp_path_factory.mktemp("site"), vars(PLUGINS))
 
-    def run(name, number):
+    def run(name, number, shrinks=False):
         clause = CLAUSES[number]
-        task = Task(name, clause.role, name, number, clause.title, DEFAULT_SEED, MIN_EXAMPLES)
+        task = Task(
+            name, clause.role, name, number, clause.title, DEFAULT_SEED, MIN_EXAMPLES, shrinks
+        )
         # Only the worker may see these plugins.
         with mock.patch.object(sys, "path", [str(site), *sys.path]):
             return worker.run(task)
@@ -37,8 +39,15 @@ def test_every_clause_has_a_broken_backend():
 @pytest.mark.parametrize("number", CLAUSES)
 def test_a_sound_toy_passes(run, number):
     result = run(TOYS.get(CLAUSES[number].role, "ToyFormat"), number)
-    assert result.status == ("undeclared" if number == "2.12" else "pass"), result.details()
-    assert result.ran
+    expected = "undeclared" if number in ("1.4", "2.12", "2.31") else "pass"
+    assert result.status == expected, result.details()
+    assert result.ran or number == "1.4"
+
+
+@pytest.mark.parametrize("number", ["2.14", *(f"2.{number}" for number in range(21, 30))])
+def test_a_sound_archive_passes(run, number):
+    result = run("ToyZip", number)
+    assert result.status == "pass", result.details()
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -47,6 +56,7 @@ def test_a_fault_is_caught_by_its_clause(run, name):
     result = run(name, number)
     assert result.failed
     assert says in result.problem
+    assert "another copy" not in result.problem
 
 
 def test_ranks_that_listen_everywhere_share_a_network_of_their_own(run):
@@ -57,6 +67,6 @@ def test_ranks_that_listen_everywhere_share_a_network_of_their_own(run):
 
 
 def test_a_failing_case_is_shrunk(run):
-    assert run("AssumesOneDevice", "3.5").case == "[(0, 1)]"
-    assert run("DropsEmptyContainers", "2.2").case.endswith(": {}}")
-    assert run("LosesNanPayloads", "2.3").case.count("array(") == 1
+    assert run("AssumesOneDevice", "3.5", shrinks=True).case == "[(0, 1)]"
+    assert run("DropsEmptyContainers", "2.2", shrinks=True).case.endswith(": {}}")
+    assert run("LosesNanPayloads", "2.3", shrinks=True).case.count("array(") == 1

@@ -9,7 +9,17 @@ import numpy as np
 
 import relume
 from broken_backends.catalogue import backend
-from relume.plugin import Array, Box, Branch, Fields, FrameworkSpec, Stage, dig, nest
+from relume.plugin import (
+    Array,
+    Box,
+    Branch,
+    Fields,
+    FrameworkSpec,
+    Stage,
+    dig,
+    nest,
+    require_same_class,
+)
 
 
 @dataclass(eq=False)
@@ -27,6 +37,10 @@ class Tensor(Native):
     data: Any
     device: int = 0
     axis: int | None = None
+
+    @property
+    def T(self):
+        return Tensor(self.owner, self.shape[::-1], self.dtype, self.data.T, self.device)
 
     def boxes(self):
         if self.axis is None:
@@ -52,6 +66,7 @@ class Optimizer(Native):
     moments: dict
     pending: dict
     clock: dict = field(default_factory=lambda: {"microbatches": 0})
+    decay: float = 0.9
 
 
 @dataclass(eq=False)
@@ -98,6 +113,9 @@ class ParameterArray(Array):
         return self.value.data[box.slices()]
 
     buffer = get
+
+    def set_trainable(self, trains):
+        self.value.trainable = trains
 
 
 class Kit:
@@ -152,10 +170,13 @@ class Kit:
         optimizer.clock["microbatches"] += 1
         if optimizer.clock["microbatches"] % 2 == 0:
             for parameter, moment in optimizer.moments.items():
-                moment[...] = 0.9 * moment + optimizer.pending[parameter]
+                moment[...] = optimizer.decay * moment + optimizer.pending[parameter]
                 parameter.data -= 0.01 * moment
                 optimizer.pending[parameter][...] = 0
         return model, optimizer
+
+    def structures(self, seed):
+        return [self.model({name: np.full(2, seed) for name in ("scale", "_mean")}, ["_mean"])]
 
     def shard(self, values, axis):
         return Tensor(self.owner, values.shape, values.dtype, values, 0, axis)
@@ -206,10 +227,21 @@ class ToyFramework:
 
     def optimizer(self, optimizer):
         def content(scope):
+            self.require_class(scope, optimizer)
             slots = {name: self.slots(optimizer, name, scope) for name in ("moments", "pending")}
-            return Fields(slots, clock=optimizer.clock)
+            return Fields(slots, clock=optimizer.clock, options=self.options(optimizer))
 
-        return Branch(content, lambda _: optimizer, Stage.OPTIMIZER)
+        def rebuild(restored):
+            vars(optimizer).update(restored["options"])
+            return optimizer
+
+        return Branch(content, rebuild, Stage.OPTIMIZER)
+
+    def require_class(self, scope, optimizer):
+        require_same_class(scope, optimizer)
+
+    def options(self, optimizer):
+        return {"decay": optimizer.decay}
 
     def slots(self, optimizer, name, scope):
         saved = dig(scope.saved, (name,))

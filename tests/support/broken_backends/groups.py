@@ -147,3 +147,17 @@ class NamesNobody(ToyGroup):
             return super().all_gather(tag, data)
         except relume.GroupError:
             raise relume.GroupError("timed out") from None
+
+
+class AlwaysQuiet(FolderMailbox):
+    def all_quiet(self, tag, is_quiet, timeout):
+        return True
+
+
+@backend("4.6", "due and stop_requested")
+class HearsNoSignal(ToyGroup):
+    def connect(self, native, timeout):
+        if mailbox := JOINED.get(type(self).__name__):
+            mailbox.__class__ = AlwaysQuiet
+            return mailbox.group(timeout)
+        return None

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from broken_backends.catalogue import backend
 from broken_backends.formats import ToyFormat
+from relume.plugin import LayoutSpec
 
 
 class Amended(ToyFormat):
@@ -47,6 +48,16 @@ class ImportsItsLibraryEarly(Amended):
     @staticmethod
     def amendments():
         return {"requires": (import_module("wave").__name__,)}
+
+
+@backend("1.4", "answers for a model of no library")
+class RenamesEveryModel:
+    @classmethod
+    def roles(cls):
+        return {"layouts": (LayoutSpec(name=cls.__name__, factory=cls),)}
+
+    def layout(self, model, saved):
+        return {} if type(model) is object else None
 
 
 @backend()

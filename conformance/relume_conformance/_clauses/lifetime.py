@@ -1,0 +1,181 @@
+"""Clauses on a framework's models over a whole life: many names, many restores, fine-tuning."""
+
+from pathlib import Path
+from typing import Any
+
+import relume
+from relume.plugin import capture
+from relume_conformance._clauses.arrays import checkpoint_of, read
+from relume_conformance._clauses.models import NAMES, WIDTH, leaves_of, new_weights, weights_of
+from relume_conformance._clauses.training import MID_WINDOW, Run, begin, finish, other, train
+from relume_conformance._harness import leaks
+from relume_conformance._harness.compare import refused, require, same, unless_told
+from relume_conformance._harness.processes import elsewhere
+from relume_conformance._harness.subject import Subject
+from relume_conformance._harness.trial import Trial
+from relume_conformance._inputs.samples import hard_names, many_axes, noise, unlike
+
+
+def many_names(trial: Trial) -> None:
+    def model(count: int) -> None:
+        names = hard_names(count)
+        weights, frozen = new_weights(0, names), names[1::10]
+        path = checkpoint_of(trial, {"model": kit.model(weights, frozen)})
+        target = kit.model(new_weights(1, names[::-1]), frozen)
+        restored = relume.restore(path, {"model": target})["model"]
+        same(dict(sorted(weights.items())), weights_of(kit, restored), "the restored weights")
+
+    def shapes() -> None:
+        arrays = [*many_axes(), noise(0, (7,)), noise(1, ()), noise(2, (3, 2), "float16")]
+        weights = {f"weight_{index}": array for index, array in enumerate(arrays)}
+        try:
+            made, target = kit.model(weights, ()), kit.model(unlike(weights), ())
+            same(weights, weights_of(kit, made), "")
+        except Exception:
+            trial.not_shown.append(
+                "parameters of other ranks and dtypes, which the kit cannot make"
+            )
+            return
+        path = checkpoint_of(trial, {"model": made})
+        restored = relume.restore(path, {"model": target})["model"]
+        same(weights, weights_of(kit, restored), "the restored weights")
+
+    def arrays(count: int) -> None:
+        values = [noise(seed % (count - 5), (2,)) for seed in range(count)]
+        path = checkpoint_of(trial, [kit.array(part, 0) for part in values])
+        with relume.open(path) as checkpoint:
+            tied = [leaf.path for leaf in checkpoint.leaves.values() if leaf.tied_to]
+        require(not tied, f"the arrays {tied} are taken for others, which are only equal")
+        restored = relume.restore(path, [kit.array(values[0], 0) for _ in values])
+        same(values, read(kit, restored), "the restored arrays")
+
+    def run(count: int) -> None:
+        names = hard_names(count)[: count + 2]
+        state = begin(kit, MID_WINDOW, names)
+        path, expected = checkpoint_of(trial, state), finish(kit, state)
+        resumed = relume.restore(path, other(kit, MID_WINDOW, names=names))
+        same(expected, finish(kit, resumed), "the weights two windows after a restore")
+
+    kit, scale = trial.subject.kit, min(trial.examples, 40) - 7
+    trial.each([20 * scale], model)
+    trial.once(shapes)
+    trial.each([min(30 * trial.examples, 1200)], arrays)
+    trial.each([2 * scale + 5], run)
+    trial.note = f"{20 * scale + 10} parameters, {2 * scale + 7} in training"
+
+
+def repetition(trial: Trial) -> None:
+    def rolls_back() -> None:
+        state, paths = begin(kit, Run(1, 1)), []
+        for steps in (0, 2, 3):
+            paths.append(checkpoint_of(trial, train(kit, state, steps)))
+        ends = [finish(kit, begin(kit, Run(1, steps))) for steps in (1, 3, 6)]
+        for turn, index in enumerate((1, 0, 2, 2), start=1):
+            state = relume.restore(paths[index], state)
+            same(ends[index], finish(kit, state), f"the weights after restore {turn} into one run")
+        for path in paths:
+            state = relume.restore(path, state)
+        state = relume.restore(checkpoint_of(trial, state), other(kit, MID_WINDOW))
+        same(ends[-1], finish(kit, state), "the weights after a save of what was just restored")
+
+    def one_array(place: int) -> None:
+        target = kit.array(noise(9, (3, 2)), place)
+        for values in (noise(seed, (3, 2)) for seed in range(3)):
+            [target] = relume.restore(checkpoint_of(trial, [values]), [target])
+            same([values], read(kit, [target]), "an array that is restored again")
+            same([values], relume.load(checkpoint_of(trial, [target])), "that array, saved again")
+
+    kit = trial.subject.kit
+    trial.once(rolls_back)
+    trial.each(range(kit.places), one_array)
+    trial.once(lambda: elsewhere(_save_and_restore_often, trial.subject, trial.path()))
+
+
+def _save_and_restore_often(subject: Subject, path: Path) -> None:
+    def state(seed: int) -> dict[str, Any]:
+        model = subject.kit.model({"first": noise(seed, leaks.SHAPE)}, ())
+        return {"model": model, "array": subject.kit.array(noise(seed, leaks.SHAPE), 0)}
+
+    def work(number: int) -> None:
+        relume.save(path, state(number), overwrite=True)
+        relume.restore(path, state(number + 1))
+
+    leaks.require_no_leak(work, "saving and restoring", lambda number: [state(0), state(1)])
+
+
+def fine_tuning(trial: Trial) -> None:
+    def ids(path: Path) -> dict[str, str]:
+        return {name: found[0].path for name, found in leaves_of(path, new_weights(0)).items()}
+
+    def keeps(name: str) -> None:
+        path = checkpoint_of(trial, {"model": kit.model(new_weights(0), ())})
+        head = {name: noise(0, (WIDTH, 2))}
+        target = {"model": kit.model(new_weights(1) | head, ())}
+        restored = relume.restore(path, target, keep=[ids(path)[name]])["model"]
+        same(new_weights(0) | head, weights_of(kit, restored), "the weights, of which one is kept")
+
+    def other_parameters() -> None:
+        whole, part = (kit.model(new_weights(0, names), ()) for names in (NAMES, NAMES[:2]))
+        for saved, target, what in ((whole, part, "fewer"), (part, whole, "more")):
+            path = checkpoint_of(trial, {"model": saved})
+            with refused(relume.ContractError, f"restoring into a model with {what} parameters"):
+                relume.restore(path, {"model": target})
+
+    def omits() -> None:
+        def model(seed: int, base: int) -> dict[str, Any]:
+            weights = new_weights(seed) | {"second": new_weights(base)["second"]}
+            return {"model": kit.model(weights, ["second"])}
+
+        base, path = ids(checkpoint_of(trial, model(0, 0)))["second"], trial.path()
+        relume.save(path, model(0, 0), omit=[base])
+        # A library may count a frozen weight among its buffers, which are never omitted.
+        if restored := unless_told(lambda: relume.restore(path, model(1, 1))):
+            same(new_weights(0), weights_of(kit, restored["model"]), "the weights on another base")
+        restored = relume.restore(path, model(1, 0))["model"]
+        same(new_weights(0), weights_of(kit, restored), "the weights, of which one was omitted")
+
+    def only_the_model() -> None:
+        path, target = checkpoint_of(trial, begin(kit, Run(1, 2))), other(kit, Run(1, 2))
+        restored = relume.restore(path, {"model": target["model"]})["model"]
+        expected = weights_of(kit, begin(kit, Run(1, 2))["model"])
+        same(expected, weights_of(kit, restored), "the weights, without their optimizer")
+
+    kit = trial.subject.kit
+    trial.each(NAMES[::2], keeps)
+    trial.once(other_parameters)
+    trial.once(only_the_model)
+    if trial.subject.declares("trainable"):
+        trial.once(omits)
+
+
+def freezes_as_saved(trial: Trial) -> None:
+    def flags(model: Any) -> dict[str, bool | None]:
+        found = leaves_of(checkpoint_of(trial, {"model": model}), weights_of(kit, model))
+        return {name: leaves[0].trainable for name, leaves in found.items()}
+
+    def can_change(model: Any) -> bool:
+        arrays = [leaf.array for leaf in capture(model).record.stored if leaf.array]
+        able = [array for array in arrays if array.set_trainable]
+        return len(able) >= len(NAMES)
+
+    def check(frozen_now: tuple[str, ...]) -> None:
+        model = kit.model(new_weights(0), ["second"])
+        path, target = checkpoint_of(trial, [model]), [kit.model(new_weights(1), frozen_now)]
+        before = flags(target[0])
+        report = relume.check(path, target, check_trainable="saved")
+        same(before, flags(target[0]), "what trains after a dry run")
+        if not report.ok and not can_change(target[0]):
+            return
+        [restored] = relume.restore(path, target, check_trainable="saved")
+        same(flags(model), flags(restored), "what trains after check_trainable='saved'")
+        same(new_weights(0), weights_of(kit, restored), "the restored weights")
+
+    kit = trial.subject.kit
+    can_freeze = can_change(kit.model(new_weights(0), ()))
+    if not trial.subject.declares("trainable"):
+        trial.undeclared = "trainable"
+        trial.once(lambda: require(not can_freeze, "it has set_trainable, and not trainable"))
+        return
+    if not can_freeze:
+        trial.undeclared = "set_trainable"
+    trial.each([(), ("first",)], check)

@@ -1,0 +1,198 @@
+"""Clauses on a format at the size of real use: large arrays, many names, threads, repetition."""
+
+import gc
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+import relume
+from relume.plugin import Box, Location
+from relume_conformance._clauses.storage import (
+    Stored,
+    files,
+    holds,
+    promised_dtypes,
+    save,
+    saved,
+    saved_unless_refused,
+    store,
+)
+from relume_conformance._harness import leaks
+from relume_conformance._harness.compare import require, same
+from relume_conformance._harness.processes import elsewhere
+from relume_conformance._harness.subject import Subject
+from relume_conformance._harness.threads import interleaved, on_another_thread
+from relume_conformance._harness.trial import Trial
+from relume_conformance._inputs.samples import (
+    HUGE,
+    LARGE,
+    STRIDES,
+    hard_names,
+    many_axes,
+    noise,
+    small_state,
+    unlike,
+)
+from relume_conformance._inputs.sharded import Sharded, fail_at, inner_boxes, watched
+
+_TAKEN_NAMES = (
+    "file allow_pickle args manifest manifest.json manifest.npy arr_0 arr_1 0 1 00 x x.npy x/ x\\y "
+    "\u00e9 e\u0301 a:b a_b a-b"
+)
+"""Names that a container or its library may have a use for, or may take for one another."""
+
+
+def large_arrays(trial: Trial) -> None:
+    def check(arrays: list[NDArray[Any]]) -> None:
+        stored = store(trial, arrays)
+        same(stored.arrays, stored.read(), "the arrays read")
+        targets = unlike(arrays)
+        parts = [inner_boxes(array.shape) for array in arrays]
+        stored.restore([*map(Sharded, targets, parts)])
+        for array, target, boxes in zip(arrays, targets, parts, strict=True):
+            for box in boxes:
+                same(array[box.slices()], target[box.slices()], f"the part {box} of {array.shape}")
+
+    narrow = [dtype for dtype in promised_dtypes(trial.subject) if dtype.itemsize == 2]
+    dtype = next((dtype for dtype in narrow if dtype.name == "bfloat16"), np.dtype("float32"))
+    large = [noise(0, LARGE[0], dtype), STRIDES["Fortran"](noise(1, LARGE[1])), noise(2, LARGE[2])]
+    trial.each([many_axes(), [*large, np.zeros(LARGE[2], np.float32)], [noise(0, HUGE)]], check)
+    trial.note = "up to 6 axes and 34 MiB"
+
+
+def many_names(trial: Trial) -> None:
+    def by_number(count: int) -> None:
+        stored = store(trial, [noise(seed, (2,)) for seed in range(count)])
+        same([*stored.arrays.values()], stored.restore(unlike([*stored.arrays.values()])), "leaf")
+
+    def by_name(state: dict[str, Any]) -> None:
+        is_free_to_refuse = not trial.subject.declares("contract")
+        if path := (saved_unless_refused if is_free_to_refuse else saved)(trial, state):
+            same(state, relume.restore(path, unlike(state)), "the restored state")
+
+    def named(names: list[str]) -> dict[str, Any]:
+        return {name: noise(seed, (2,)) for seed, name in enumerate(names)}
+
+    # A leaf costs far more in a format that gives it files of its own.
+    is_one_file = trial.subject.declares("write") and saved(trial, small_state(0)).is_file()
+    count = trial.examples * (55 if is_one_file else 14)
+    trial.each([count], by_number)
+    trial.note = f"{count} leaves"
+    if trial.subject.declares("write"):
+        deep = named(["a", "b"])
+        for _ in range(20):
+            deep = {"encoder_layer": deep}
+        layers = {"layers": [named(["weight"])["weight"] + number for number in range(12)]}
+        trial.each([named(hard_names(12)), named(_TAKEN_NAMES.split()), deep, layers], by_name)
+
+
+def threads(trial: Trial) -> None:
+    def reads() -> None:
+        def read(name: str) -> NDArray[Any]:
+            leaf = reader.record.leaves[name]
+            out = np.empty(leaf.shape, leaf.dtype)
+            reader.read([(leaf, Box.whole(leaf.shape), out)])
+            return out
+
+        def read_all(first: int) -> dict[str, NDArray[Any]]:
+            found = {name: read(name) for name in names[first:] + names[:first]}
+            return {name: found[name] for name in names}
+
+        stored = store(trial, [noise(seed, (3000,)) for seed in range(4)])
+        names = list(stored.arrays)
+        with closing(subject.implementation.open(Location(stored.path), trust=False)) as reader:
+            same(stored.arrays, on_another_thread(lambda: read_all(0)), "what another thread reads")
+            if reader.concurrent:
+                trial.note = "the reader is concurrent"
+                for found in interleaved([partial(read_all, at) for at in range(3)], [reader]):
+                    same(stored.arrays, found, "what one of three threads reads")
+
+    def two_readers() -> None:
+        one, other = (store(trial, [noise(seed, (5,))]) for seed in range(2))
+        with relume.open(one.path) as first, relume.open(other.path) as second:
+            for stored, checkpoint in ((one, first), (other, second)):
+                found = {name: checkpoint.read(name) for name in stored.arrays}
+                same(stored.arrays, found, "one of two open checkpoints")
+
+    def two_saves() -> None:
+        folder, seeds = trial.path().parent, (0, 6)
+        saves = [partial(save, subject, folder / f"{seed}", small_state(seed)) for seed in seeds]
+        interleaved(saves, [subject.implementation])
+        for seed in seeds:
+            holds(folder / f"{seed}", small_state(seed), "one of two saves at once")
+
+    subject = trial.subject
+    trial.once(reads)
+    trial.once(two_readers)
+    if subject.declares("write"):
+        trial.once(two_saves)
+
+
+def repetition(trial: Trial) -> None:
+    def closes_its_files() -> None:
+        stored = store(trial, [noise(0, (3000,))])
+        stored.read()
+        _require_closed(stored.path, "close()")
+        file, data = max(files(stored.path).items(), key=lambda entry: len(entry[1]))
+        file.write_bytes(data[: len(data) // 2])
+        with suppress(relume.Error):
+            relume.load(stored.path)
+        gc.collect(0)  # An error's traceback often holds the reader that was being made.
+        _require_closed(stored.path, "a load that failed")
+
+    def leaves_no_debris() -> None:
+        reads, path = mock.Mock(), trial.path()
+        saved(trial, watched(small_state(0), reads))
+        with suppress(OSError):
+            save(subject, path, watched(small_state(0), fail_at(reads.call_count - 1)))
+        save(subject, path, small_state(1))
+        left = [file.name for file in files(path.parent) if not file.is_relative_to(path)]
+        require(not left, f"a failed save and a good one leave {left} behind")
+
+    def never_mixes() -> None:
+        old, new = ({"a": noise(seed, (9,)), "b": noise(seed + 1, (9,))} for seed in (0, 2))
+        path = saved(trial, old)
+        with relume.open(path) as checkpoint:
+            checkpoint.read("a")
+            save(subject, path, new, overwrite=True)
+            with suppress(relume.Error, OSError):
+                same(old["b"], checkpoint.read("b"), "a leaf that is read after an overwrite")
+        same(new, relume.load(path), "the checkpoint that took its place")
+
+    def leaks_nothing() -> None:
+        elsewhere(_save_and_load_often, subject, store(trial, [noise(0, leaks.SHAPE)]))
+
+    subject = trial.subject
+    gc.disable()  # A reader is often in a cycle, and the collector may not come for hours.
+    try:
+        trial.once(closes_its_files)
+    finally:
+        gc.enable()
+    trial.once(leaks_nothing)
+    if subject.declares("write"):
+        trial.once(leaves_no_debris)
+    if subject.declares("overwrite"):
+        trial.once(never_mixes)
+
+
+def _require_closed(path: Path, what: str) -> None:
+    opened = [Path(file.path) for file in psutil.Process().open_files()]
+    own = [file.name for file in opened if file.is_relative_to(path.parent)]
+    require(not own, f"after {what}, the files {own} are still open")
+
+
+def _save_and_load_often(subject: Subject, stored: Stored) -> None:
+    def work(number: int) -> None:
+        path = stored.path
+        if subject.declares("write"):
+            path = path.with_name(f"round {number}")
+            save(subject, path, {"array": noise(number, leaks.SHAPE)})
+        relume.load(path)
+
+    leaks.require_no_leak(work, "saving and loading")

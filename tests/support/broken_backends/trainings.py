@@ -1,0 +1,268 @@
+"""Variants of the toy framework whose faults need size, threads, repetition or structure."""
+
+import threading
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from broken_backends.catalogue import backend
+from broken_backends.frameworks import (
+    Kit,
+    Optimizer,
+    Parameter,
+    ParameterArray,
+    TensorArray,
+    ToyFramework,
+)
+from relume.plugin import Box, Branch, Fields, nest
+
+
+@backend("3.2", "of a dtype that the kit omits")
+class HidesADtypeThatItBreaks(ToyFramework):
+    class kit(Kit):
+        dtypes = ("float16", "float32", "int32")
+
+    class tensor(TensorArray):
+        def get(self, box):
+            values = super().get(box)
+            return values.astype("i4").astype("i8") if self.dtype == "i8" else values
+
+
+@backend("3.19", "the saved arrays[1]")
+class ReversesFourAxes(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            return super().get(box).T if box.shape == (3, 3, 3, 3) else super().get(box)
+
+
+@backend("3.19", "the cast array")
+class TakesEveryBoxForTheWhole(ToyFramework):
+    class tensor(TensorArray):
+        staging = "whole"
+
+        def buffer(self, box):
+            return np.empty(box.shape, self.dtype)
+
+        def put(self, box, buffer):
+            self.made[Box.whole(box.shape).slices()] = buffer
+
+
+@backend("3.20", "what get gives for Box(offset=(1, 1)")
+class GetsFromTheCorner(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            return super().get(Box.whole(box.shape))
+
+
+@backend("3.20", "what get gives")
+class GetsIntoScratch(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            scratch = self.made[Box.whole(box.shape).slices()]
+            scratch[...] = super().get(box)
+            return scratch
+
+
+@backend("3.20", "an array filled in")
+class StagesInOneBuffer(ToyFramework):
+    class tensor(TensorArray):
+        staging = "chunks"
+
+        def buffer(self, box):
+            self.scratch = getattr(self, "scratch", np.empty(self.made.size, self.dtype))
+            return self.scratch[: box.size].reshape(box.shape)
+
+        def put(self, box, buffer):
+            self.made[box.slices()] = buffer
+
+
+@backend("3.20", "what start_copy gives")
+class CopiesNothing(ToyFramework):
+    class tensor(TensorArray):
+        def start_copy(self, box, out):
+            return lambda: None
+
+
+@backend("3.20", "its fingerprint is not that of its values")
+class FingerprintsItsOwnWay(ToyFramework):
+    class tensor(TensorArray):
+        def start_fingerprint(self, box):
+            return lambda: int(self.get(box).view("u4").sum())
+
+
+@backend("3.21", "the saved x and x.T")
+class TiesViews(ToyFramework):
+    class tensor(TensorArray):
+        def __init__(self, tensor):
+            super().__init__(tensor)
+            self.storage = None if self.abstract else tensor.data.ctypes.data
+
+
+@backend("3.22", "one of three threads")
+class RemembersTheBox(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            self.box = box
+            return super().get(self.box)
+
+
+@backend("3.22", "there is no stream on this thread")
+class ReadsOnlyOnItsOwnThread(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            if threading.current_thread() is not threading.main_thread():
+                raise RuntimeError("there is no stream on this thread")
+            return super().get(box)
+
+
+@backend("3.22", "which lends its memory")
+class LendsWhatTrainingChanges(ToyFramework):
+    class parameter(ParameterArray):
+        lends_memory = True
+
+
+@backend("3.22", "the same constant_source")
+class CallsAParameterConstant(ToyFramework):
+    class parameter(ParameterArray):
+        def __init__(self, parameter):
+            super().__init__(parameter)
+            self.constant_source = parameter
+
+
+@backend("3.23", "the restored weights['block_")
+class ShortensItsNames(ToyFramework):
+    def model(self, model):
+        parameters = Fields({name[:255]: p for name, p in model.parameters.items()})
+        return Branch(lambda scope: parameters, lambda _: model)
+
+
+@backend("3.24", "after restore 1 into one run")
+class DescribesAModelOnce(ToyFramework):
+    def model(self, model):
+        def content(scope):
+            if scope.restoring:
+                return Fields(model.parameters)
+            copies = {
+                k: Parameter(p.owner, p.data.copy(), True) for k, p in model.parameters.items()
+            }
+            return vars(model).setdefault("described", Fields(copies))
+
+        return Branch(content, lambda _: model)
+
+    def slots(self, optimizer, name, scope):
+        return list(getattr(optimizer, name).values())
+
+
+@backend("3.24", "more bytes of memory")
+class KeepsEveryModel(ToyFramework):
+    seen: ClassVar = []
+
+    def model(self, model):
+        self.seen.append(model)
+        return super().model(model)
+
+
+@backend("3.25", "the live model.parameters['_mean']")
+class SkipsBuffers(ToyFramework):
+    def model(self, model):
+        public = {name: p for name, p in model.parameters.items() if not name.startswith("_")}
+        return Branch(lambda scope: Fields(public), lambda _: model)
+
+
+class Module(dict):
+    """As in MLX, an attribute that may hold arrays is an item."""
+
+    __setattr__ = dict.__setitem__
+
+    def __getattr__(self, name):
+        return self[name] if name in self else object.__getattribute__(self, name)
+
+
+@backend("3.25", "['blocks'][0]")
+class SkipsListsOfLayers(ToyFramework):
+    class kit(Kit):
+        def model(self, weights, frozen):
+            return Module(super().model(weights, frozen).parameters, owner=self.owner)
+
+        def structures(self, seed):
+            return []
+
+    def module(self, module):
+        parts = Fields({name: part for name, part in module.items() if type(part) is not list})
+        return Branch(lambda scope: parts, lambda restored: module.update(restored) or module)
+
+
+@backend("3.26", "with no word of another decay")
+class ForgetsItsOptions(ToyFramework):
+    def options(self, optimizer):
+        return {}
+
+
+@dataclass(eq=False)
+class Nesterov(Optimizer):
+    pass
+
+
+@backend("3.26", "loads into a Nesterov without a word")
+class TakesAnyClass(ToyFramework):
+    def require_class(self, scope, optimizer):
+        pass
+
+    def nesterov(self, optimizer):
+        return self.optimizer(optimizer)
+
+
+@backend("3.27", "the slots['first']")
+class BindsByItsOwnNames(ToyFramework):
+    def slots(self, optimizer, name, scope):
+        return nest((scope.id_of(p), slot) for p, slot in getattr(optimizer, name).items())
+
+
+@backend("3.28", "the live optimizer.updates")
+class ForgetsACounter(ToyFramework):
+    """The weights do not depend on it, and no save has it."""
+
+    class kit(Kit):
+        def step(self, model, optimizer, batch):
+            optimizer.updates = getattr(optimizer, "updates", 0) + 1
+            return super().step(model, optimizer, batch)
+
+
+@backend("3.28", "the target's own model")
+class RestoresACopy(ToyFramework):
+    def model(self, model):
+        own = deepcopy(model)
+        return Branch(lambda scope: Fields(own.parameters), lambda _: own)
+
+
+@backend("3.29", "a model with more parameters must raise ContractError")
+class LoadsLeniently(ToyFramework):
+    def model(self, model):
+        def content(scope):
+            names = scope.saved or model.parameters
+            return Fields({name: p for name, p in model.parameters.items() if name in names})
+
+        return Branch(content, lambda _: model)
+
+
+@backend("3.30", "what trains after check_trainable='saved'")
+class OnlyEverFreezes(ToyFramework):
+    class parameter(ParameterArray):
+        def set_trainable(self, trains):
+            self.value.trainable = False
+
+
+@backend("3.31", "the slots['first']")
+class TurnsItsSlotsOnRestoring(ToyFramework):
+    def slots(self, optimizer, name, scope):
+        slots = getattr(optimizer, name)
+        turned = {p: slot.T if scope.restoring else slot for p, slot in slots.items()}
+        return nest((scope.id_of(p, (scope.saved or {}).get(name)), s) for p, s in turned.items())
+
+
+@backend("3.32", "it makes another library's object")
+class MakesAnyObject(ToyFramework):
+    def create_object(self, saved):
+        return Branch(lambda scope: None, lambda _: None) if "Fraction" in saved.kind else None
