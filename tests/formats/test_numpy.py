@@ -83,3 +83,6 @@ def test_a_first_line_of_json_is_the_metadata(path):
     with relume.open(path) as checkpoint:
         assert (checkpoint.format, checkpoint.metadata) == ("eqx", {"width": 4})
         assert_exact(checkpoint.read(), [CUBE])
+    path.with_suffix(".eqx").write_bytes(path.read_bytes().partition(b"\x93")[0])
+    with pytest.raises(relume.CorruptError, match="before its first array"):
+        relume.open(path.with_suffix(".eqx"))

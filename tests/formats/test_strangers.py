@@ -9,6 +9,7 @@ import tarfile
 import warnings
 import zipfile
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -44,6 +45,10 @@ FILES = {
     "model.onnx": (b"\x08\x09\x12\x07pytorch", "an ONNX model"),
     "model.pt": (b"\n<!DOCTYPE html>", "a web page"),
     "stories.bin": (struct.pack("<4i", 288, 768, 6, 6), "none of the installed formats"),
+    "spacy.msgpack": (
+        msgspec.msgpack.encode({"w": {b"nd": True, b"type": "|u1", b"shape": [1], b"data": b"a"}}),
+        "msgpack-numpy",
+    ),
     "two.pkl": (pickle.dumps(1) + pickle.dumps(2), "several pickles"),
     "bands.pkl": (pickle.dumps(STATE, 5, buffer_callback=lambda _: False), "out of band"),
 }
@@ -63,6 +68,14 @@ def test_it_is_named_beside_a_checkpoint_too(tmp_path):
     (tmp_path / "q4.gguf").write_bytes(FILES["model.gguf"][0])
     with pytest.raises(relume.UnsupportedError, match="GGUF"):
         relume.open(tmp_path / "q4.gguf")
+
+
+def test_a_pickled_keras_model_is_not_read_as_nothing(path):
+    archive = io.BytesIO(zipped({"metadata.json": '{"keras_version": "3"}'}))
+    path.write_bytes(pickle.dumps({"model": archive, "step": 3}))
+    assert relume.open(path).read("step") == 3
+    with pytest.raises(relume.UnsupportedError, match="model is a pickled Keras model"):
+        relume.load(path)
 
 
 def test_a_zip_that_is_cut_short_is_said_to_be(path):

@@ -18,6 +18,7 @@ from relume.foreign._unpickle import Rule, Unpickler
 
 _MAX_HEADER = 1 << 20
 _FIRST_FIELD = 10
+"""Where a header's text begins, after the signature, the version and the length."""
 _FLOAT8, _BYTES = b"{'descr': '<f1'", b"{'descr': '|u1'"
 
 

@@ -23,6 +23,8 @@ class EqxFormat:
                 leaf, size = read_npy(file.part(start, file.size - start), trust=trust)
                 leaves.append(leaf)
                 start += size
+            if not leaves:
+                raise ValueError("it is cut short before its first array")
             reader = _Reader(leaves, json.loads(line) if line else {}, file)
             on_failure.pop_all()
         return reader

@@ -11,8 +11,6 @@ from relume_jax._formats.specs import STEP_METADATA, TREE_METADATA, UNFINISHED, 
 
 _JSON_FILES = ("metadata", "metrics", "data.json")
 """The names under which Orbax's handlers write an item that is JSON."""
-_ALWAYS_WRITE = ("PyTree", "Standard", "Json", "grain")
-"""Parts of the names of the handlers whose folder is never empty."""
 _MARKS = {STEP_METADATA, "commit_success.txt"}
 _FILES_OF_A_TREE = {"manifest.ocdbt", "ocdbt.process_0", "_sharding"}
 
@@ -69,7 +67,7 @@ def _content(folder: Location, step: StepMetadata, opaque: list[str]) -> Any:
     items = {name: _item_content(folder / name, opaque) for name in names}
     handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     for name, handler in handlers.items():
-        if name not in items and any(kind in str(handler) for kind in _ALWAYS_WRITE):
+        if name not in items and any(kind in str(handler) for kind in ("PyTree", "Standard")):
             raise CorruptError(f"{folder} has lost its item {name!a}; use another copy")
     return items
 
