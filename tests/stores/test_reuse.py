@@ -41,6 +41,15 @@ def test_a_copy_that_fails_is_written(url, proxy, service, fault):
     assert len(service.names(url)) == 3
 
 
+def test_a_save_needs_no_right_to_copy_or_delete(url, proxy):
+    def forbid(request):
+        return (403, "AccessDenied") if is_copy(request) or request.method == "DELETE" else None
+
+    proxy.rule = forbid
+    with relume.Run(url) as run:
+        assert min(save(run, step, proxy) for step in (1, 2, 3)) > 1 << 20
+
+
 def test_a_damaged_object_is_not_passed_on_after_a_restart(url, proxy, service, store):
     with relume.Run(url) as run:
         save(run, 1, proxy)

@@ -130,7 +130,9 @@ class ReusingShare(Share):
         if is_sound:
             self._hold(place, written, trusted_until)
         else:
-            place.remove()
+            # What cannot be removed is in no manifest, and goes with the step.
+            with suppress(OSError):
+                place.remove()
         return is_sound
 
     def _hold(self, place: Location, written: Written, trusted_until: int) -> None:
