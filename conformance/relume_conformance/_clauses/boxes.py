@@ -89,6 +89,7 @@ def in_parts(trial: Trial) -> None:
 
     def takes(values: NDArray[Any], place: int) -> None:
         [array] = _ready(trial, [kit.array(unlike(values), place)])
+        require(array.staging in ("none", "whole", "chunks"), f"its staging is {array.staging!r}")
         boxes = [*Box.whole(values.shape).split(max(2, values[0].size - 1))]
         if array.staging == "whole":
             boxes = [*array.boxes]

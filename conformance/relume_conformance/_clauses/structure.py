@@ -116,6 +116,14 @@ def nesting(trial: Trial) -> None:
         else:
             trial.not_shown.append("a structure that was refused, or warned of")
 
+    def trains_on() -> None:
+        state = _nested_run(kit, 0) | {"rng": relume.RNG()}
+        path, target = checkpoint_of(trial, state), {"rng": relume.RNG()}
+        expected = survey(kit, {"model": train(kit, state, 2)["model"]})
+        if resumed := unless_told(lambda: relume.restore(path, _nested_run(kit, 1) | target)):
+            found = survey(kit, {"model": train(kit, resumed, 2)["model"]})
+            require_alike(expected, found, arrays_in(expected), "a window after a restore")
+
     def knows_what_trains() -> None:
         path = checkpoint_of(trial, {"model": _nested(kit, 0)})
         for number in (1, 2, 14, 20):
@@ -132,6 +140,7 @@ def nesting(trial: Trial) -> None:
             trial.once(knows_what_trains)
         if _can_train_nested(kit):
             trial.once(lambda: comes_back(lambda seed: _nested_run(kit, seed)))
+            trial.once(trains_on)
     if hasattr(kit, "structures"):
         indices = range(len(kit.structures(0)))
         trial.each(indices, lambda index: comes_back(lambda seed: kit.structures(seed)[index]))
