@@ -11,6 +11,7 @@ Any of these may be absent:
 
 - `name`: the optimizer's own name, which by default is that of its class;
 - `parameters`: the saved path of the parameter at each position of the slot lists;
+- `names`: the name of each variable in `OWN_VARIABLES`;
 - `serialized`: its class and options, as Keras serialises an object;
 - `frozen`: the path of each layer that was frozen, within a Sequential or functional model.
 """

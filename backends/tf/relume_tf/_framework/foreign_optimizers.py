@@ -159,15 +159,26 @@ class ForeignTransfer:
                 was_number="learning_rate" in saved,
                 is_number=Place(holder, "learning_rate") in own,
             )
-            numbers = {place: number for number, place in enumerate(in_order(own))}
+            numbers = self._numbers_of_unnamed(own, saved)
             for place in own:
-                if place.name not in saved and OWN_VARIABLES in saved and place in numbers:
+                if place in numbers:
                     paths[place] = (*holder, OWN_VARIABLES, numbers[place])
                 elif place.parameter is None:
                     paths[place] = (*holder, place.name)
                 else:
                     paths[place] = (*holder, place.name, positions.get(place.parameter))
         return paths
+
+    def _numbers_of_unnamed(self, forms: dict[Place, Form], saved: Any) -> dict[Place, int]:
+        """Give the place in `OWN_VARIABLES` of each variable that no saved attribute leads to."""
+        listed = in_order(forms) if OWN_VARIABLES in saved else []
+        numbers = {place: number for number, place in enumerate(listed) if place.name not in saved}
+        # The order may differ between releases. A name ends with the kind, as "kernel_momentum".
+        names = dict(enumerate(note_of(saved, FOREIGN_OPTIMIZER).get("names", ())))
+        kinds = {place: forms[place].name.rpartition("_")[2] for place in numbers}
+        if not all(names.get(numbers[place], "").endswith(kinds[place]) for place in numbers):
+            self._scope.warn("its slots have other names in the file, and are bound by position")
+        return numbers
 
     def _positions_in(self, holder: Keys) -> dict[Hashable, int]:
         """Give each parameter's position in the saved slot lists of one optimizer."""

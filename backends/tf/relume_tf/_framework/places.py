@@ -24,6 +24,7 @@ class Place(NamedTuple):
 class Form(NamedTuple):
     """A variable, without its values."""
 
+    name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     index: int | None
@@ -47,7 +48,7 @@ def forms_of(optimizer: Any) -> dict[Place, Form]:
     forms = {}
     for place, variable in variables_by_place(optimizer).items():
         array = variable_content(variable, "slot", None)
-        forms[place] = Form(array.shape, array.dtype, indices.get(id(variable)))
+        forms[place] = Form(variable.name, array.shape, array.dtype, indices.get(id(variable)))
     return forms
 
 

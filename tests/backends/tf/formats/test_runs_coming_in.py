@@ -144,6 +144,31 @@ def test_what_tf_keras_leaves_out_of_its_files_is_named(tmp_path):
     assert len(warned) == 2
 
 
+def test_slots_that_only_their_order_tells_apart_are_checked_by_name(tmp_path):
+    class Mine(keras.optimizers.Optimizer):
+        order = ("fast", "slow")
+
+        def build(self, variables):
+            super().build(variables)
+            for kind in self.order:
+                setattr(self, kind, [])  # tf.train does not see what is added afterwards.
+                getattr(self, kind).extend(
+                    self.add_variable_from_reference(v, kind) for v in variables
+                )
+
+    class Reordered(Mine):
+        order = ("slow", "fast")
+
+    run = new_run(keras, optimizer=Mine(0.1))
+    run["optimizer"].build(run["model"].trainable_variables)
+    run["optimizer"].slow[1].assign(np.arange(4))
+    other = relume.restore(
+        prefix := by_tf_train(run, tmp_path), new_run(keras, optimizer=Mine(0.1))
+    )
+    assert bits(other["optimizer"]) == bits(run["optimizer"])
+    restore_by_position(prefix, new_run(keras, optimizer=Reordered(0.1)))
+
+
 def test_a_legacy_optimizer_is_refused_by_name(tmp_path):
     run = trained(new_run(tf_keras, optimizer=tf_keras.optimizers.legacy.Adam()))
     assert_refused(by_tf_train(run, tmp_path), new_run(tf_keras), "legacy")

@@ -76,6 +76,7 @@ class ObjectGraph:
     def _recorded(self, optimizer: int) -> dict[str, Any]:
         counter = self._variable_name(self._children(optimizer)["_iterations"])
         recorded: dict[str, Any] = {"name": counter.rpartition("/")[0].rpartition("/")[2]}
+        recorded["names"] = [*map(self._variable_name, self._items_of(optimizer, OWN_VARIABLES))]
         # In older releases a loss-scaling optimizer leaves the list to the one that it wraps.
         inner = self._children(optimizer).get("inner_optimizer", optimizer)
         listed = self._items_of(optimizer, PARAMETERS) or self._items_of(inner, PARAMETERS)
