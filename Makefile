@@ -12,7 +12,7 @@ LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo transformers4 cuda gpu cluster oldest exchange lint wheel bench faults
+.PHONY: demo test zoo transformers4 cuda gpu mlx mutants cluster oldest exchange lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -52,6 +52,14 @@ cuda: .venv/ready build/cuda/ready
 # On a real GPU, with whatever torch and JAX are installed. It installs nothing.
 gpu:
 	$(PYTHON) benchmarks/gpu $(ARGS)
+
+# MLX is an overlay, since transformers would import it if it were installed.
+mlx: .venv/ready build/mlx/ready
+	PYTHONPATH=$(CURDIR)/examples/relume-mlx:$(CURDIR)/build/mlx \
+		$(BIN)/pytest examples/relume-mlx/tests $(ARGS)
+
+mutants: build/mlx/ready build/mutmut/ready
+	PYTHONPATH=$(CURDIR)/build/mlx:$(CURDIR)/build/mutmut $(BIN)/python conformance/mutants.py $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -99,6 +107,14 @@ build/transformers4/ready: Makefile
 build/cuda/ready: Makefile
 	rm -rf $(@D)
 	$(OVERLAY) torch==2.14.1 nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
+	touch $@
+
+build/mlx/ready: Makefile examples/relume-mlx/pyproject.toml
+	$(OVERLAY) mlx==0.32.5 mlx-cpu==0.32.5 ./examples/relume-mlx
+	touch $@
+
+build/mutmut/ready: .venv/ready
+	$(BIN)/python $(INSTALL) --upgrade --target $(@D) mutmut==3.10.0
 	touch $@
 
 # timm comes without torchvision, whose wheels fit only some builds of torch. Its EMA needs none.
