@@ -65,13 +65,13 @@ def new_array(leaf: Leaf, replaced: Array | None, create: Callable[[Leaf], Array
 
 def boxes_to_fill(array: Array, saved_dtype: np.dtype[Any]) -> list[tuple[Box, int]]:
     """Give each box to read for an array, and the host memory that it takes on its way."""
-    boxes: Iterable[Box] = array.boxes
-    width = array.dtype.itemsize
-    if saved_dtype != array.dtype:
-        width += saved_dtype.itemsize
-    elif array.staging == "none":
+    boxes, is_cast = array.boxes, saved_dtype != array.dtype
+    if array.staging == "none" and not is_cast:
+        if len(boxes) == 1 and 0 not in boxes[0].shape:
+            return [(boxes[0], 0)]
         return [(box, 0) for box in boxes if 0 not in box.shape]
-    if saved_dtype != array.dtype or array.staging == "chunks":
+    width = array.dtype.itemsize + (saved_dtype.itemsize if is_cast else 0)
+    if is_cast or array.staging == "chunks":
         boxes = [part for box in boxes for part in box.split(STAGED_BYTES // width)]
     return [(box, box.size * width) for box in boxes if 0 not in box.shape]
 

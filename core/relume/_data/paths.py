@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 Keys = tuple[Hashable, ...]
 
-_ORDINARY = re.compile(r"[A-Za-z_][\w.-]*|\d+\.[\w.]+", re.ASCII)
+_ORDINARY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*|[0-9]+\.[A-Za-z0-9_.]+")
 _LOOKS_LIKE_ANOTHER_TYPE = re.compile(r"|-?\d+|<.*", re.DOTALL)
 
 
@@ -19,7 +19,9 @@ def spell(keys: Iterable[Hashable]) -> str:
 
 
 def join(path: str, key: Hashable) -> str:
-    is_ordinary = type(key) is str and _ORDINARY.fullmatch(key)
+    is_ordinary = type(key) is str and (
+        (key.isidentifier() and key.isascii()) or _ORDINARY.fullmatch(key)
+    )
     text = key if is_ordinary else _spell_key(key)
     return f"{path}/{text}" if path else f"{text}"
 

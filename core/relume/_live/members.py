@@ -16,7 +16,8 @@ MEMBERS = "__keys__"
 
 
 def has_member_keys(container: object) -> bool:
-    return isinstance(container, dict) and any(isinstance(key, Enum) for key in container)
+    kinds = {*map(type, container)} if isinstance(container, dict) else ()
+    return any(issubclass(kind, Enum) for kind in kinds)
 
 
 def was_saved_with_members(saved: object) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from relume._contracts.reconstruction import Build, Stage
 from relume._data.errors import Error
@@ -16,8 +17,7 @@ from relume._plugins.roles import Branch
 PATH_SHOWN = 80
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Node:
+class Node(Struct, eq=False):
     """An array, a branch, a container with children, a `Build`, or else a plain value.
 
     It describes the state as it was found. Only a `Walk` changes it, to look further in.

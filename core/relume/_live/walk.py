@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from relume._contracts.reconstruction import Build, Stage
 from relume._data.dtypes import name_of
@@ -199,7 +200,7 @@ def as_saved(node: Node, saved: object) -> Node:
     """Describe a container that has no attributes yet as one that has, if it was saved so."""
     is_bare = not node.branch and type(node.value) is not Fields
     if was_saved_with_attributes(saved) and is_bare and isinstance(node.value, COLLECTIONS):
-        return replace(node, branch=describe_container(node.value), children=None)
+        return structs.replace(node, branch=describe_container(node.value), children=None)
     return node
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +17,7 @@ from relume._restore.transfer import transfer
 
 _Route = tuple[Any, ...]
 """The keys that lead from a step down to one of its Builds."""
+_NO_PARTS: Mapping[Any, Any] = {}
 
 
 class _Progress:
@@ -27,7 +28,7 @@ class _Progress:
     def __init__(self, step: Step) -> None:
         self.step = step
         self.value: Any = step.node.value if isinstance(step, Construct) else step.value
-        self.parts: dict[Any, _Progress] = {}
+        self.parts: Mapping[Any, _Progress] = _NO_PARTS
         if type(step) is Descend:
             self.parts = {key: _Progress(part) for key, part in step.parts.items()}
         self.has_begun = self.is_done = False
@@ -92,6 +93,11 @@ class Applier:
         step = progress.step
         if progress.is_done:
             return False
+        if type(step) is Fill:
+            if step not in self._filled:
+                return False
+            progress.value, progress.is_done = self._filled[step], True
+            return progress.value is not step.value
         if type(step) is Descend:
             if step.stage > stage:
                 return False
@@ -100,11 +106,6 @@ class Applier:
             return self._advance_parts(progress, step, stage)
         if type(step) is Construct:
             return step in self._built and self._advance_built(progress, step, stage, route)
-        if type(step) is Fill:
-            if step not in self._filled:
-                return False
-            progress.value, progress.is_done = self._filled[step], True
-            return progress.value is not step.value
         if type(step) is Replace and step.into is not None:
             self.modified |= not isinstance(step.into, tuple | frozenset)
             progress.value = refill(step.into, dict(enumerate(step.value)))

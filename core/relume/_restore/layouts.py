@@ -1,6 +1,6 @@
 """Asks the plugins how another tool's file holds a model."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from relume._contracts.reconstruction import Stage
 from relume._data.leaf import Leaf

@@ -90,12 +90,11 @@ class Overlaps:
     def problems(
         self, fills: Sequence[Fill], staying: Sequence[tuple[str, Array]]
     ) -> Iterator[str]:
-        arrays: list[tuple[str, Array, Fill | None]] = [(f.label, f.array, f) for f in fills]
-        arrays += [(label, array, None) for label, array in staying]
+        found = [_view_of(fill.label, fill.array, fill) for fill in fills]
+        found += [_view_of(label, array, None) for label, array in staying]
         new: defaultdict[Hashable, list[_View]] = defaultdict(list)
-        for label, array, fill in arrays:
-            if view := _view_of(label, array, fill):
-                new[view.device].append(view)
+        for view in filter(None, found):
+            new[view.device].append(view)
         for device, views in new.items():
             is_first = device not in self._by_device
             stretches = self._by_device.setdefault(device, [])

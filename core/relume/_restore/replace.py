@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+from msgspec import structs
 
 from relume._contracts.placement import new_array
 from relume._data.errors import listing
@@ -72,7 +74,7 @@ class Replacer:
         present = present and as_saved(present, saved)
         if present and present.branch and saved is not None:
             # It must be ready when its holder loads, whatever its own stage is.
-            return self.match_object(replace(present, stage=place.stage), entry)
+            return self.match_object(structs.replace(present, stage=place.stage), entry)
         # A dict in the target asks for the object's fields.
         if type(saved) is Fields and not (present and isinstance(present.value, dict)):
             if made := object_from_framework(saved):

@@ -112,7 +112,7 @@ class Sources:
 
     def find(self, path: str, *, ask: bool = True) -> tuple[str, Entry | None]:
         """Give the saved path for a target path, and its entry if it has one."""
-        wanted = self.wanted(path, ask=ask)
+        wanted = self.wanted(path, ask=ask) if self._prefixes or self._function else None
         if path in self._defaults:
             usual, default = self._defaults[path]
             if wanted is None or loosen(str(wanted[0])) == usual:

@@ -38,13 +38,17 @@ class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
+_LOWEST_ADDRESS = 64
+_ALL_MEMORY = memoryview(_Memory.from_address(_LOWEST_ADDRESS))
+
+
 def _host_view(tensor: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype)
     memory = _Memory.from_address(tensor.data_ptr())
     memory.owner = tensor.untyped_storage()
     strides = None if tensor.is_contiguous() else [n * dtype.itemsize for n in tensor.stride()]
-    return np.ndarray(shape, dtype, buffer=memory, strides=strides)
+    return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 class _Geometry(NamedTuple):
@@ -82,7 +86,8 @@ def _identify_memory(tensor: torch.Tensor, geometry: _Geometry) -> Hashable:
     address = tensor.data_ptr()
     if 0 in geometry.shape or (not address and _is_addressless(tensor)):
         return id(tensor)
-    if not address or not tensor.untyped_storage().nbytes():
+    # Freed memory has the address 0, to which a view adds its offset.
+    if not address or (tensor.storage_offset() and not tensor.untyped_storage().nbytes()):
         raise UnsupportedError("its memory has been freed; give the model that owns it")
     return address, geometry.key
 
@@ -118,7 +123,12 @@ class HostArray(_TorchArray):
         whole = _host_view(self.value, self.shape, self.dtype)
         return whole if box.shape == self.shape else whole[box.slices()]
 
-    buffer = get
+    def buffer(self, box: Box) -> NDArray[Any]:
+        tensor = self.value
+        if box.shape != self.shape or 0 in self.shape or not tensor.is_contiguous():
+            return self.get(box)
+        # It needs no owner, since this array outlives it.
+        return np.ndarray(self.shape, self.dtype, _ALL_MEMORY, tensor.data_ptr() - _LOWEST_ADDRESS)
 
     def start_reading(self) -> Wait | None:
         # A device may still be writing to pinned memory, as under CPU offloading.

@@ -79,7 +79,7 @@ def dense_array(tensor: torch.Tensor) -> Array:
         raise UnsupportedError("it is a quantised tensor; save its dequantize() or its int_repr()")
     if local.layout is not torch.strided or local.is_nested:
         raise UnsupportedError("it is a nested or opaque tensor; save it as dense tensors")
-    if 0 in local.shape and _is_placeholder(local):
+    if not local.numel() and _is_placeholder(local):
         raise UnsupportedError(
             "it is an empty placeholder whose values are held elsewhere, as under DeepSpeed "
             "ZeRO-3; call relume where the parameters are gathered, or use that library's own save"

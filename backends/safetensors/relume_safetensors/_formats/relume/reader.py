@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -103,7 +104,7 @@ class RelumeReader(Reader):
         self._sound.update(files)
 
     def read(self, requests: Sequence[Request]) -> None:
-        self._run(_runs(block for each in requests for block in self._blocks(each)), self._fill)
+        self._run(_runs(chain.from_iterable(map(self._blocks, requests))), self._fill)
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
         whole = [(leaf, Box.whole(leaf.shape), None) for leaf in leaves]
