@@ -1,10 +1,13 @@
 """Two ranks that train on CUDA. Over gloo they can share one device."""
 
+import runpy
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 
 import relume
 from gpu_support import NEEDS_CUDA
@@ -68,6 +71,46 @@ def resume_from_the_meta_device(folder):
 
 def test_fsdp2_resumes_from_the_meta_device_on_other_devices_with_all_in_its_place(tmp_path):
     launch(2, resume_from_the_meta_device, tmp_path)
+
+
+def place_a_subclass(path):
+    take_device(0)
+    scaled = runpy.run_path(str(Path(__file__).with_name("test_subclasses.py")))["scaled"]
+
+    def model_on(device):
+        with torch.device(device):
+            (model := nn.Linear(4, 4)).register_buffer("table", scaled(0))
+        return fully_shard(model, mesh=init_device_mesh("cuda", (2,)))
+
+    relume.save(path, saved := model_on("cuda"))
+    target = relume.restore(path, model_on("meta"))
+    assert target.table.is_cuda and target.table.codes.is_cuda
+    assert bits(target.table.codes) == bits(saved.table.codes)
+
+
+def test_the_parts_of_a_subclass_on_the_meta_device_go_where_it_does(path):
+    launch(2, place_a_subclass, path)
+
+
+def resume_fsdp1(folder):
+    take_device(0)
+
+    def flattened(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(6, 5), nn.Dropout(), nn.Linear(5, 3)).cuda()
+        model = FullyShardedDataParallel(model)
+        optimizer = torch.optim.AdamW(model.parameters())
+        return {"model": model, "optimizer": optimizer, "rng": relume.RNG()}
+
+    train(saved := flattened(0))
+    with relume.Run(folder) as run:
+        run.save(2, saved)
+        expected = train(saved)
+        assert train(run.resume(flattened(1))[1]) == expected
+
+
+def test_fsdp1_resumes(path):
+    launch(2, resume_fsdp1, path)
 
 
 def save_while_reducing(folder):

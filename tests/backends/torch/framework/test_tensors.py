@@ -141,6 +141,12 @@ class Opaque(torch.Tensor):
         raise NotImplementedError
 
 
+def freed_view():
+    view = torch.ones(4)[1:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 def freed():
     tensor = torch.ones(3)
     tensor.untyped_storage().resize_(0)
@@ -164,6 +170,7 @@ def test_a_subclass_with_ordinary_storage_is_filled(path):
         (lambda: nn.LazyLinear(3), "no values"),
         (lambda: torch.utils.data.DataLoader(range(3)), "StatefulDataLoader"),
         (freed, "freed"),
+        (freed_view, "freed"),
     ],
 )
 def test_what_cannot_be_captured_is_refused_by_path(path, make, words):
