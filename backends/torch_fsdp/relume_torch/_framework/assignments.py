@@ -40,7 +40,10 @@ def carried_over(kind: type) -> frozenset[str]:
     A method reads such a one before it assigns it, as in `self.calls += 1`; or it adds to it, as
     in `self.losses.append(x)`; or it assigns what `forward` reads first, as a setter does.
     """
-    carried, assigned, inputs, loaded = set(), set(), set(), set()
+    carried: set[str] = set()
+    assigned: set[str] = set()
+    inputs: set[str] = set()
+    loaded: set[str] = set()
     for name, code in _methods(kind, skipped_package="torch"):
         if name == _TRAINERS_LOAD:
             loaded.update(attribute for attribute, _ in _accesses(code))

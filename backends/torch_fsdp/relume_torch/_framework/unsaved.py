@@ -39,8 +39,9 @@ from relume_torch._private.modules import (
 )
 from relume_torch._private.tensors import hides_its_values, write_count
 
-_NUMBERS = frozenset({bool, int, float})
-_PLAIN = _NUMBERS | {type(None), str}
+_NUMBERS: frozenset[type] = frozenset({int, float})
+"""Flags are left out: most only note that something has been set up on first use."""
+_PLAIN = _NUMBERS | {type(None), bool, str}
 _USUAL = _PLAIN | {nn.Parameter}
 _NAMES_SHOWN = 5
 _ELEMENTS_AT_ONCE = 1 << 22

@@ -212,13 +212,13 @@ class Tracking(nn.Module):
         ("updates", Tracking.update),
         ("losses", Tracking.note),
         ("heat", Tracking.cool),
-        ("is_ready", Tracking.forward),
         ("tally.count", lambda model: model.tally.add()),
         ("tally.total", lambda model: model.tally.total.add_(1)),
     ],
 )
 def test_what_any_method_carries_over_is_named_also_in_a_helper(path, name, change):
     change(model := Tracking())
+    model()
     relume.save(path, model)
     with pytest.warns(relume.InexactWarning, match=rf"\['{name}'\] had other values"):
         relume.restore(path, Tracking())
