@@ -97,3 +97,11 @@ def test_a_rewound_run_with_files(tmp_path):
         assert step == 2 and state["w"].tolist() == (WEIGHT * -2).tolist()
         run.save(4, state)
     assert sorted(entry.name for entry in folder.iterdir()) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_steps_that_took_their_base_from_an_earlier_one():
+    assert len(list((EXTENDED / "run-reused/step-4").glob("*.safetensors"))) == 2
+    for step in (1, 2, 3, 4):
+        state = relume.load(EXTENDED / f"run-reused/step-{step}")
+        assert state["base"].tolist() == list(range(4096))
+        assert state["w"].tolist() == (WEIGHT * step).tolist()

@@ -173,6 +173,14 @@ def save_rewound_run(path):
         run.save(2, {"w": WEIGHT * -2}, files=FILES, metrics={"loss": 1.5})
 
 
+def save_run_with_a_frozen_base(path):
+    """The later steps have the base in a data file of its own."""
+    base = np.arange(4096, dtype=np.float32)
+    with relume.Run(path) as run:
+        for step in (1, 2, 3, 4):
+            run.save(step, {"base": base, "w": WEIGHT * step})
+
+
 def write_missing():
     states = {
         FOLDER / "objects": plain_objects,
@@ -186,6 +194,7 @@ def write_missing():
     runs = {
         FOLDER / "run-skipped": save_run_that_skipped_a_step,
         EXTENDED / "run": save_rewound_run,
+        EXTENDED / "run-reused": save_run_with_a_frozen_base,
     }
     is_first_release = not hasattr(relume, "InexactWarning")
     for path in states | runs:
