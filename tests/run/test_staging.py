@@ -12,7 +12,7 @@ import pytest
 
 import relume
 from exact_trees import assert_exact, damage
-from fault_trials.operations import intercepted
+from fault_trials.operations import bytes_read
 from relume.plugin import Array
 from relume_safetensors._formats.relume import writer
 from run_support import adapted
@@ -194,20 +194,6 @@ def test_a_fork_shares_no_page_of_the_block_and_can_save_for_itself(folder):
         assert os.waitpid(child, 0)[1] == 0 and block.any()
         assert faults_of(lambda: block[:: mmap.PAGESIZE].fill(1)) < 100
     assert_exact(relume.load(run.path(3)), state)
-
-
-def bytes_read(folder, action):
-    counts = []
-
-    def around(operation, perform):
-        result = perform()
-        if operation.name in ("preadv", "read") and operation.path.endswith(".safetensors"):
-            counts.append(result)
-        return result
-
-    with intercepted(folder, around):
-        action()
-    return sum(counts)
 
 
 @pytest.mark.parametrize(("has_room", "passes"), [(True, 1), (False, 2)])

@@ -14,7 +14,7 @@ from safetensors import deserialize, safe_open
 import relume
 from clean_process import in_clean_process
 from exact_trees import assert_exact, data_files, flip_bit
-from fault_trials.operations import intercepted
+from fault_trials.operations import bytes_read
 from relume.plugin import Array, Box
 from thread_ranks import Job
 
@@ -34,20 +34,6 @@ class Part(Array):
         return self.value[box.slices()]
 
     buffer = get
-
-
-def bytes_read(path, action):
-    sizes = []
-
-    def around(operation, perform):
-        result = perform()
-        if operation.name in ("read", "preadv") and operation.path.endswith(".safetensors"):
-            sizes.append(result)
-        return result
-
-    with intercepted(path, around):
-        action()
-    return sum(sizes)
 
 
 def test_a_checkpoint_is_a_manifest_and_files_that_the_safetensors_library_opens(path):

@@ -97,6 +97,21 @@ def intercepted(root, around):
         yield
 
 
+def bytes_read(path, action):
+    """Count the bytes that an action reads from the data files under a path."""
+    sizes = []
+
+    def around(operation, perform):
+        result = perform()
+        if operation.name in ("read", "preadv") and operation.path.endswith(".safetensors"):
+            sizes.append(result)
+        return result
+
+    with intercepted(path, around):
+        action()
+    return sum(sizes)
+
+
 def refusing(is_refused, code):
     """Give an `around` for a file system that does not offer some operations."""
 
