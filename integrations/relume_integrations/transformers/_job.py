@@ -25,7 +25,12 @@ class Job:
 
     def __init__(self, trainer: _private.Hooks) -> None:
         self._trainer, self._args = trainer, trainer.args
-        self._output = Output(os.fspath(self._args.output_dir), timeout=self._args.ddp_timeout)
+        self._output = Output(
+            os.fspath(self._args.output_dir),
+            timeout=self._args.ddp_timeout,
+            # If only the best and the newest stay, they must not share a file, and so its damage.
+            reuse=not (self._args.metric_for_best_model and self._args.save_total_limit in (1, 2)),
+        )
         self._names = WeightNames()
         self._source: str | None = None
         self._saved_items: list[str] = []

@@ -34,9 +34,9 @@ class Output:
     A run's own rules do none of that.
     """
 
-    def __init__(self, folder: str, *, timeout: float) -> None:
+    def __init__(self, folder: str, *, timeout: float, reuse: bool) -> None:
         self._folder = folder
-        self.run = relume.Run(folder, prefix="checkpoint", timeout=timeout)
+        self.run = relume.Run(folder, prefix="checkpoint", timeout=timeout, reuse=reuse)
         self._team = Team(None, timeout, "trainer")
         self._rotator = ThreadPoolExecutor(1, "relume-rotate")
         self._rotation: Future[None] | None = None
