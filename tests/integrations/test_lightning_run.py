@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relume
-from lightning_support import DATA, Model, crashed_at, fit, preempt, quiet_trainer, shuffled
+from lightning_support import DATA, Count, Model, crashed_at, fit, preempt, quiet_trainer, shuffled
 from relume_integrations.lightning import RelumeCheckpointIO, RunCallback, load_module
 from torch_support import bits
 
@@ -155,7 +155,7 @@ INEXACT = {
     "persistent_workers off": lambda: DataLoader(
         Noisy(), 2, num_workers=1, persistent_workers=True
     ),
-    "use a plain DataLoader": lambda: StatefulDataLoader(Noisy(), 2, num_workers=1),
+    "does not come back": lambda: StatefulDataLoader(Noisy(), 2, num_workers=1),
 }
 
 
@@ -206,9 +206,10 @@ def test_a_job_moves_over_from_a_ckpt_file(path, tmp_path):
     first.save_checkpoint(old := tmp_path / "old.ckpt")
     for epochs in (2, 3):
         with relume.Run(path) as run:
-            trainer = quiet_trainer(max_epochs=epochs, callbacks=[RunCallback(run)])
-            trainer.fit(module := Model(), shuffled(), ckpt_path=old)
-        assert module.batches == 5
+            count = Count()
+            trainer = quiet_trainer(max_epochs=epochs, callbacks=[RunCallback(run), count])
+            trainer.fit(Model(), shuffled(), ckpt_path=old)
+        assert count.batches == 5
     assert run.steps() == [10, 15]
 
 

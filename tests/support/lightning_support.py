@@ -33,7 +33,7 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(4, width), nn.Dropout(), nn.Linear(width, 1))
-        self.weight_of_loss, self.batches = 1.0, 0
+        self.weight_of_loss = 1.0
 
     def on_train_epoch_start(self):
         self.weight_of_loss *= 0.9
@@ -49,7 +49,6 @@ class Model(lightning.LightningModule):
         return self.weight_of_loss * (self.net(batch) - batch.sum(1, True)).square().mean()
 
     def training_step(self, batch):
-        self.batches += 1
         self.log("loss", loss := self.loss(batch), on_step=False, on_epoch=True, sync_dist=True)
         return loss
 
@@ -91,6 +90,15 @@ class Journal(lightning.Callback):
         self.entries = state["entries"]
 
 
+class Count(lightning.Callback):
+    """Counts the batches that this process has trained on."""
+
+    batches = 0
+
+    def on_train_batch_end(self, *arguments):
+        self.batches += 1
+
+
 def shuffled(**options):
     return DataLoader(DATA, 2, shuffle=True, **options)
 
@@ -107,12 +115,14 @@ def fit(run, *, at=None, action=crash, model=Model, data=shuffled, more=list, ou
     """Fit afresh, under a run or with the stock trainer. Give the batches trained and the end."""
     # A resumed run has nothing in common with the first but the checkpoint.
     torch.manual_seed(sum(run.steps()) if run else 0)
-    module, journal = model(), Journal(at, action)
+    module, journal, count = model(), Journal(at, action), Count()
     callbacks = [RunCallback(run, **ours or {})] if run else []
-    trainer = quiet_trainer(callbacks=[*callbacks, journal, *more()], **{"max_epochs": 3} | options)
+    trainer = quiet_trainer(
+        callbacks=[*callbacks, journal, count, *more()], **{"max_epochs": 3} | options
+    )
     trainer.fit(module, data(), DataLoader(DATA, 5))
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    return module.batches, bits([module, trainer.optimizers, schedulers, journal.entries])
+    return count.batches, bits([module, trainer.optimizers, schedulers, journal.entries])
 
 
 def crashed_at(folder, points, *, every=1, **options):

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import relume
 from killed_runs import after_kills, as_launched, die, launch
-from lightning_support import Model, fit, preempt, quiet_trainer, shuffled
+from lightning_support import Count, Model, fit, preempt, quiet_trainer, shuffled
 from relume_integrations.lightning import RunCallback, load_module
 from torch_support import bits
 
@@ -66,8 +66,10 @@ def test_hyperparameters_from_hydra(path):
     cfg = OmegaConf.create({"size": 3, "net": {"width": "${size}"}})
     for epochs in (1, 2):
         with relume.Run(path) as run:
-            trainer = quiet_trainer(max_epochs=epochs, callbacks=[RunCallback(run)])
+            trainer = quiet_trainer(
+                max_epochs=epochs, callbacks=[RunCallback(run), count := Count()]
+            )
             trainer.fit(trained := Configured(cfg), shuffled())
     loaded = load_module(Configured, path)
-    assert (trained.batches, bits(loaded)) == (5, bits(trained))
+    assert (count.batches, bits(loaded)) == (5, bits(trained))
     assert OmegaConf.to_container(loaded.hparams) == OmegaConf.to_container(cfg)

@@ -163,15 +163,12 @@ class Position:
     def _warn_of_workers(self, notes: dict[str, Any]) -> None:
         """A worker's generators come back only if it loads all that it had loaded."""
         is_first_pass = "opened" in notes and not notes["opened"]["workers_alive"]
+        if is_first_pass or self.stateful_loaders():
+            # A loader that was restored warns by itself.
+            return
         for loader in self._loops.loaders:
-            if getattr(loader, "persistent_workers", False) and not is_first_pass:
-                remedy = "turn persistent_workers off"
-            elif "between" in notes and not _has_state(getattr(loader, "dataset", None)):
-                remedy = "use a plain DataLoader, or give the dataset a generator and a state_dict"
-            else:
-                continue
-            if draws_in_workers(loader):
-                _warn(f"loading draws in workers that begin afresh, so batches differ; {remedy}")
+            if getattr(loader, "persistent_workers", False) and draws_in_workers(loader):
+                _warn("loading draws in workers that begin afresh; turn persistent_workers off")
 
     def _loading(self) -> Loading:
         return Loading(self._loops.loaders)
