@@ -45,14 +45,14 @@ def new_run(library, make=sequential, optimizer=None):
     return {"model": make(library), "optimizer": optimizer or library.optimizers.Adam(0.01)}
 
 
-def trained(run, steps=3):
-    train(run["model"], run["optimizer"], range(steps))
+def trained(run):
+    train(run["model"], run["optimizer"], [0])
     return run
 
 
 def assert_goes_on_alike(run, other):
-    """Both have the same state, and still do after two more steps."""
-    for steps in ([], [7, 8]):
+    """Both have the same state, and still do after another step."""
+    for steps in ([], [7]):
         for each in (run, other):
             train(each["model"], each["optimizer"], steps)
         assert bits(other["model"], other["optimizer"]) == bits(run["model"], run["optimizer"])

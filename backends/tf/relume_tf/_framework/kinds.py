@@ -72,7 +72,8 @@ def is_from(value: Any, library: str) -> bool:
 
 def is_trackable(value: Any) -> bool:
     """Say whether `tf.train` sees an object, or would if Keras ran on TensorFlow."""
-    lineage = _lineage(type(value))
+    cls: type = type(value)  # TensorFlow's wrapper of a dict gives `dict` as its `__class__`.
+    lineage = _lineage(cls)
     is_seen_on_tensorflow = lineage.kind in (Kind.LAYER, Kind.VARIABLE, Kind.OPTIMIZER)
     return lineage.is_trackable or is_seen_on_tensorflow or isinstance(value, tuple)
 

@@ -27,7 +27,7 @@ class Form(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    index: int | None
+    number: int | None
     """Its place in the outermost optimizer's `variables`, which may lack it."""
 
 
@@ -54,5 +54,5 @@ def forms_of(optimizer: Any) -> dict[Place, Form]:
 
 def in_order(forms: dict[Place, Form]) -> list[Place]:
     """Give the places of those that are in `optimizer.variables`, in that order."""
-    listed = {form.index: place for place, form in forms.items() if form.index is not None}
-    return [listed[index] for index in sorted(listed)]
+    listed = {form.number: place for place, form in forms.items() if form.number is not None}
+    return [listed[number] for number in sorted(listed)]

@@ -125,7 +125,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(tmp_path, library)
     assert_refused(file, target(kinds.Adam(), 1), "dense/vars/0 was frozen", **as_file)
     assert_refused(file, target(kinds.AdamW()), "saved from a 'Adam'", **as_file)
     assert_refused(file, target(kinds.Adam(schedule)), "was a number", **as_file)
-    assert_refused(file, new_run(library), "the file has . of its variables|has 10", **as_file)
+    assert_refused(file, new_run(library), r"the file has \d+ of its variables", **as_file)
 
 
 def test_another_class_with_the_same_slots_is_known_by_its_name(tmp_path):
@@ -242,7 +242,7 @@ def test_a_keras_file_brings_its_options_too(tmp_path, library):
 
 
 def test_a_keras_file_brings_its_schedule_to_a_build(tmp_path):
-    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([3], [0.1, 0.2])
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([0], [0.1, 0.2])
     run = trained(new_run(keras, optimizer=keras.optimizers.Adam(schedule)))
     target = {
         "model": relume.Build(lambda state, saved: sequential(keras)),

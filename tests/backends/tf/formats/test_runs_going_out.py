@@ -11,6 +11,7 @@ import tf_keras
 
 import relume
 from keras_support import bits
+from relume.plugin import capture
 from relume_tools._cli import main
 from tf_train_support import (
     LIBRARIES,
@@ -78,6 +79,17 @@ def test_a_saved_checkpoint_is_handed_back_too(path, tmp_path):
     assert main(["convert", str(tmp_path / "own"), str(path), "--format", "tf"]) == 0
     read(shutil.move(path, tmp_path / "moved"), other).assert_consumed()
     assert_goes_on_alike(run, other)
+
+
+def test_what_the_first_release_saved_is_handed_back_or_named(path):
+    state = trained(new_run(keras)) | {"graph": functional(keras)}
+    snapshot = capture(state)
+    for item in snapshot.record.tree.values():
+        item.notes = None  # That release kept none.
+    with pytest.warns(relume.InexactWarning, match=r"bring back optimizer, graph/layers$"):
+        relume.save(path, snapshot, format="tf")
+    read(path, {"model": (model := sequential(keras))}).expect_partial()
+    assert bits(model) == bits(state["model"])
 
 
 @LIBRARIES
