@@ -12,7 +12,6 @@ from functools import partialmethod
 import pytest
 
 import relume
-from relume.plugin import Location
 from store_servers import outage_after
 from store_states import small
 

@@ -93,7 +93,7 @@ class TensorFlowKit:
 
     def structures(self, seed: int) -> list[Any]:
         def layer(number: int) -> Any:
-            return self.model({"mean": np.float32([seed, number])}, frozen=["mean"])
+            return self.model({"mean": np.array([seed, number], np.float32)}, frozen=["mean"])
 
         model = layer(0)
         model.blocks = [{"inner": layer(number)} for number in range(1, 12)]

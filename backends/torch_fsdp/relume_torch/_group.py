@@ -40,7 +40,7 @@ class TorchEngine:
         else:
             return None
         assert native is not None
-        store = dist.PrefixStore(f"relume/{name}", store_of(native))
+        store = dist.PrefixStore(f"relume/{name}", store_of(native))  # type: ignore[attr-defined]
         known = self._mailboxes.setdefault(native, {})
         return known.setdefault(name, TorchMailbox(store, rank, size)).group(timeout)
 
