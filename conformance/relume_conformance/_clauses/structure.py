@@ -99,14 +99,14 @@ def _can_train_nested(kit: Any) -> bool:
 
 
 def nesting(trial: Trial) -> None:
-    def comes_back(make: Callable[[int], Any]) -> None:
+    def comes_back(make: Callable[[int], Any], *, may_refuse: bool = True) -> None:
         def save_and_restore() -> Any:
             return relume.restore(checkpoint_of(trial, {"model": make(0)}), {"model": make(1)})
 
         expected, twin, target = (survey(kit, {"model": make(seed)}) for seed in (0, 0, 1))
         paths = arrays_in(expected) & agreeing(expected, twin)
         require(paths - agreeing(expected, target), "the kit's structure ignores the seed")
-        if restored := unless_told(save_and_restore):
+        if restored := unless_told(save_and_restore) if may_refuse else save_and_restore():
             found = survey(kit, restored)
             require_alike(expected, found, paths, "after a restore")
             counts.append(len(paths))
@@ -115,6 +115,9 @@ def nesting(trial: Trial) -> None:
             require_alike(expected, found, unchanged, "after a restore")
         else:
             trial.not_shown.append("a structure that was refused, or warned of")
+
+    def from_the_kit(index: int) -> None:
+        comes_back(lambda seed: kit.structures(seed)[index], may_refuse=False)
 
     def trains_on() -> None:
         state = _nested_run(kit, 0) | {"rng": relume.RNG()}
@@ -143,7 +146,7 @@ def nesting(trial: Trial) -> None:
             trial.once(trains_on)
     if hasattr(kit, "structures"):
         indices = range(len(kit.structures(0)))
-        trial.each(indices, lambda index: comes_back(lambda seed: kit.structures(seed)[index]))
+        trial.each(indices, from_the_kit)
     else:
         trial.not_shown.append("the library's own layers and buffers; add structures to the kit")
     trial.note = f"{sum(counts)} arrays" if counts else ""
