@@ -59,7 +59,7 @@ class Feed:
     """The iterator of one `fit` over its training data. It owns what it overrides there."""
 
     def __init__(self, fit: dict[str, Any]) -> None:
-        self._epochs: Any = fit.get("epoch_iterator")
+        self._epochs: Any = fit.get("epoch_iterator", object())
         if not all(hasattr(self._epochs, name) for name in ATTRIBUTES):
             raise UnsupportedError(
                 f"this fit of Keras {keras.__version__} has no epoch_iterator that RunCallback "

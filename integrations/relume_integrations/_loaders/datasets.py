@@ -7,6 +7,7 @@ only here: `_starting_state_dict`, `_ex_iterable` and `_distributed`.
 
 import gc
 from dataclasses import replace
+from inspect import getgeneratorlocals
 from types import GeneratorType
 from typing import Any
 
@@ -96,7 +97,7 @@ def _is_in_loop(stream: Any) -> bool:
     """Tell a pass's last example from its end, where the state is the same."""
     holders = gc.get_referrers(stream)
     passes = [each for each in holders if isinstance(each, GeneratorType) and each.gi_suspended]
-    return any(each.gi_frame.f_locals.get("self") is stream for each in passes)
+    return any(getgeneratorlocals(each).get("self") is stream for each in passes)
 
 
 def _in_plain_dicts(state: Any) -> Any:

@@ -164,7 +164,8 @@ class Batches:
     def _begin_pass(self, loader: Any) -> Iterator[Any]:
         self._set_draws(self._before_pass)
         _set_epoch(loader, self._epoch)
-        return iter(loader)
+        batches: Iterator[Any] = iter(loader)
+        return batches
 
     def _watch(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
