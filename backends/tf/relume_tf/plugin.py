@@ -1,6 +1,6 @@
 """Declares the roles of this backend."""
 
-from relume.plugin import Backend, FrameworkSpec, GroupSpec, hookimpl
+from relume.plugin import Backend, FrameworkSpec, GroupSpec, LayoutSpec, hookimpl
 from relume_tf._formats.specs import FORMATS
 
 
@@ -32,4 +32,16 @@ def relume_backend() -> Backend:
         extra="relume[tf]",
         kit="relume_tf._kit:TensorFlowGroupKit",
     )
-    return Backend(api=1, frameworks=(tensorflow, keras), formats=FORMATS, groups=(workers,))
+    untracked = LayoutSpec(
+        name="tf.train",
+        factory="relume_tf._framework.untracked:UntrackedLayout",
+        requires=("tensorflow",),
+        extra="relume[tf]",
+    )
+    return Backend(
+        api=1,
+        frameworks=(tensorflow, keras),
+        formats=FORMATS,
+        groups=(workers,),
+        layouts=(untracked,),
+    )

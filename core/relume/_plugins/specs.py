@@ -99,7 +99,7 @@ class LayoutSpec(Spec):
     """Declares what knows a library's files. It is asked once all that it `requires` is imported.
 
     The role has `layout(model, saved) -> Layout | None`. A restore from another tool's file asks
-    that about each object of stage `MODEL`, with the leaves in that object's place by name.
+    that about each object of stage `MODEL`, with the saved dict in that object's place.
     """
 
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import reduce
+from typing import Any
 
 from relume._data.errors import ContractError
 from relume._data.paths import join, loosen, prefixes_of
@@ -103,21 +105,33 @@ class Sources:
             if len(self._parts_of[item]) > 1:
                 self.in_use.add("")
 
-    def add_defaults(self, path: str, saved_path: str, sources: Mapping[str, Source]) -> None:
-        """Give the parts of one object other sources than their own names under `saved_path`."""
+    def add_defaults(self, path: str, saved_path: str, sources: Mapping[Any, Source]) -> list[str]:
+        """Have parts of one object read other leaves than their namesakes, and give their paths."""
+        parts = []
         for name, source in sources.items():
-            part, default = join(path, name), _simplest(name, source)
-            self._defaults[part] = loosen(join(saved_path, name)), default
+            keys = name if isinstance(name, tuple) else (name,)
+            part = reduce(join, keys, path)
+            default = _simplest(part, source)
+            self._defaults[part] = loosen(reduce(join, keys, saved_path)), default
             self.may_derive |= isinstance(default, Source)
+            parts.append(part)
+        return parts
+
+    def takes_default(self, path: str, *, ask: bool = True) -> bool:
+        """Say whether a layout has a source for a path, and the user has given it no other."""
+        if path not in self._defaults:
+            return False
+        usual, _ = self._defaults[path]
+        wanted = self.wanted(path, ask=ask)
+        return wanted is None or loosen(str(wanted[0])) == usual
 
     def find(self, path: str, *, ask: bool = True) -> tuple[str, Entry | None]:
         """Give the saved path for a target path, and its entry if it has one."""
         wanted = self.wanted(path, ask=ask) if self._prefixes or self._function else None
-        if path in self._defaults:
-            usual, default = self._defaults[path]
-            if wanted is None or loosen(str(wanted[0])) == usual:
-                self._note(path, default)
-                wanted = default, default if isinstance(default, str) else ""
+        if self._defaults and self.takes_default(path, ask=ask):
+            _, default = self._defaults[path]
+            self._note(path, default)
+            wanted = default, default if isinstance(default, str) else ""
         if not wanted:
             return path, self.find_saved(path)
         source, tail = wanted

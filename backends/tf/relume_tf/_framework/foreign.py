@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from relume import ContractError
 from relume.plugin import Branch, Fields, Keys, Leaf, Scope, Stage, dig, materialise, nest, spell
 from relume_tf._errors import listing
 from relume_tf._framework.foreign_optimizers import RESTORED
@@ -10,7 +9,7 @@ from relume_tf._framework.keras_files import are_from_keras_file, as_in_keras_fi
 from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
 from relume_tf._framework.structure import Part, given_name, with_owners
 from relume_tf._framework.unread import groups_named, unread
-from relume_tf._notes import FOREIGN_OPTIMIZER, UNTRACKED_WEIGHTS, note_of
+from relume_tf._notes import FOREIGN_OPTIMIZER, note_of
 
 
 def foreign_content(model: Any, parts: list[Part], values: dict[Keys, Any], scope: Scope) -> Fields:
@@ -69,31 +68,4 @@ def _as_in_tf_train(parts: list[Part], values: dict[Keys, Any], scope: Scope) ->
             is_elsewhere = dig(scope.saved, part.keys) is None and by_name not in values
             if is_elsewhere and isinstance(dig(scope.saved, by_name), Leaf):
                 moved[part.keys] = by_name
-    passed_over = {}
-    for part in parts:
-        group = (*part.keys, UNTRACKED_WEIGHTS)
-        if (untracked := dig(scope.saved, group)) is not None:
-            found = _untracked_weights(part, parts, scope) if part.kind is Kind.LAYER else {}
-            moved |= found
-            if not found:
-                passed_over[group] = unread(untracked)
-    return {moved.get(keys, keys): value for keys, value in values.items()} | passed_over
-
-
-def _untracked_weights(model: Part, parts: list[Part], scope: Scope) -> dict[Keys, Keys]:
-    """Pair the weights that the file lacks with those that it has only in an optimizer's list."""
-    variables = [part for part in parts if part.kind is Kind.VARIABLE]
-    found = {id(part.value) for part in variables if dig(scope.saved, part.keys) is not None}
-    trained = map(id, model.value.trainable_variables)
-    places = {variable: place for place, variable in enumerate(trained) if variable not in found}
-    if not places:
-        return {}
-    group = (*model.keys, UNTRACKED_WEIGHTS)
-    cause = "Keras hides from tf.train the layers that are in lists and dicts"
-    if set(places.values()) != dig(scope.saved, group).keys():
-        raise ContractError(
-            f"{cause}, so the file has their weights only by position among the trainable ones, "
-            "and those positions differ here; build and freeze the model as it was saved"
-        )
-    scope.warn(f"{cause}, so {len(places)} weights are bound by position")
-    return {p.keys: (*group, places[id(p.value)]) for p in variables if id(p.value) in places}
+    return {moved.get(keys, keys): value for keys, value in values.items()}

@@ -214,6 +214,33 @@ def test_layers_that_keras_hid_in_a_list_come_through_the_optimizer(tmp_path):
     assert_refused(prefix, alone, "freeze the model as it was saved")
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_keep_and_sources_name_hidden_layers_by_their_own_paths(tmp_path, is_frozen):
+    run, model = trained(new_run(keras, lambda _: subclassed(keras, list))), subclassed(keras, list)
+    prefix, before = by_tf_train(run, tmp_path), bits(*model.blocks)
+    model.blocks[0].trainable = not is_frozen
+    relume.restore(prefix, {"model": model}, keep=["model/blocks"])
+    assert bits(*model.blocks) == before and bits(model._head) == bits(run["model"]._head)
+
+    places = {id(weight): place for place, weight in enumerate(run["model"].trainable_variables)}
+    swapped = {
+        f"model/blocks/{index}/{v.name}": f"optimizer/_trainable_variables/{places[id(v)]}"
+        for index, block in enumerate(reversed(run["model"].blocks))
+        for v in block.weights
+    }
+    for sources in (swapped, lambda path, saved: swapped.get(path)):
+        relume.restore(prefix, {"model": model}, sources=sources, unexpected="ignore")
+        assert bits(*model.blocks) == bits(*reversed(run["model"].blocks))
+
+
+def test_hidden_layers_that_are_not_named_still_go_by_position(tmp_path):
+    run, model = trained(new_run(keras, lambda _: subclassed(keras, list))), subclassed(keras, list)
+    prefix, before = by_tf_train(run, tmp_path), bits(model.blocks[0])
+    restore_by_position(prefix, {"net": model}, sources={"net": "model"}, keep=["net/blocks/0"])
+    assert bits(model.blocks[0]) == before
+    assert bits(model.blocks[1]) == bits(run["model"].blocks[1])
+
+
 @LIBRARIES
 def test_the_optimizer_of_a_compiled_model_is_named_until_it_is_taken(tmp_path, library):
     run, other = trained(new_run(library)), new_run(library)
