@@ -210,3 +210,21 @@ def test_a_fingerprint_follows_content_and_place_from_one_save_to_the_next():
     assert fingerprint(base) != before
     base[1, -1] ^= 1
     assert fingerprint(base) == before
+
+
+class DictModel(Model, dict):
+    """A module whose class is a dict, as MLX's is."""
+
+
+@pytest.mark.parametrize("kind", [Model, DictModel])
+@pytest.mark.parametrize("options", [{}, {"keep": ["other"]}, {"sources": {"other": "embed/w"}}])
+def test_a_shared_module_stays_shared(path, kind, options):
+    def model(values):
+        shared = kind(w=parameter(values))
+        return Model(embed=shared, head=shared, other=parameter(values))
+
+    relume.save(path, model([1.0]))
+    shared = (target := model([0.0])).embed
+    restored = relume.restore(path, target, **options)
+    assert restored.embed is restored.head is shared
+    assert shared.w.values == [1.0]

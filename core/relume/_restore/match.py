@@ -397,7 +397,7 @@ class Matcher:
     def _unshared(self, node: Node, claim: Any) -> Node:
         """Give the node, or a copy's if its container stands twice and must hold two things."""
         value, claim_for = node.value, self._sharing.claim
-        if isinstance(value, dict | list | deque | set) or is_data_object(value):
+        if self._is_container(node):
             return (
                 node
                 if claim_for(value, claim)
@@ -406,6 +406,13 @@ class Matcher:
         if node.branch and _loads_whole(node.branch) and not claim_for(value, claim, by_value=True):
             raise ContractError("it stands twice in the target, with two different states")
         return node
+
+    def _is_container(self, node: Node) -> bool:
+        """Say whether a copy may stand in. None may for a module, even if its class is a dict."""
+        if not isinstance(node.value, dict | list | deque | set):
+            return is_data_object(node.value)
+        may_be_module = node.branch and not _loads_whole(node.branch)
+        return not (may_be_module and self._walk.ask_frameworks(node.value))
 
 
 def _loads_whole(branch: Branch) -> bool:

@@ -62,10 +62,7 @@ def _parts(module: nn.Module, holder: Any, prefix: str) -> Fields:
             parts[key] = ModuleArray(module, f"{prefix}{key}", Place(holder, key))
         elif _is_holder(value):
             parts[key] = _parts(module, value, f"{prefix}{key}.")
-        elif isinstance(value, nn.Module):
-            # Left to the core, a layer that stands in two places could be copied, as any dict is.
-            parts[key] = describe_module(value)
-        elif not callable(value):
+        elif isinstance(value, nn.Module) or not callable(value):
             parts[key] = value
     return parts
 
@@ -82,6 +79,6 @@ def _take(holder: Any, restored: Fields) -> Any:
     for key, value in restored.items():
         if isinstance(value, Fields):
             _take(holder[key], value)
-        elif not isinstance(value, Place | Branch):
+        elif not isinstance(value, Place):
             holder[key] = value
     return holder
