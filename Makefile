@@ -28,10 +28,10 @@ cluster: .venv/cluster-ready
 	$(LOOPBACK_ONLY) $(BIN)/pytest $(PARALLEL) -rs \
 		tests/cluster tests/stores $(ARGS)
 
-# The tests that touch torch and JAX, at their lower bounds. The demo and distilgpt2 are too slow.
+# The tests that touch torch and JAX, at their lower bounds. The examples are too slow.
 oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(PARALLEL) \
-		-k 'not the_demo and not distilgpt2' tests/backends/torch tests/backends/jax \
+		-k 'not test_examples' tests/backends/torch tests/backends/jax \
 		tests/test_version1.py::test_torch tests/test_version1.py::test_jax $(ARGS)
 
 exchange: .venv/ready .venv-oldest/ready
@@ -42,7 +42,7 @@ transformers4: .venv/zoo-ready build/transformers4/ready
 	PYTHONPATH=build/transformers4 USE_TF=0 USE_FLAX=0 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest -p pytest_timeout \
 		tests/integrations/transformers tests/zoo/test_transformers_resuming.py \
-		$(or $(ARGS),-k "private or collator or epochs or gpt2")
+		$(or $(ARGS),-k "private or collator or epoch or gpt2 or stream or persistent or early")
 
 # The CUDA build of torch on a simulated runtime.
 cuda: .venv/ready build/cuda/ready
