@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ from textwrap import indent
 from relume_conformance._harness.errors import CannotRun
 from relume_conformance._runner.plan import plan
 from relume_conformance._runner.report import Result, Task, as_json, as_junit, printable, verdict
+from relume_conformance._runner.schedule import run_all
 from relume_conformance._runner.worker import Worker
 
 File = str | os.PathLike[str] | None
@@ -48,18 +50,19 @@ def main(
 
 def _run_and_print(tasks: list[Task]) -> list[Result]:
     results: list[Result] = []
-    with closing(Worker()) as worker:
+    began = time.monotonic()
+    with closing(run_all(tasks)) as coming:
         for task in tasks:
             if not results or results[-1].task.subject != task.subject:
                 print(task.subject)
-            result = worker.run(task)
+            result = next(coming)
             results.append(result)
             if result.status == "unrun":
                 raise CannotRun(result.problem)
             print(result.line(), flush=True)
             if result.failed:
                 print(indent(result.details(), " " * 7))
-    print(verdict(results), flush=True)
+    print(verdict(results, time.monotonic() - began), flush=True)
     return results
 
 

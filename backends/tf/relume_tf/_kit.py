@@ -30,10 +30,11 @@ def _devices() -> list[str]:
     return [device.name for device in tf.config.list_logical_devices()]
 
 
-def _gradients(parameters: dict[str, Any], dropout: Any, batch: Any, watched: Any) -> Any:
+def _gradients(parameters: dict[str, Any], batch: Any, watched: Any) -> Any:
+    """Eager dropout is slow, so it is applied only to the batch, where it affects each gradient."""
     with tf.GradientTape() as tape:
         for name in sorted(parameters):
-            batch = dropout(tf.tanh(tf.matmul(batch, parameters[name])))
+            batch = tf.tanh(tf.matmul(batch, parameters[name]))
         loss = tf.reduce_mean(tf.square(batch))
     return tape.gradient(loss, watched)
 
@@ -100,13 +101,11 @@ class TensorFlowKit:
         return [model]
 
     def step(self, model: Any, optimizer: Any, batch: NDArray[Any]) -> tuple[Any, Any]:
-        def dropout(hidden: Any) -> Any:
-            noise = tf.random.get_global_generator().uniform(hidden.shape)
-            return hidden * tf.cast(noise > 0.25, hidden.dtype)
-
+        noise = tf.random.get_global_generator().uniform(batch.shape)
+        dropped = tf.constant(batch) * tf.cast(noise > 0.25, batch.dtype)
         watched = {name: model.layers[name] for name in optimizer.moments}
         due = optimizer.microbatches.assign_add(1).numpy() % 2 == 0
-        for name, gradient in _gradients(model.layers, dropout, batch, watched).items():
+        for name, gradient in _gradients(model.layers, dropped, watched).items():
             moment = optimizer.moments[name].assign(0.9 * optimizer.moments[name] + gradient)
             if due:
                 watched[name].assign_sub(0.1 * moment)
@@ -190,12 +189,10 @@ class KerasKit:
         return [model]
 
     def step(self, model: _Network, optimizer: Any, batch: NDArray[Any]) -> tuple[Any, Any]:
-        def dropout(hidden: Any) -> Any:
-            return model.dropout(hidden, training=True)
-
+        dropped = model.dropout(batch, training=True)
         parameters = {name: holder.weights[0] for name, holder in model.holders.items()}
         watched = model.trainable_variables
-        optimizer.apply(_gradients(parameters, dropout, batch, watched), watched)
+        optimizer.apply(_gradients(parameters, dropped, watched), watched)
         return model, optimizer
 
     def draw(self) -> NDArray[Any]:

@@ -82,14 +82,14 @@ def versions(results: Sequence[Result]) -> dict[str, str]:
     return found | {name: text for result in results for name, text in result.versions.items()}
 
 
-def verdict(results: Sequence[Result]) -> str:
+def verdict(results: Sequence[Result], seconds: float) -> str:
     """Sum up one backend."""
     task, counts = results[0].task, Counter(result.status for result in results)
     outcome = "does not conform" if any(result.failed for result in results) else "conforms"
     gaps = ", ".join(dict.fromkeys(result.task.clause for result in results if result.not_shown))
     return printable(
         f"{task.backend} {outcome}: {counts['pass']} passed, {counts['undeclared']} undeclared, "
-        f"{counts['fail']} failed, in {sum(result.seconds for result in results):.0f} s\n"
+        f"{counts['fail']} failed, in {seconds:.0f} s\n"
         + (f"  not shown, in whole or in part: {gaps}\n" if gaps else "")
         + f"  seed {task.seed}, examples {task.examples}; "
         + ", ".join(f"{name} {text}" for name, text in versions(results).items())

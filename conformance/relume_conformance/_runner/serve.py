@@ -1,6 +1,7 @@
 """The process in which clauses run, so that a backend can crash or hang only this one."""
 
 import faulthandler
+import gc
 import os
 import sys
 import time
@@ -72,14 +73,18 @@ def run_task(task: Task, scratch: Path) -> Result:
 @cache
 def _prepare(backend: str) -> dict[str, str]:
     """Make the kits before anything else starts a framework, and give the frameworks' versions."""
-    warm_up([*modules(backend), "relume_conformance._runner.preload"])
-    versions: dict[str, str] = {}
+    warm_up([f"{__package__}.before_preload", *modules(backend), f"{__package__}.preload"])
+    gc.disable()  # What a framework imports stays, so collections need never go through it.
     for subject in roles(backend):
         # Whatever fails here does so again in the clauses that need it.
         with suppress(BaseException):
             if subject.spec.kit:
                 _ = subject.kit
             _ = subject.implementation
+    gc.freeze()
+    gc.enable()
+    versions: dict[str, str] = {}
+    for subject in roles(backend):
         for name in subject.spec.requires:
             versions |= _versions_of(name)
     return versions

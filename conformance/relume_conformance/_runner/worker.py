@@ -65,10 +65,15 @@ class Worker:
             )
         return self._process
 
-    def close(self) -> None:
-        """End the process, and all that it started."""
+    def kill(self) -> None:
+        """End the process, and all that it started. Any thread may call this."""
         if process := self._process:
-            self._process = None
-            with process, suppress(ProcessLookupError, PermissionError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        if process := self._process:
+            with process:
+                self.kill()
+                self._process = None
             self._scratch.cleanup()
