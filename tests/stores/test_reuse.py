@@ -62,12 +62,12 @@ def test_a_damaged_object_is_not_passed_on_after_a_restart(url, proxy, service, 
 @pytest.mark.only_on("s3")
 def test_a_large_object_is_copied_in_parts(url, proxy, service, monkeypatch):
     monkeypatch.setattr("relume._storage.s3._COPIED_PART", 5 << 20)
-    state = {"base": bytes(range(256)) * 45_000}
+    state, uploads = {"base": bytes(range(256)) * 45_000}, service.open_uploads()
     with relume.Run(url, keep_last=1) as run:
         run.save(1, state)
         run.wait()
         proxy.reset()
         run.save(2, state)
-    assert sum(map(is_copy, proxy.requests)) == 3 and service.open_uploads() == 0
+    assert sum(map(is_copy, proxy.requests)) == 3 and service.open_uploads() == uploads
     assert sum(request.size for request in proxy.requests) < 20_000
     assert relume.load(url) == state

@@ -33,6 +33,8 @@ def _unite(held: ByRank, size: int, *, is_root: bool = False) -> Part:
     first = parts[0]
     if all(part == first for part in parts[1:]):
         return first
+    if all(_without_notes(part) == _without_notes(first) for part in parts[1:]):
+        return first
 
     per_rank = [part for part in parts if isinstance(part, PerRankPart)]
     if len(per_rank) == len(parts):
@@ -45,6 +47,13 @@ def _unite(held: ByRank, size: int, *, is_root: bool = False) -> Part:
 
 def _is_held_elsewhere(part: Part) -> bool:
     return isinstance(part, ArrayPart) and part.holding == "nothing"
+
+
+def _without_notes(part: Part) -> Part:
+    """Equal arrays are one leaf even if, say, their order in memory differs."""
+    if not isinstance(part, ArrayPart):
+        return part
+    return msgspec.structs.replace(part, leaf=msgspec.structs.replace(part.leaf, notes=None))
 
 
 def _join_ranks(parts: list[PerRankPart]) -> PerRankPart:
