@@ -12,7 +12,7 @@ from msgspec import Struct
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
-from relume._data.values import is_empty, refill, shallow_copy
+from relume._data.values import MAPPINGS, is_empty, refill, shallow_copy
 from relume._formats.reader import Reader
 from relume._formats.reshaping.derived import derivation_of
 from relume._formats.saved_tree import ABSENT, Entry
@@ -411,6 +411,8 @@ class Matcher:
         """Say whether a copy may stand in. None may for a module, even if its class is a dict."""
         if not isinstance(node.value, dict | list | deque | set):
             return is_data_object(node.value)
+        if type(node.value) in MAPPINGS:
+            return True
         may_be_module = node.branch and not _loads_whole(node.branch)
         return not (may_be_module and self._walk.ask_frameworks(node.value))
 
