@@ -49,6 +49,6 @@ def test_requests_grow_with_the_ranks_and_not_with_their_square(proxy):
     totals = {}
     for size in (4, 16):
         totals[size], on_data = requests_of_a_resume(proxy, size)
-        # A rank looks at its file to verify it and to restore it. The second look reads twice.
-        assert on_data == {"HEAD": 2 * size, "GET": 3 * size}
+        # A rank reads its own file once, and restores from what it has verified.
+        assert on_data == {"HEAD": size, "GET": size}
     assert totals[16] <= 4 * totals[4]

@@ -120,7 +120,10 @@ def test_of_two_machines_that_save_at_once_one_wins_whole_and_the_other_is_told(
     assert len(Location(cluster.server / "checkpoint").listing()) == 2
 
 
-def test_a_resume_whose_step_another_machine_prunes_goes_on_to_the_newer_one(cluster):
+@pytest.mark.parametrize(("at", "steps"), [("open", {2}), ("preadv", {1, 2})])
+def test_a_resume_whose_step_another_machine_prunes_goes_on_to_the_newer_one(cluster, at, steps):
+    """Unless its file is open already, and the mount lets it be read whole."""
+
     def save(step):
         relume.Run(cluster.path / "run", keep_last=1, background=False).save(
             step, numbered_state(step)
@@ -130,10 +133,11 @@ def test_a_resume_whose_step_another_machine_prunes_goes_on_to_the_newer_one(clu
     resumed = interrupted(
         cluster,
         lambda: relume.Run(cluster.path / "run").resume(numbered_state(0)),
-        lambda operation: operation.name == "preadv",
+        lambda operation: operation.name == at and operation.path.endswith(".safetensors"),
         by=lambda: save(2),
     )
-    assert_resumed([resumed], 2, 2)
+    assert resumed[0] in steps
+    assert_resumed([resumed], resumed[0], resumed[0])
 
 
 def test_a_link_is_followed_to_where_it_leads_now(cluster, tmp_path):
