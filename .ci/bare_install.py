@@ -10,7 +10,7 @@ import relume
 assert relume.__file__.startswith(sys.prefix), relume.__file__
 assert not any(map(find_spec, ("torch", "jax", "tensorflow", "keras")))
 assert {name: backend.error for name, backend in relume.backends().items()} == dict.fromkeys(
-    ("jax_orbax", "pickle", "safetensors", "tf", "torch_fsdp")
+    ("integrations", "jax_orbax", "pickle", "safetensors", "tf", "torch_fsdp")
 )
 
 for path in ("checkpoint", "checkpoint.pkl", "checkpoint.safetensors"):
