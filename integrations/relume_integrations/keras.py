@@ -95,6 +95,8 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._unlisted = [Progress(each) for each in unlisted if may_steer_training(each)]
         self._place = _Place(first_epoch=self._feed.first_epoch if self._feed else 0)
         self._is_due = self._is_cut_short = False
+        self._open_batch: int | None = None
+        """The batch that has begun, until its end is reported."""
         self._so_far: dict[str, Any] = {}
         """What was saved of the epoch that is being taken up, until its next batch trains."""
         self._unfinished_step: int | None = None
@@ -115,7 +117,11 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         else:
             self._place.batch, self._epoch_draws = 0, take_draws()
 
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        self._open_batch = batch
+
     def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
+        self._open_batch = None
         if self._so_far:
             return
         place, length = self._place, self.params.get("steps")
@@ -136,7 +142,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             model.stop_training = self._is_cut_short = self._run.stop_requested()
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if self._is_cut_short:
+        if self._is_cut_short or self._has_own_loop_left_early():
             return
         model, place = self.model, self._place
         place.epochs, place.batch = epoch + 1, 0
@@ -149,6 +155,13 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_end(self, logs: object = None) -> None:
         private.start_fit_at(self.model, None)
         self._run.wait()
+
+    def _has_own_loop_left_early(self) -> bool:
+        """A loop of the user's own may report only where batches begin."""
+        if self._feed or self._open_batch is None or not self.model.stop_training:
+            return False
+        length = self.params.get("steps")
+        return length is None or self._open_batch + self.model.steps_per_execution < length
 
     def _must_stop(self) -> bool:
         # Where batches are followed, a stop makes the next one due.

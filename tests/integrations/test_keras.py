@@ -186,3 +186,20 @@ def test_a_fit_whose_iterator_is_out_of_reach_saves_only_by_epochs(path):
     assert drive(relume.Run(path)) == [1]
     with pytest.raises(relume.UnsupportedError, match="cannot resume inside an epoch"):
         drive(relume.Run(path, every=1))
+
+
+@pytest.mark.parametrize(("batches", "saved"), [(2, []), (4, [1])])
+def test_an_own_loop_that_reports_only_beginnings_saves_only_whole_epochs(path, batches, saved):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    callback = RunCallback(run := relume.Run(path))
+    callback.set_model(model)
+    callback.set_params({"epochs": 3, "steps": 4})
+    callback.on_train_begin()
+    callback.on_epoch_begin(0)
+    for number in range(batches):
+        callback.on_train_batch_begin(number)
+    model.stop_training = True
+    callback.on_epoch_end(0, {})
+    callback.on_train_end()
+    assert run.steps() == saved
