@@ -33,7 +33,7 @@ def _unite(held: ByRank, size: int, *, is_root: bool = False) -> Part:
     first = parts[0]
     if all(part == first for part in parts[1:]):
         return first
-    if all(_without_notes(part) == _without_notes(first) for part in parts[1:]):
+    if isinstance(first, ArrayPart) and all(_is_same_array(part, first) for part in parts[1:]):
         return first
 
     per_rank = [part for part in parts if isinstance(part, PerRankPart)]
@@ -49,11 +49,12 @@ def _is_held_elsewhere(part: Part) -> bool:
     return isinstance(part, ArrayPart) and part.holding == "nothing"
 
 
-def _without_notes(part: Part) -> Part:
-    """Equal arrays are one leaf even if, say, their order in memory differs."""
+def _is_same_array(part: Part, first: ArrayPart) -> bool:
+    """Equal arrays are one leaf even if their notes differ, as on their order in memory."""
     if not isinstance(part, ArrayPart):
-        return part
-    return msgspec.structs.replace(part, leaf=msgspec.structs.replace(part.leaf, notes=None))
+        return False
+    leaf = msgspec.structs.replace(part.leaf, notes=first.leaf.notes)
+    return msgspec.structs.replace(part, leaf=leaf) == first
 
 
 def _join_ranks(parts: list[PerRankPart]) -> PerRankPart:
