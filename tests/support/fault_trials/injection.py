@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from threading import Event, local
 
@@ -42,25 +43,12 @@ def _leaves_debris(tool, path, state):
 
 def failing_operations(folder, fault, *, overwrite, nbytes, tool=_PLAIN):
     """Fail the first operation of a save, then the second of another, until one has no more."""
-    kind, when = FAULTS[fault]
+    kind, _ = FAULTS[fault]
     states, outcomes = {"old": make_state(0, 64), "new": make_state(1, nbytes)}, Counter()
     for chosen in count():
-        path, numbers, failed = _prepare(tool, folder, overwrite and states["old"]), count(), []
-
-        def around(operation, perform, chosen=chosen, numbers=numbers, failed=failed):
-            if next(numbers) != chosen and not (failed and when == "always"):
-                return perform()
-            failed.append(operation)
-            if when == "after":
-                release(operation, perform)
-            raise kind(errno.EIO, "the injected fault")
-
-        try:
-            with intercepted(folder, around):
-                tool.save(path, states["new"], overwrite)
-            error = None
-        except (Exception, KeyboardInterrupt) as raised:
-            error = raised
+        path = _prepare(tool, folder, overwrite and states["old"])
+        save = partial(tool.save, path, states["new"], overwrite)
+        failed, error = with_fault(folder, fault, chosen, save)
         if not failed:
             return outcomes
         allowed = {"new", "old" if overwrite else "refused"} if error else {"new"}
@@ -75,6 +63,27 @@ def failing_operations(folder, fault, *, overwrite, nbytes, tool=_PLAIN):
         if outcome == "whole" and _leaves_debris(tool, path, states["old"]):
             outcome = "debris"
         outcomes[outcome if outcome == "whole" else f"{outcome} at {failed[0]}"] += 1
+
+
+def with_fault(folder, fault, chosen, work, is_counted=lambda operation: True):
+    """Do some work whose chosen operation fails. Give the failed ones, and what it raised."""
+    (kind, when), numbers, failed = FAULTS[fault], count(), []
+
+    def around(operation, perform):
+        is_chosen = is_counted(operation) and next(numbers) == chosen
+        if not is_chosen and not (failed and when == "always"):
+            return perform()
+        failed.append(operation)
+        if when == "after":
+            release(operation, perform)
+        raise kind(errno.EIO, "the injected fault")
+
+    try:
+        with intercepted(folder, around):
+            work()
+    except (Exception, KeyboardInterrupt) as error:
+        return failed, error
+    return failed, None
 
 
 def release(operation, perform):

@@ -1,16 +1,15 @@
 """The faults again, in a run's save that takes a file from an earlier step."""
 
-import errno
 import random
 import shutil
 import time
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import relume
 from exact_trees import portrait
-from fault_trials.injection import FAULTS, release
-from fault_trials.operations import intercepted
+from fault_trials.injection import FAULTS, with_fault
 from fault_trials.power import crash_states, lay_down
 from fault_trials.processes import child
 from run_support import adapted, inodes
@@ -50,26 +49,16 @@ def _goes_on(folder):
 
 def failing_operations(folder, fault, *, stride=1):
     """Fail each file operation of the third save in turn, with the pruning of its source."""
-    (kind, when), outcomes = FAULTS[fault], Counter()
+
+    def is_counted(operation):
+        # A look that fails stands for the others, or there would be hundreds.
+        return operation.name not in ("stat", "listdir") or "relume-" in operation.path
+
+    (kind, _), outcomes = FAULTS[fault], Counter()
     for chosen in count(0, stride):
-        run, numbers, failed = _two_steps(folder, keep_last=2), count(), []
-
-        def around(operation, perform, chosen=chosen, numbers=numbers, failed=failed):
-            # A look that fails stands for the others, or there would be hundreds.
-            is_counted = operation.name not in ("stat", "listdir") or "relume-" in operation.path
-            if not (is_counted and next(numbers) == chosen) and not (failed and when == "always"):
-                return perform()
-            failed.append(operation)
-            if when == "after":
-                release(operation, perform)
-            raise kind(errno.EIO, "the injected fault")
-
-        try:
-            with intercepted(folder, around):
-                run.save(3, adapted(3))
-            error = None
-        except (Exception, KeyboardInterrupt) as raised:
-            error = raised
+        run = _two_steps(folder, keep_last=2)
+        save = partial(run.save, 3, adapted(3))
+        failed, error = with_fault(folder, fault, chosen, save, is_counted)
         run.close()
         if not failed:
             return outcomes
