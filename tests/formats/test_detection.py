@@ -48,7 +48,9 @@ def test_a_file_that_never_arrived(tmp_path, name, content, cause):
 
 
 @pytest.mark.parametrize(
-    "content", [b"<!DOCTYPE html>", b"class,score\ncat,1\n", b'{"a": 1}', gzip.compress(b"text")]
+    "content",
+    [b"<!DOCTYPE html>", b"class,score\ncat,1\n", b'{"a": 1}', gzip.compress(b"text")],
+    ids=["html", "csv", "json", "gzip"],
 )
 def test_a_file_of_another_kind(path, content):
     path.write_bytes(content)
