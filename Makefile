@@ -24,7 +24,7 @@ zoo: .venv/zoo-ready
 	$(BIN)/pytest $(PARALLEL) tests/zoo $(ARGS)
 
 cluster: .venv/cluster-ready
-	RELUME_TEST_STORES="gs az" RELUME_TEST_AZURITE=$(CURDIR)/build/azurite/node_modules/.bin/azurite-blob \
+	RELUME_TEST_STORES="s3 gs az" RELUME_TEST_AZURITE=$(CURDIR)/build/azurite/node_modules/.bin/azurite-blob \
 	$(LOOPBACK_ONLY) $(BIN)/pytest $(PARALLEL) -rs \
 		tests/cluster tests/stores $(ARGS)
 
