@@ -11,7 +11,6 @@ from relume._formats.codec import encode
 from relume._formats.steps import NOTES_KEY
 from relume._live.limits import Sizes
 from relume._run.folder import FORMAT
-from relume.plugin import Snapshot
 
 
 def step_number(step: SupportsIndex) -> int:
@@ -56,13 +55,3 @@ def _metric(name: object, value: Any) -> int | float:
             f"a metric is one number with a name, and {name!r} is a {type(value).__name__}; "
             "put anything else in metadata= or in the state"
         ) from error
-
-
-def patterns_used(snapshot: Snapshot) -> list[str]:
-    return [text for patterns in snapshot._patterns for text in patterns.used()]
-
-
-def refuse_faulty_patterns(snapshot: Snapshot, used_on_any_rank: list[str]) -> None:
-    problems = [text for each in snapshot._patterns for text in each.problems(used_on_any_rank)]
-    if problems:
-        raise relume.ContractError("; ".join(problems))

@@ -49,9 +49,9 @@ class Gate:
         step: int,
         notes: Notes,
         overwrite: bool,
-        omitted: list[Parts],
         peers: Collection[int],
         series: Series,
+        omitted: list[Parts],
     ) -> Admission:
         """Refuse a save, or give its terms. `peers` are other threads' steps, saved meanwhile."""
         folder, job, skipped = self._folder, self._job, self._ledger.skipped

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, SupportsFloat, SupportsIndex
 
 import msgspec
@@ -17,7 +18,6 @@ from relume import _api as relume
 from relume._data.collector import collecting
 from relume._formats.steps import NOTES_KEY, Prefix
 from relume._plugins import registry
-from relume._ranks.groups import with_tags_under
 from relume._run import arguments
 from relume._run.background import Pending
 from relume._run.fence import Job
@@ -26,39 +26,22 @@ from relume._run.gate import Gate
 from relume._run.history import describe_steps, live_steps
 from relume._run.keeper import Keeper
 from relume._run.ledger import Ledger
-from relume._run.omitted import gather_parts
 from relume._run.resume import choose, resume
 from relume._run.retention import Mode, Retention, best_first, require_count
-from relume._run.reuse import Earlier, Reuse
+from relume._run.reuse import Reuse
 from relume._run.rewind import rewind
 from relume._run.schedule import Schedule
+from relume._run.terms import settle_terms
 from relume._run.turn import Turn
 from relume._run.write import Write
 from relume._save.files import Files, take_files
 from relume._save.forecast import forecast
 from relume._save.stage import Staging
-from relume._save.steps import EarlierSteps, Series, StepSave, new_series
+from relume._save.steps import Series, StepSave, new_series
 from relume._storage.retries import retrying_for
 from relume.plugin import Team, capture
 
 _log = logging.getLogger("relume")
-
-
-class _Intent(msgspec.Struct, array_like=True):
-    """What each rank brings to a save."""
-
-    omits: bool
-    patterns_used: list[str]
-    ends_program: bool
-
-
-class _Terms(msgspec.Struct, array_like=True):
-    """What rank 0 has decided of a save."""
-
-    channel: str
-    name: str
-    overwrite: bool
-    earlier: Earlier | None
 
 
 class Run:
@@ -319,50 +302,34 @@ class Run:
                 notes, own = self._notes(metrics), arguments.plain_metadata(metadata)
                 contents = take_files(files, registry.format_named(FORMAT), copy=self._background)
                 snapshot = capture(state, trainable=trainable, omit=omit)
-                used = arguments.patterns_used(snapshot)
-                mine = _Intent(bool(snapshot.partials), used, self._schedule.count_save())
-                intents = team.exchange(f"saving step {step}", mine, _Intent)
-                used = [text for intent in intents for text in intent.patterns_used]
-                arguments.refuse_faulty_patterns(snapshot, used)
-                omitted = gather_parts(snapshot, team) if any(i.omits for i in intents) else []
-                admission = None
                 series = self._series = self._series or new_series()
-                if team.rank == 0:
-                    peers = self._accepted[accepted_before:]
-                    admission = self._gate.admit(step, notes, overwrite, omitted, peers, series)
-                    notes, overwrite = admission.notes, admission.overwrite
-                earlier = admission.earlier if admission else None
-                terms = _Terms(self._channel, self._folder.own_name(step), bool(overwrite), earlier)
-                terms = team.exchange("admitted", terms, _Terms)[0]
+                peers = self._accepted[accepted_before:]
+                terms = settle_terms(
+                    team,
+                    self._folder,
+                    step,
+                    snapshot,
+                    channel=self._channel,
+                    ends_program=self._schedule.count_save(),
+                    admit=partial(self._gate.admit, step, notes, overwrite, peers, series),
+                )
+                notes = terms.admission.notes if terms.admission else notes
                 if notes != Notes():
                     own[NOTES_KEY] = msgspec.to_builtins(notes)
                 save = StepSave(
-                    location=self._folder.location / terms.name,
+                    location=terms.location,
                     state=snapshot,
                     metadata=own,
                     files=contents,
                     overwrite=terms.overwrite,
                     series=series,
-                    earlier=terms.earlier and self._places_of(terms.earlier),
+                    earlier=terms.earlier,
                 )
                 if self._background:
                     save.stage(self._staging, team)
-            channel = f"run-{terms.channel}-"
-            write = Write(
-                step=step,
-                save=save,
-                keeper=self._keeper,
-                admission=admission,
-                channel=with_tags_under(channel, team.group) if team.group else None,
-                timeout=timeout,
-            )
-            self._start(write)
-            if any(intent.ends_program for intent in intents):
+            self._start(Write(step, save, terms, self._keeper, timeout))
+            if terms.ends_program:
                 self._end_program(step)
-
-    def _places_of(self, names: Earlier) -> EarlierSteps:
-        previous, source = (self._folder.location / name if name else None for name in names)
-        return previous, source
 
     def _start(self, write: Write) -> None:
         if self._background:

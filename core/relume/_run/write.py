@@ -3,23 +3,21 @@
 from dataclasses import dataclass
 
 from relume import _api as relume
-from relume._run.gate import Admission
 from relume._run.keeper import Keeper
+from relume._run.terms import Terms
 from relume._save.steps import StepSave
 from relume._storage.retries import retrying_for
-from relume.plugin import Group, Team
+from relume.plugin import Team
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Write:
-    """One admitted save. Only rank 0 has the `admission`, and uses the keeper."""
+    """One admitted save. Only rank 0 uses the keeper."""
 
     step: int
     save: StepSave
+    terms: Terms
     keeper: Keeper
-    admission: Admission | None
-    channel: Group | None
-    """The ranks, with tags of their own, so that a save in flight meets no other call."""
     timeout: float
 
     def __call__(self) -> None:
@@ -27,7 +25,7 @@ class Write:
             self._run()
 
     def _run(self) -> None:
-        keeper, admission, group = self.keeper, self.admission, self.channel or False
+        keeper, admission, group = self.keeper, self.terms.admission, self.terms.channel or False
         team, committed = Team(group, self.timeout, "keep"), False
         try:
             with team.failing_together():
@@ -49,6 +47,6 @@ class Write:
         try:
             self.save.write(group, self.timeout)
         except (relume.Error, FileNotFoundError) as error:
-            if self.admission:
+            if self.terms.admission:
                 self.keeper.explain(error)
             raise
