@@ -2,7 +2,10 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 from math import inf, nan
+from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 
@@ -208,3 +211,76 @@ def test_a_job_is_stopped_by_a_rewind_under_it_and_goes_on_after_a_resume(place)
     with run:
         run.save(6, state_of(6))
     assert run.steps() == [3, 6]
+
+
+@contextmanager
+def first_doing(action, before):
+    """Do something just before the next call of the function that is named."""
+    original, waiting = resolve_name(before), [action]
+
+    def later(*arguments, **options):
+        if waiting:
+            waiting.pop()()
+        return original(*arguments, **options)
+
+    with mock.patch(before, later):
+        yield
+    assert not waiting
+
+
+ADMITTED, CLAIMED, COMMITTED = (
+    f"relume._run.keeper.Keeper.{name}" for name in ("prepare", "_clear_claimed", "finish")
+)
+
+
+@pytest.mark.parametrize("moment", [ADMITTED, CLAIMED, COMMITTED])
+@pytest.mark.parametrize("was_abandoned", [False, True])
+def test_a_save_in_flight_does_not_undo_a_rewind(place, moment, was_abandoned):
+    fill(place, [3, 4, 5, 6][: 3 + was_abandoned]).rewind(5)
+    run = relume.Run(place, keep_last=3)
+    with first_doing(lambda: relume.Run(place).rewind(3), before=moment):
+        run.save(6, state_of(6))
+        with pytest.raises(relume.ExistsError, match="rewound to step 3 while this job saved"):
+            run.wait()
+    with pytest.raises(relume.ExistsError, match="rewound to step 3 under this job"):
+        run.save(7, state_of(7))
+    assert statuses(place) == {3: "complete"} | dict.fromkeys([4, 5, 6], "abandoned")
+    with run:
+        assert resumed(run) == 3
+        run.save(6, state_of(6))
+    assert run.steps() == [3, 6]
+
+
+def test_nor_does_one_whose_job_ends_right_after_the_commit(place):
+    run = fill(place, [3, 4], background=False)
+    with (
+        first_doing(lambda: relume.Run(place).rewind(3), before=CLAIMED),
+        mock.patch(COMMITTED, side_effect=SystemExit),
+        pytest.raises(SystemExit),
+    ):
+        run.save(5, state_of(5))
+    assert statuses(place) == {3: "complete", 4: "abandoned", 5: "abandoned"}
+
+
+def test_nor_does_one_that_is_made_while_the_rewind_is_under_way(place):
+    run = fill(place, [3, 4], background=False)
+    with first_doing(lambda: run.save(5, state_of(5)), before="relume._run.rewind.write_abandoned"):
+        assert relume.Run(place).rewind(3) == [4, 5]
+    with pytest.raises(relume.ExistsError, match="rewound to step 3"):
+        run.save(6, state_of(6))
+
+
+def test_every_rank_hears_of_a_rewind_during_the_last_save(folder):
+    fill(folder, [3, 4])
+    with first_doing(lambda: relume.Run(folder).rewind(3), before=CLAIMED):
+        errors = Job(2).errors(lambda rank, group: fill(folder, [5], group=group))
+    assert all("rewound to step 3" in str(error) for error in errors)
+
+
+def test_a_rewind_past_a_killed_save_leaves_its_number_free(folder):
+    run = fill(folder, [3, 4])
+    leave_debris(run.path(5))
+    (folder / ".relume-saving-5-1-dead").touch()
+    assert relume.Run(folder).rewind(4) == []
+    assert fill(folder, [5, 6]).steps() == [3, 4, 5, 6]
+    assert sorted(os.listdir(folder)) == [f"step-{step}" for step in (3, 4, 5, 6)]

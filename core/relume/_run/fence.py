@@ -26,7 +26,7 @@ _saving: WeakSet["Job"] = WeakSet()
 
 
 class FencedError(relume.ExistsError):
-    """A job that began later saves into this run."""
+    """A job that began later saves into this run, or another program has rewound it."""
 
 
 @cache

@@ -12,7 +12,7 @@ from relume._run.gate import Admission
 from relume._run.ledger import Ledger
 from relume._run.pruner import Pruning
 from relume._run.retention import Retention
-from relume._run.rewind import rewind, strike_off
+from relume._run.rewind import abandon_if_rewound, rewind, strike_off
 
 _log = logging.getLogger("relume")
 
@@ -78,7 +78,7 @@ class Keeper:
                 folder.clear_debris(step)
 
     def finish(self, admission: Admission) -> None:
-        """Follow a commit. A job that was fenced off meanwhile prunes nothing."""
+        """Follow a commit. A job that was fenced off or rewound meanwhile prunes nothing."""
         folder, step = self._folder, admission.step
         name = folder.own_name(step)
         self.ledger.note_saved(Step(step, folder.path(name), "complete", _notes=admission.notes))
@@ -88,7 +88,13 @@ class Keeper:
         try:
             with self._tidying():
                 listing = folder.list_for_save()
+                fork = abandon_if_rewound(step, admission.listing, listing)
                 self._job.check(listing)
+                if fork is not None:
+                    raise FencedError(
+                        f"{folder} was rewound to step {fork} while this job saved step {step}, "
+                        "which is abandoned too; call resume, or start the job again"
+                    )
                 # Only now: the older job may have pruned the step that this one resumed.
                 if admission.supersedes and rewind(folder, step):
                     listing = folder.list_for_save()
