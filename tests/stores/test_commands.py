@@ -35,7 +35,6 @@ def test_a_run_is_looked_after_in_a_bucket(service, url, run, ok):
     ok("average", url, f"{other}.mean", "--last", 2)
     assert values(f"{other}.mean") == {"model": 3}
     assert ok("prune", url, "--keep-last", 2, "--json").json["removed"] == [1]
-    service.forget_emptied(f"{url}/step-1")
     ok("copy", url, other)
     ok("copy", other, "back")
     assert ok("ls", "back").out == ok("ls", url).out and "abandoned" in ok("ls", url).out

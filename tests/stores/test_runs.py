@@ -12,6 +12,7 @@ from functools import partialmethod
 import pytest
 
 import relume
+from relume.plugin import Location
 from store_servers import outage_after
 from store_states import small
 
@@ -50,6 +51,17 @@ def test_a_run_prunes_clears_debris_and_falls_back(service, url, store):
         run.save(5, small(50))
     assert step == state["w"][0] == 4
     assert relume.load(run.path(5))["n"] == 50 and len(service.names(run.path(5))) == 2
+
+
+def test_a_folder_with_no_object_in_it_is_no_step(url):
+    with relume.Run(url, keep_last=1) as run:
+        for step in (1, 2):
+            run.save(step, small(step), files={"tokenizer/vocab.txt": b"a"})
+    # A console or a mounted bucket leaves markers such as the first two.
+    for key in ("step-3/", "step-4/tokenizer/", "step-5/tokenizer/vocab.txt"):
+        (Location(url) / key).put(b"", overwrite=True)
+    assert {"step-3", "step-4"} < {*Location(url).listing()}
+    assert {step.step: step.status for step in run.history()} == {2: "complete", 5: "incomplete"}
 
 
 def test_the_newest_step_is_found_beyond_the_first_page_of_a_listing(

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import relume
-from relume.plugin import Location
 from torch_support import bits, launch
 
 KILLED_AT, LAST = 4, 6
@@ -87,11 +86,5 @@ def _resume_and_finish(paths, prepare):
             _train(state, step)
             run.save(step, state)
         saved = run.resume(_make_state(seed=2))[1]
-        # SeaweedFS lists the emptied folder of a pruned step for a while.
-        held = [each for each in run.history() if "://" not in each.path or _has_files(each.path)]
-        steps = [(each.step, each.status) for each in held]
+        steps = [(each.step, each.status) for each in run.history()]
     return start, resumed, bits(state), bits(saved), steps
-
-
-def _has_files(url):
-    return bool(Location(url).listing())

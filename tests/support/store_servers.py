@@ -73,9 +73,6 @@ class _Service:
         """The files, and the folders that hold any. SeaweedFS lists emptied folders for a while."""
         return sorted({key.partition("/")[0] for key in self._keys(url)})
 
-    def forget_emptied(self, url):
-        """Have an emptied folder leave the listing now. In most stores it has already."""
-
     def _keys(self, url):
         prefix = url.partition("://")[2] + "/"
         self.client.invalidate_cache()
@@ -94,11 +91,6 @@ class S3(_Service):
         client = fsspec.filesystem("s3", **options)
         s3_server.make_bucket(client, "bucket")
         return client
-
-    def forget_emptied(self, url):
-        assert not self.names(url)
-        bucket, key, _ = self.client.split_path(url)
-        self.client.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
 
     def open_uploads(self):
         return len(

@@ -140,6 +140,10 @@ class Folder:
     def is_committed(self, step: int) -> bool:
         return life_cycle().is_committed(self.at(step))
 
+    def is_empty_prefix(self, step: int) -> bool:
+        """Some stores go on listing a folder after its last object is gone."""
+        return bool(self.location.fs) and not _holds_files(self.at(step))
+
     def is_gone(self, entry: Entry) -> bool:
         """Say whether a checkpoint that was listed has been pruned since."""
         if entry.is_own:
@@ -222,6 +226,11 @@ def _record(format: str, place: Location) -> Record:
     with closing(implementation.open(place, trust=False)) as reader:
         record: Record = reader.record
     return record
+
+
+def _holds_files(folder: Location) -> bool:
+    places = (folder / name for name in folder.listing())
+    return any(place.size() is not None or _holds_files(place) for place in places)
 
 
 def _is_in(format: str, place: Location) -> bool:

@@ -17,7 +17,12 @@ def live_steps(folder: Folder) -> list[int]:
 def describe_steps(folder: Folder, last: int | None) -> list[Step]:
     def look(listing: Listing) -> list[Step]:
         numbers = listing.numbers if last is None else _reaching_back(listing, last)
-        return [_describe(folder, listing, step) for step in numbers]
+        found = (_describe(folder, listing, step) for step in numbers)
+        return [
+            step
+            for step in found
+            if step.status != "incomplete" or not folder.is_empty_prefix(step.step)
+        ]
 
     def is_settled(steps: list[Step]) -> bool:
         return any(step.status == "complete" for step in steps)
