@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import relume
 from relume import ExistsError
-from relume.plugin import REWIND_RECORD, Location
+from relume.plugin import Location
 from relume_tools._state.folders import holds_checkpoint, life_cycle
 from relume_tools._state.runs import Step, current, steps_in, was_pruned, with_status
 from relume_tools._state.wording import steps_text
 from relume_tools._work.copy.checkpoint import copy_checkpoint, prefix_files
 from relume_tools._work.copy.files import Job, copy_file, copy_others, differs
+
+_REWIND_RECORD = "relume-rewind.json"
 
 
 def copy_run(
@@ -20,7 +22,7 @@ def copy_run(
     _refuse_another_run(source, destination, history, overwrite=job.overwrite)
     # These go first, or an abandoned step might be the newest of an interrupted copy.
     _copy_rewinds(folder, destination, history, job)
-    copied, taken = [], {REWIND_RECORD}
+    copied, taken = [], {_REWIND_RECORD}
     for step in sorted(history, key=lambda step: (step.status == "abandoned", -step.step)):
         name = Location(step.path).name
         taken |= {name, *prefix_files(folder / name)}
@@ -34,8 +36,8 @@ def copy_run(
 
 
 def _copy_rewinds(folder: Location, destination: str, history: Sequence[Step], job: Job) -> None:
-    ours, theirs = folder / REWIND_RECORD, Location(destination) / REWIND_RECORD
-    record = ours.read() if REWIND_RECORD in folder.names else None
+    ours, theirs = folder / _REWIND_RECORD, Location(destination) / _REWIND_RECORD
+    record = ours.read() if _REWIND_RECORD in folder.names else None
     if theirs.size() is not None and theirs.read() != record:
         if not job.overwrite:
             raise ExistsError(
