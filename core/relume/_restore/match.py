@@ -1,6 +1,5 @@
 """Walks a target beside the saved tree, and plans what each part of it becomes."""
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +11,13 @@ from msgspec import Struct
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import ContractError, UnsupportedError, UntrustedError
 from relume._data.record import Fields
-from relume._data.values import MAPPINGS, is_empty, refill, shallow_copy
+from relume._data.values import is_empty, refill
 from relume._formats.reader import Reader
 from relume._formats.reshaping.derived import derivation_of
 from relume._formats.saved_tree import ABSENT, Entry
 from relume._live.held import note_parameters
 from relume._live.node import Node
-from relume._live.objects import is_data, is_data_object
+from relume._live.objects import is_data
 from relume._live.stateful import OwnState
 from relume._live.walk import Walk, as_saved
 from relume._plugins.roles import Branch
@@ -71,7 +70,7 @@ class Matcher:
         self, context: Context, reader: Reader, walk: Walk, warn: Callable[[str], None]
     ) -> None:
         self._context, self._walk, self._warn = context, walk, warn
-        self._sharing = Sharing(reader)
+        self._sharing = Sharing(reader, walk)
         self._parameters = Parameters(context.record)
         self._following = Following(context.record)
         self._arrays = ArrayMatcher(context, self._sharing, self._parameters, self._following)
@@ -273,7 +272,7 @@ class Matcher:
         return step
 
     def _keep(self, node: Node) -> Keep | Replace:
-        own = self._unshared(node, KEPT)
+        own = self._sharing.unshared(node, KEPT)
         self._kept.append(node.value)
         self._plan.findings.kept.append(node.path)
         if self._context.options.donate:
@@ -290,7 +289,7 @@ class Matcher:
     def _as_whole(self, node: Node, entry: Entry) -> Step:
         if derivation_of(entry.value) and not is_empty(node.value):
             raise ContractError("its Source makes an array, and it is none; give it an array")
-        own = self._unshared(node, entry.value)
+        own = self._sharing.unshared(node, entry.value)
         if own.branch is None:
             return self._replacer(in_place=True).replace(own, entry, own)
         found = _Found(entry.path, entry)
@@ -326,11 +325,11 @@ class Matcher:
     def _by_parts(self, node: Node, around: _Around, found: _Found) -> Descend:
         context = self._context
         if around.kept:
-            own = self._unshared(node, KEPT)
+            own = self._sharing.unshared(node, KEPT)
         elif found.entry is None or context.keeping.keep or context.options.sources:
-            own = self._unshared(node, piecemeal(node.path))
+            own = self._sharing.unshared(node, piecemeal(node.path))
         else:
-            own = self._unshared(node, found.entry.value)
+            own = self._sharing.unshared(node, found.entry.value)
         is_copy = own is not node
         if own.branch and not around.kept:
             own = laid_out(own, found.path, context, self._plan.findings)
@@ -393,32 +392,6 @@ class Matcher:
                 # A kept object is not loaded, so it need not be able to give its state.
                 with suppress(Exception):
                     self._walk.open(part, self._scope(part, _Found("", Entry("", None, None))))
-
-    def _unshared(self, node: Node, claim: Any) -> Node:
-        """Give the node, or a copy's if its container stands twice and must hold two things."""
-        value, claim_for = node.value, self._sharing.claim
-        if self._is_container(node):
-            return (
-                node
-                if claim_for(value, claim)
-                else self._walk.in_place_of(node, shallow_copy(value))
-            )
-        if node.branch and _loads_whole(node.branch) and not claim_for(value, claim, by_value=True):
-            raise ContractError("it stands twice in the target, with two different states")
-        return node
-
-    def _is_container(self, node: Node) -> bool:
-        """Say whether a copy may stand in. None may for a module, even if its class is a dict."""
-        if not isinstance(node.value, dict | list | deque | set):
-            return is_data_object(node.value)
-        if type(node.value) in MAPPINGS:
-            return True
-        may_be_module = node.branch and not _loads_whole(node.branch)
-        return not (may_be_module and self._walk.ask_frameworks(node.value))
-
-
-def _loads_whole(branch: Branch) -> bool:
-    return branch.stage != Stage.MODEL or branch.replaced or branch.per_rank is not None
 
 
 def _load_object(
