@@ -3,6 +3,7 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 from simulator.runtime import counting, refusing_registration
@@ -10,6 +11,7 @@ from torch import nn
 
 import relume
 from gpu_support import NEEDS_CUDA
+from relume.plugin import Array
 from relume_safetensors._formats.relume.reader import RelumeReader
 from torch_support import bits, launch
 from version1_states import FOLDER, WEIGHT, adapter
@@ -78,11 +80,28 @@ def test_a_block_that_cannot_be_pinned_still_saves_and_leaves_no_error(path, cap
     assert bits(relume.restore(path / "step-1", tensors())) == bits(state)
 
 
-def test_a_blocking_save_copies_each_byte_once(path):
-    state = tensors()
+def test_a_blocking_save_copies_each_byte_once_and_waits_once_for_each_batch(path):
+    state = tensors() | {"large": torch.rand(15 << 20, device="cuda"), "host": torch.rand(1 << 20)}
     with counting() as counts:
         relume.save(path, state)
-    assert (counts.bytes_to_host, counts.pageable_copies) == (nbytes(state), 0)
+    assert counts.bytes_to_host == nbytes(state) - state["host"].nbytes
+    assert counts.pageable_copies == counts.pinned_bytes == counts.registered_bytes == 0
+    # One for training's work, and one for each 96 MiB.
+    assert counts.waits == 3
+    assert bits(relume.restore(path, {n: torch.empty_like(x) for n, x in state.items()})) == bits(
+        state
+    )
+
+
+def test_a_blocking_save_that_fails_waits_for_its_copies_and_leaves_nothing_pinned(path):
+    class Broken(Array):
+        def start_copy(self, box, out):
+            raise OSError("the device is gone")
+
+    state = tensors() | {"broken": Broken((1,), np.dtype(np.uint8))}
+    with counting() as counts, pytest.raises(OSError, match="the device is gone"):
+        relume.save(path, state)
+    assert (counts.waits, counts.registered_bytes) == (WAITS, 0)
 
 
 def test_what_is_omitted_stays_on_the_device(path):
@@ -153,14 +172,17 @@ def test_a_restore_reads_on_while_a_batch_goes_to_the_device(path, monkeypatch):
 def save_replicas(path):
     torch.cuda.set_device(torch.distributed.get_rank())
     model = nn.parallel.DistributedDataParallel(layers())
-    with relume.Run(path) as run, counting() as counts:
-        run.save(1, {"model": model})
-        run.wait()
-    return counts.bytes_to_host
+    crossed = []
+    for step, background in enumerate([False, True]):
+        with relume.Run(path, background=background, reuse=False) as run, counting() as counts:
+            run.save(step, {"model": model})
+            run.wait()
+        crossed.append(counts.bytes_to_host)
+    return crossed
 
 
 def test_replicas_copy_one_state_between_them(path):
     size = nbytes(saved := layers().state_dict())
-    crossed = launch(2, save_replicas, path)
-    assert size <= sum(crossed) < 1.01 * size and max(crossed) < 0.6 * size
+    for crossed in zip(*launch(2, save_replicas, path), strict=True):
+        assert size <= sum(crossed) < 1.01 * size and max(crossed) < 0.6 * size
     assert bits(relume.restore(path / "step-1", {"model": layers(seed=1)})["model"]) == bits(saved)

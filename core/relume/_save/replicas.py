@@ -36,6 +36,7 @@ def with_replicas_proved(
 ) -> int:
     """Call `write` with a digest of each copy, once or twice. A job guesses wrong only once."""
     copies = _Copies(record)
+    copies.fingerprints()  # What is on a device then need not cross to be compared.
     if may_guess and not team._memory.get("guessed wrong"):
         with suppress(_NotReplicas), copies.proved_meanwhile(team) as guesses:
             return write(guesses)

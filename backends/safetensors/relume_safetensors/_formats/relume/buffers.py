@@ -30,12 +30,13 @@ class Buffers:
         self._spare.clear()
 
 
-def window_buffer() -> memoryview:
+def window_buffer(windows: int = 1) -> memoryview:
     """Ask for huge pages, which a disk takes as 2 stretches of memory instead of 1,024."""
+    size = windows * WINDOW
     if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, WINDOW))
-    memory = mmap.mmap(-1, WINDOW + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        return memoryview(mmap.mmap(-1, size))
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
-    return memoryview(memory)[start : start + WINDOW]
+    return memoryview(memory)[start : start + size]

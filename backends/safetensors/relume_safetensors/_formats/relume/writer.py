@@ -10,7 +10,8 @@ from xxhash import xxh3_64_hexdigest
 
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
 from relume_safetensors._formats.header import ALIGNMENT, describe, encode_header
-from relume_safetensors._formats.relume.buffers import Buffers
+from relume_safetensors._formats.relume.buffers import Buffers, window_buffer
+from relume_safetensors._formats.relume.devices import Copy, copy_from_devices, pinned
 from relume_safetensors._formats.relume.disk import DiskSink
 from relume_safetensors._formats.relume.layout import (
     WINDOW,
@@ -24,6 +25,8 @@ from relume_safetensors._formats.relume.remote import remote_sink
 
 Tensors = dict[str, tuple[Leaf, Box]]
 """The boxes of one file, by their names in its header."""
+_WINDOWS_FOR_A_THREAD = 4
+"""Of those that devices fill between two waits."""
 
 
 class Staged(Protocol):
@@ -63,6 +66,15 @@ class _Block(msgspec.Struct):
     piece: _Piece
     start: int
     stop: int
+
+
+_Window = list[_Block]
+
+
+class _Sink(Protocol):
+    threads: int
+
+    def write(self, start: int, data: memoryview) -> None: ...
 
 
 class _Header(Array):
@@ -128,37 +140,66 @@ def _lay_out(tensors: Tensors, preamble: dict[str, Any]) -> tuple[_Piece, list[_
 
 def _write(location: Location, pieces: list[_Piece], staged: Staged | None) -> None:
     size = pieces[-1].stop
-    windows: list[list[_Block]] = [[] for _ in range(0, size, WINDOW)]
+    windows: list[_Window] = [[] for _ in range(0, size, WINDOW)]
     for piece in pieces:
         for start, stop in blocks(piece.start, piece.stop):
             windows[start // WINDOW].append(_Block(piece, start, stop))
 
-    buffers = Buffers()
-
-    def send(window: list[_Block], data: memoryview) -> None:
-        base = window[0].start
-        for block in window:
-            checksum = xxh3_64_hexdigest(data[block.start - base : block.stop - base])
-            block.piece.checksums[block.start] = checksum
-        sink.write(base, data)
-
-    def write_window(window: list[_Block]) -> None:
-        if staged and (data := _as_staged(window, staged)):
-            send(window, data)
-            return
-        base = window[0].start
-        with buffers.borrowed() as buffer:
-            for block in window:
-                _pack(block.piece, block.start, buffer[block.start - base : block.stop - base])
-            send(window, buffer[: window[-1].stop - base])
-
     sink = remote_sink(location, size) if location.fs else DiskSink(location, size)
     with closing(sink):
-        run_in_threads(write_window, windows, sink.threads)
+        if on_devices := [piece.array for piece in pieces if piece.array.pin_block]:
+            memory = window_buffer(min(len(windows), _WINDOWS_FOR_A_THREAD * sink.threads))
+            with pinned(memory[:size], on_devices):
+                _write_from_devices(sink, windows, memory)
+        else:
+            _write_from_host(sink, windows, staged)
         sink.finish()
 
 
-def _as_staged(window: list[_Block], staged: Staged) -> memoryview | None:
+def _write_from_host(sink: _Sink, windows: list[_Window], staged: Staged | None) -> None:
+    buffers = Buffers()
+
+    def write(window: _Window) -> None:
+        if staged and (data := _as_staged(window, staged)):
+            _send(sink, window, data)
+            return
+        with buffers.borrowed() as buffer:
+            for block, place in _places(window, buffer):
+                _pack(block.piece, block.start, place)
+            _send(sink, window, buffer)
+
+    run_in_threads(write, windows, sink.threads)
+
+
+def _write_from_devices(sink: _Sink, windows: list[_Window], memory: memoryview) -> None:
+    """Have the devices fill as many windows as the memory holds, write those, and so on."""
+    buffers = [memory[start : start + WINDOW] for start in range(0, len(memory), WINDOW)]
+
+    def write(task: tuple[_Window, memoryview, list[Copy]]) -> None:
+        window, buffer, on_host = task
+        for array, box, out in on_host:
+            out[...] = array.get(box)
+        _send(sink, window, buffer)
+
+    for first in range(0, len(windows), len(buffers)):
+        batch = list(zip(windows[first : first + len(buffers)], buffers, strict=False))
+        left = copy_from_devices([_copies_to_fill(window, buffer) for window, buffer in batch])
+        tasks = [(*pair, on_host) for pair, on_host in zip(batch, left, strict=True)]
+        run_in_threads(write, tasks, sink.threads)
+
+
+def _send(sink: _Sink, window: _Window, buffer: memoryview) -> None:
+    for block, place in _places(window, buffer):
+        block.piece.checksums[block.start] = xxh3_64_hexdigest(place)
+    sink.write(window[0].start, buffer[: window[-1].stop - window[0].start])
+
+
+def _places(window: _Window, buffer: memoryview) -> list[tuple[_Block, memoryview]]:
+    base = window[0].start
+    return [(block, buffer[block.start - base : block.stop - base]) for block in window]
+
+
+def _as_staged(window: _Window, staged: Staged) -> memoryview | None:
     """Give a window's bytes with no copy, if they lie in memory as they are to lie in the file."""
     shifts = set()
     for piece in (block.piece for block in window):
@@ -172,11 +213,22 @@ def _as_staged(window: list[_Block], staged: Staged) -> memoryview | None:
 
 
 def _pack(piece: _Piece, start: int, block: memoryview) -> None:
+    for array, box, out in _copies(piece, start, block):
+        out[...] = array.get(box)
+
+
+def _copies_to_fill(window: _Window, buffer: memoryview) -> list[Copy]:
+    places = _places(window, buffer)
+    return [copy for block, place in places for copy in _copies(block.piece, block.start, place)]
+
+
+def _copies(piece: _Piece, start: int, block: memoryview) -> list[Copy]:
+    """Give the parts of a piece that make up its block from `start` on."""
     array, box, dtype = piece.array, piece.box, piece.array.dtype
     if len(block) == piece.stop - piece.start:
-        np.ndarray(box.shape, dtype, block)[...] = array.get(box)
-        return
-    first, offset = (start - piece.start) // dtype.itemsize, 0
+        return [(array, box, np.ndarray(box.shape, dtype, block))]
+    first, offset, copies = (start - piece.start) // dtype.itemsize, 0, []
     for part in box.span(first, first + len(block) // dtype.itemsize):
-        np.ndarray(part.shape, dtype, block, offset)[...] = array.get(part)
+        copies.append((array, part, np.ndarray(part.shape, dtype, block, offset)))
         offset += part.size * dtype.itemsize
+    return copies
