@@ -264,3 +264,16 @@ def test_the_first_save_finds_the_pages_of_the_block_ready(folder, is_empty):
         assert faults_of(lambda: block.memory[: 12 << 20 : mmap.PAGESIZE].fill(1)) < 3
         run.save(2, train(state))
         assert run._staging._block is block
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_fresh_run_readies_the_block_for_frozen_weights_if_there_is_room(folder, has_room):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512).requires_grad_(False), torch.nn.PReLU())
+    with relume.Run(folder) as run:
+        with mock.patch("relume._save.forecast.can_spare", return_value=has_room):
+            run.resume({"model": model})
+        assert (len(run._staging._block.memory) > 1 << 20) == has_room
+        run.save(1, {"model": model}, omit=["model/0"])
+        assert len(run._staging._block.memory) < 1 << 13

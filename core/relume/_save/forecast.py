@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from relume._contracts.reconstruction import Stage
 from relume._data.leaf import Array
+from relume._save.block import can_spare
 from relume._save.capture import open_models
 
 _SLOTS = 2
@@ -12,7 +13,7 @@ _SLOTS = 2
 
 
 class Forecast(NamedTuple):
-    """The arrays of the models, and two sizes in bytes. Frozen weights may be omitted."""
+    """The arrays of the models, and two sizes in bytes."""
 
     arrays: list[Array]
     likely: int
@@ -36,4 +37,6 @@ def forecast(state: object, ranks: int) -> Forecast:
             frozen += size
         else:
             likely += size * (1 + _SLOTS if has_optimizer else 1)
-    return Forecast(arrays, likely, most=(likely + frozen) * 5 // 4)
+    whole = likely + frozen
+    # The frozen ones may be meant for `omit=`, on a host that all ranks share and would overfill.
+    return Forecast(arrays, whole if can_spare(whole * ranks) else likely, most=whole * 5 // 4)

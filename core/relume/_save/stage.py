@@ -4,14 +4,14 @@ A rank copies only the boxes that it writes, and of those only what the block do
 """
 
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
 from relume._data.boxes import Box
 from relume._data.copies import Copies
@@ -63,36 +63,35 @@ class _Chunk:
     out: NDArray[Any]
     digest: bytes | None = None
 
-    def fill(self, live: Array, *, is_frozen: bool) -> None:
+    def fill(self, live: Array) -> None:
         """Hashing takes less time than copying, so it is tried on what looks unchanged."""
-        values, held, digest = live.get(self.box), self.digest, None
+        values, digest = live.get(self.box), None
         if values.flags.c_contiguous:
             new, old = _bytes_of(values), _bytes_of(self.out)
-            if (is_frozen and held is None) or new[:_SAMPLE] == old[:_SAMPLE]:
-                digest = xxh3_128(new).digest()
-        if digest is None or digest != held:
+            if new[:_SAMPLE] == old[:_SAMPLE]:
+                digest = xxh3_128_digest(new)
+        if digest is None or digest != self.digest:
             self.out[...] = values
             self.digest = digest
 
+    def take_digest(self) -> None:
+        self.digest = self.digest or xxh3_128_digest(_bytes_of(self.out))
+
 
 class _Slot:
-    """One box's place in the block, and the version of what is there, if it has one."""
+    """One box's place in the block, and the version of the array that it was filled from."""
 
-    __slots__ = ("chunks", "is_new", "out", "version")
+    __slots__ = ("box", "chunks", "out", "version")
 
     def __init__(self, box: Box, out: NDArray[Any]) -> None:
-        self.out, self.is_new = out, True
+        self.box, self.out = box, out
         self.version: object = None
         parts = box.split(_CHUNK // out.itemsize) if out.nbytes >= _SHARED_FROM else ()
         self.chunks = [_Chunk(part, out[part.slices(box)]) for part in parts]
 
 
-class _Wanted(NamedTuple):
-    """The boxes of one leaf that this rank writes."""
-
-    leaf: Leaf
-    live: Array
-    boxes: Collection[Box]
+_Wanted = tuple[Leaf, Array, Collection[Box]]
+"""A leaf, its live array, and the boxes of it that this rank writes."""
 
 
 class Staging:
@@ -102,6 +101,8 @@ class Staging:
         self._block: Block | None = None
         self._constants: dict[str, tuple[weakref.ref[Any], object]] = {}
         """By leaf: the immutable object that it was in the last save, and the version of that."""
+        self._lent: dict[Key, object] = {}
+        """The version of each box that the last save held, and did not copy."""
         self._forget_layout()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,7 +110,8 @@ class Staging:
 
     def _forget_layout(self) -> None:
         self._outline: object = None
-        self._slots: dict[Key, _Slot] = {}
+        self._slots: dict[str, list[_Slot]] = {}
+        self._newly_frozen: list[_Slot] = []
         self._starts: dict[Key, int] = {}
         self._stand_ins: dict[str, Array] = {}
 
@@ -144,35 +146,49 @@ class Staging:
             self._block = Block(size, room=max(room, size + size // 8))
         return self._block
 
-    def fill(self, record: Record, whole: Collection[Leaf], digests: Mapping[Array, str]) -> Staged:
+    def fill(self, record: Record, whole: Collection[Leaf], digests: Mapping[Array, str]) -> None:
         """Cut an agreed record loose from the live arrays.
 
         Of the leaves in `whole` it takes every box that this rank holds. `digests` are of all the
         bytes of some of its arrays.
         """
         wanted = [
-            _Wanted(leaf, leaf.array, leaf.array.boxes if leaf in whole else leaf.boxes)
+            (leaf, leaf.array, leaf.array.boxes if leaf in whole else leaf.boxes)
             for leaf in record.stored
             if leaf.array and (leaf.boxes or leaf in whole)
         ]
         hashed = {leaf.name: digests[live] for leaf, live, _ in wanted if live in digests}
         known = {**hashed, **self._versions_of_constants(wanted)}
-        copied = [each for each in wanted if not each.live.lends_memory]
-        block = self._lay_out(copied)
-        block.pin_for(each.live for each in copied)
+        copied = [(leaf, live, boxes) for leaf, live, boxes in wanted if not live.lends_memory]
+        self._lay_out(copied).pin_for([live for _, live, _ in copied])
         try:
-            versions = self._copy(copied, known)
+            self._copy(copied, known)
         except BaseException:
             # Nothing is known any more of what the block holds.
             self._forget_layout()
             raise
         for leaf in record.leaves.values():
             leaf.array = self._stand_ins.get(leaf.name)
+        self._lent = {}
         for leaf, live, boxes in wanted:
             if live.lends_memory:
                 leaf.array = _HostArray(leaf, {box: _view(live, box) for box in boxes})
-                versions |= {(leaf.name, box): known.get(leaf.name) for box in boxes}
-        return Staged(block.memory.data, self._starts, versions)
+                self._lent |= {(leaf.name, box): known.get(leaf.name) for box in boxes}
+
+    def staged(self) -> Staged:
+        """Describe what `fill` has left. Training may go on meanwhile."""
+        assert self._block
+        # With their digests, the next save need not copy frozen weights again.
+        frozen, self._newly_frozen = self._newly_frozen, []
+        chunks = [chunk for slot in frozen if slot.version is None for chunk in slot.chunks]
+        run_in_threads(_Chunk.take_digest, chunks, _threads_for(chunks))
+        versions = {
+            (name, slot.box): version
+            for name, slots in self._slots.items()
+            for slot in slots
+            if (version := slot.version or _version_of(slot.chunks))
+        }
+        return Staged(self._block.memory.data, self._starts, versions | self._lent)
 
     def _versions_of_constants(self, wanted: list[_Wanted]) -> dict[str, object]:
         earlier, self._constants = self._constants, {}
@@ -195,60 +211,58 @@ class Staging:
         starts, size = {}, 0
         for is_frozen in (False, True):
             size += -size % _PAGE
-            group = [each for each in wanted if (each.leaf.trainable is False) == is_frozen]
-            for leaf, _, boxes in sorted(group, key=lambda each: -each.leaf.dtype.itemsize):
+            group = [(x, boxes) for x, _, boxes in wanted if (x.trainable is False) == is_frozen]
+            for leaf, boxes in sorted(group, key=lambda pair: -pair[0].dtype.itemsize):
                 for box in boxes:
                     starts[leaf.name, box], size = size, size + box.size * leaf.dtype.itemsize
         block = self._reserve(size)
         for leaf, _, boxes in wanted:
-            values = {}
-            for box in boxes:
-                key = leaf.name, box
-                values[box] = np.ndarray(box.shape, leaf.dtype, block.memory, starts[key])
-                self._slots[key] = _Slot(box, values[box])
-            self._stand_ins[leaf.name] = _HostArray(leaf, values)
+            values = {
+                box: np.ndarray(box.shape, leaf.dtype, block.memory, starts[leaf.name, box])
+                for box in boxes
+            }
+            slots = [_Slot(box, out) for box, out in values.items() if out.size]
+            self._slots[leaf.name], self._stand_ins[leaf.name] = slots, _HostArray(leaf, values)
+            if leaf.trainable is False:
+                self._newly_frozen += slots
         self._starts, self._outline = starts, outline
         return block
 
-    def _copy(self, wanted: list[_Wanted], known: Mapping[str, object]) -> dict[Key, object]:
-        """Bring the slots up to date, and give the version of each that has one."""
-        small: list[tuple[Array, Box, NDArray[Any]]] = []
-        large: list[tuple[Array, _Chunk, bool]] = []
+    def _copy(self, wanted: list[_Wanted], known: Mapping[str, object]) -> None:
+        small: list[tuple[Array, _Slot]] = []
+        large: list[tuple[Array, _Chunk]] = []
         with Copies() as copies:
-            for leaf, live, boxes in wanted:
+            for leaf, live, _ in wanted:
                 version = known.get(leaf.name)
-                for box in boxes:
-                    slot = self._slots[leaf.name, box]
-                    if not slot.out.size or (version is not None and version == slot.version):
+                for slot in self._slots[leaf.name]:
+                    if version is not None and version == slot.version:
                         continue
-                    is_frozen = slot.is_new and leaf.trainable is False
-                    slot.is_new = False
-                    if copies.start(live, box, slot.out):
+                    slot.version = version
+                    if copies.start(live, slot.box, slot.out):
                         _forget_digests(slot.chunks)
                     elif slot.chunks:
-                        large += [(live, chunk, is_frozen) for chunk in slot.chunks]
+                        large += [(live, chunk) for chunk in slot.chunks]
                     else:
-                        small.append((live, box, slot.out))
+                        small.append((live, slot))
             _copy_on_host(small, large)
-        for (name, _), slot in self._slots.items():
-            slot.version = known.get(name) or _version_of(slot.chunks)
-        return {key: slot.version for key, slot in self._slots.items() if slot.version}
 
 
-def _copy_on_host(
-    small: list[tuple[Array, Box, NDArray[Any]]], large: list[tuple[Array, _Chunk, bool]]
-) -> None:
-    def copy(task: tuple[Array, _Chunk, bool] | None) -> None:
+def _copy_on_host(small: list[tuple[Array, _Slot]], large: list[tuple[Array, _Chunk]]) -> None:
+    def copy(task: tuple[Array, _Chunk] | None) -> None:
         if task:
-            live, chunk, is_frozen = task
-            chunk.fill(live, is_frozen=is_frozen)
+            live, chunk = task
+            chunk.fill(live)
             return
-        for live, box, out in small:
-            out[...] = live.get(box)
+        for live, slot in small:
+            slot.out[...] = live.get(slot.box)
 
     # The small ones are one task. The largest go next, so that the threads finish together.
     large.sort(key=lambda task: -task[1].out.nbytes)
-    run_in_threads(copy, [None, *large], min(usable_cores(), _MAX_THREADS, len(large)))
+    run_in_threads(copy, [None, *large], _threads_for(large))
+
+
+def _threads_for(tasks: Sized) -> int:
+    return min(usable_cores(), _MAX_THREADS, len(tasks))
 
 
 def _forget_digests(chunks: Iterable[_Chunk]) -> None:

@@ -62,7 +62,7 @@ class StepSave:
     overwrite: bool
     series: Series
     earlier: EarlierSteps | None
-    _staged: Staged | None = None
+    _staging: Staging | None = None
 
     def stage(self, staging: Staging, team: Team) -> None:
         """Agree on who writes what, and copy this rank's share. Every rank calls it."""
@@ -75,7 +75,8 @@ class StepSave:
         paths = self.series.written_by_first(self.metadata) if team.rank == 0 else set()
         whole = {record.owner(record.leaves[path]) for path in paths & record.leaves.keys()}
         by_array = {leaf.array: digest for leaf, digest in hashes.items() if leaf.array}
-        self._staged = staging.fill(record, whole, by_array)
+        staging.fill(record, whole, by_array)
+        self._staging = staging
         team.exchange("staged")
 
     def write(self, group: object, timeout: float) -> None:
@@ -89,7 +90,7 @@ class StepSave:
                 self.files,
                 overwrite=self.overwrite,
                 team=team,
-                staged=self._staged,
+                staged=self._staging.staged() if self._staging else None,
                 earlier=self.earlier,
             )
             team.exchange("committed")
