@@ -74,7 +74,9 @@ def _variables_of(holder: object) -> Iterator[tuple[str, object]]:
 def _globals_of(holder: object) -> Iterator[tuple[str, object]]:
     """Give those that a function names, or the methods by which an object gives data."""
     own = holder.__func__ if isinstance(holder, MethodType) else holder
-    methods = (getattr(type(holder), name, None) for name in ("__getitem__", "__iter__", "__call__"))
+    methods = (
+        getattr(type(holder), name, None) for name in ("__getitem__", "__iter__", "__call__")
+    )
     for function in filter(inspect.isfunction, (own, *methods)):
         for name in function.__code__.co_names:
             if name in function.__globals__:

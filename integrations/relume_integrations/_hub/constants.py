@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from relume.plugin import Branch, Scope
 from relume_integrations._hub import private
 from relume_integrations._hub.twins import non_persistent_buffers, twin_of
-from relume_torch._framework.wrappers import named_modules
+from relume_torch.wrappers import unwrap
 
 _ROUNDING = 1e-2
 """A model may have been through half precision."""
@@ -25,7 +25,7 @@ class Constants:
     """
 
     def __init__(self, model: nn.Module, twin: nn.Module, absent: Collection[str]) -> None:
-        self._model, self._modules = model, dict(named_modules(model))
+        self._model = model
         self._values = _computed(twin, {*non_persistent_buffers(twin), *absent})
         self._on_meta = [
             name
@@ -49,8 +49,11 @@ class Constants:
         return replace(branch, content=content, rebuild=rebuild)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
-        attribute = name.rpartition(".")[2]
-        return self._modules[name.removesuffix(attribute)], attribute
+        *path, attribute = name.split(".")
+        module = unwrap(self._model)
+        for child in path:
+            module = unwrap(module.get_submodule(child))
+        return module, attribute
 
     def _live(self, name: str) -> Any:
         return getattr(*self._place(name))

@@ -11,7 +11,7 @@ from relume_integrations._hub import private
 from relume_integrations._hub.constants import Constants
 from relume_integrations._hub.tracing import Tracing, source_of, stand_in
 from relume_integrations._hub.twins import tensors_of, twin_of
-from relume_torch._framework.wrappers import unwrap
+from relume_torch.wrappers import unwrap
 
 
 def layout_of(model: nn.Module, saved: Mapping[str, Leaf]) -> Layout | None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from relume_torch._framework.classes import is_instance
-from relume_torch._framework.wrappers import unwrap
+from relume_torch.wrappers import unwrap
 
 
 def twin_of(module: nn.Module) -> Any:
@@ -15,7 +14,7 @@ def twin_of(module: nn.Module) -> Any:
     module = unwrap(module)
     kind = type(module)
     # FSDP2 gives a module a new class, and transformers looks its tables up by class.
-    is_sharded = is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    is_sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__)
     twin: nn.Module = object.__new__(kind.__bases__[-1] if is_sharded else kind)
     own = vars(twin)
     own.update({name: _unshared(value) for name, value in vars(module).items()})

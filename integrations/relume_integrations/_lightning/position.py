@@ -14,8 +14,7 @@ from relume import ContractError, InexactWarning
 from relume_integrations._draws import differing, set_draws, take_draws
 from relume_integrations._lightning.private import Loops, Method
 from relume_integrations._loading import Loading, draws_in_workers
-from relume_torch._framework.loaders import is_stateful_loader
-from relume_torch._private import loaders as private
+from relume_torch.wrappers import LoaderPosition
 
 _STATEFUL = "use torchdata's StatefulDataLoader"
 
@@ -120,8 +119,8 @@ class Position:
     def _leave_last_epoch(self) -> None:
         """Lightning counts batches, so it leaves a loader before that has met its end."""
         for loader in self.stateful_loaders().values():
-            if is_stateful_loader(loader) and private.is_in_epoch(loader):
-                private.pass_over_indices(iter(loader), 1)
+            if isinstance(loader, DataLoader):
+                LoaderPosition(loader).leave_epoch()
 
     def _replay(self, notes: dict[str, Any]) -> None:
         self._opened, self._begun = notes["opened"], notes["begun"]
@@ -179,7 +178,7 @@ def _has_state(value: object) -> bool:
 
 
 def _has_workers(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and private.running_iterator(loader) is not None
+    return isinstance(loader, DataLoader) and LoaderPosition(loader).iterator is not None
 
 
 def _streams_in_this_process(loader: Any) -> bool:

@@ -2,16 +2,14 @@
 
 Its own load ignores a state unless the dataset is at the same epoch, and then applies that state to
 every later pass. Its state has no shuffle buffer. What shows these things is private, and is used
-only here: `_starting_state_dict`, `_ex_iterable` and `_distributed`.
+only here: `_starting_state_dict`, `_ex_iterable`, `_distributed`, and a loader's `_snapshot`.
 """
 
-import gc
 from dataclasses import replace
-from inspect import getgeneratorlocals
-from types import GeneratorType
 from typing import Any
 
 from relume.plugin import Branch, Scope, Stage
+from relume_integrations._loaders.passes import passes_over
 
 _EPOCH = "_relume_epoch"
 _LOOP_ENDED = "_relume_loop_ended"
@@ -45,7 +43,8 @@ def describe_stream(stream: Any) -> Branch:
         state = {**waiting} if is_unused else stream.state_dict()
         if state["epoch"] == stream.epoch and _has_moved(state.get("examples_iterable")):
             _warn_of_buffer(stream, scope)
-            if not is_unused and not _is_in_loop(stream):
+            # The state is the same at a pass's last example and at its end.
+            if not is_unused and not passes_over(stream):
                 state[_LOOP_ENDED] = True
         return {**state, _EPOCH: stream.epoch}
 
@@ -64,10 +63,10 @@ def describe_stream(stream: Any) -> Branch:
 
 def around_loader(branch: Branch, loader: Any) -> Branch:
     """Add to the branch of a StatefulDataLoader, or of its wrapper, what its stream needs."""
-    from relume_torch._private import loaders as private
+    from relume_torch.wrappers import LoaderPosition
 
-    stream = loader.dataset
-    in_epoch = private.is_in_epoch(loader) and not private.is_primed(loader)
+    stream, position = loader.dataset, LoaderPosition(loader)
+    in_epoch = position.in_epoch
 
     def content(scope: Scope) -> object:
         state: Any = branch.content(scope)
@@ -79,13 +78,12 @@ def around_loader(branch: Branch, loader: Any) -> Branch:
         stream.set_epoch(state.pop(_EPOCH, stream.epoch))
         stream._starting_state_dict = None
         restored = branch.rebuild(state)
-        position = loader.next_iter_state or {}
         reads = 2 if loader.num_workers else 1
-        for part in private.dataset_states(position):
+        for part in _dataset_states(loader.next_iter_state or {}):
             if part["dataset_state"]:
                 # No pass goes on from the end of a stream, though a worker asks it once more.
-                is_dry = private.has_run_dry(part) and not loader.num_workers
-                goes_on = private.is_mid_epoch(position) and not is_dry
+                has_ended = (part.get("fetcher_state") or {}).get("fetcher_ended")
+                goes_on = position.in_epoch and not (has_ended and not loader.num_workers)
                 part["dataset_state"] = _Once(part["dataset_state"], reads if goes_on else 0)
         return restored
 
@@ -93,11 +91,11 @@ def around_loader(branch: Branch, loader: Any) -> Branch:
     return replace(branch, content=content, rebuild=rebuild, per_rank=per_rank)
 
 
-def _is_in_loop(stream: Any) -> bool:
-    """Tell a pass's last example from its end, where the state is the same."""
-    holders = gc.get_referrers(stream)
-    passes = [each for each in holders if isinstance(each, GeneratorType) and each.gi_suspended]
-    return any(getgeneratorlocals(each).get("self") is stream for each in passes)
+def _dataset_states(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """Give the parts of a loader's state that have a `dataset_state`: itself, or each worker's."""
+    if "_snapshot" in state:
+        return list(state["_snapshot"]["_worker_snapshots"].values())
+    return [state] if "dataset_state" in state else []
 
 
 def _in_plain_dicts(state: Any) -> Any:

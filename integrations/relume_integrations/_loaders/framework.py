@@ -6,6 +6,7 @@ from typing import Any
 from relume import UnsupportedError
 from relume.plugin import Array, Branch, Leaf
 from relume_integrations._loaders import datasets, nodes
+from relume_integrations._loaders.as_torch import describe_as_torch
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 
@@ -23,9 +24,9 @@ class LoaderFramework:
 
             return _minding_stream(describe_prepared(value), value.base_dataloader)
         if any(_is_a(value, f"{package}.wrappers", "_FabricDataLoader") for package in _FABRICS):
-            from relume_integrations._loaders.fabric import describe_set_up, loader_in
+            from relume_integrations._loaders.fabric import describe_set_up
 
-            return _minding_stream(describe_set_up(value), loader_in(value))
+            return describe_set_up(value)
         if _is_a(value, "accelerate.accelerator", "Accelerator"):
             from relume_integrations._loaders.accelerator import describe_accelerator
 
@@ -36,9 +37,7 @@ class LoaderFramework:
             return describe_fabric(value)
         is_stateful = _is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
         if is_stateful and _is_stream(value.dataset):
-            from relume_torch._framework.loaders import describe_loader
-
-            return _minding_stream(describe_loader(value), value)
+            return datasets.around_loader(describe_as_torch(value), value)
         if "torchtitan" in sys.modules:
             from relume_integrations._loaders.torchtitan import describe_container
 

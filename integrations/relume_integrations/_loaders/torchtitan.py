@@ -9,8 +9,7 @@ import torch
 
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Branch, Fields, Scope, Stage, describe
-from relume_torch._framework.dtypes import dtype_of
-from relume_torch._framework.optimizers import describe_optimizer
+from relume_integrations._loaders.as_torch import describe_as_torch
 
 
 def describe_container(value: Any) -> Branch | None:
@@ -51,7 +50,7 @@ def _describe_optimizers(container: Any) -> Branch:
     def content(scope: Scope) -> object:
         saved = scope.saved if isinstance(scope.saved, dict) else {}
         if not any(str(key).startswith("param_groups.") for key in saved):
-            return describe_optimizer(container)
+            return describe_as_torch(container)
         _check_names(container, saved)
         places = _places(container, saved)
         return Branch(lambda _: places, container.load_state_dict, Stage.OPTIMIZER, replaced=True)
@@ -84,5 +83,6 @@ def _places(container: Any, saved: dict[str, Any]) -> dict[str, torch.Tensor]:
     for key, leaf in saved.items():
         parameter = parameters.get(key.removeprefix("state.").rpartition(".")[0])
         if parameter is not None and isinstance(leaf, Leaf) and leaf.shape == parameter.shape:
-            places[key] = torch.empty_like(parameter, dtype=dtype_of(leaf))
+            dtype = getattr(torch, leaf.dtype.name, None)
+            places[key] = torch.empty_like(parameter, dtype=dtype)
     return places

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import GeneratorType, SimpleNamespace
 from typing import Any
 
+from torch.utils.data import BatchSampler
+
 Around = Callable[[Callable[[], Any]], Any]
 """Stands in for one call of a method: it gets the method, and gives the result."""
 
@@ -112,10 +114,6 @@ def is_mid_epoch(position: dict[str, Any]) -> bool:
     return saved_workers(position) is not None and not position.get("_iterator_finished")
 
 
-def unfinished(position: dict[str, Any]) -> dict[str, Any]:
-    return {**position, "_iterator_finished": False}
-
-
 def saved_workers(position: dict[str, Any]) -> int | None:
     """Give the number of workers in a StatefulDataLoader's state, if it had started."""
     if "_snapshot" in position:
@@ -126,18 +124,6 @@ def saved_workers(position: dict[str, Any]) -> int | None:
 def saved_batches(position: dict[str, Any]) -> int:
     """Give the batches that a StatefulDataLoader had given, if it has no workers, or else 0."""
     return int(position.get("_num_yielded", 0))
-
-
-def dataset_states(position: dict[str, Any]) -> list[dict[str, Any]]:
-    """Give the parts of a position that have a `dataset_state`: itself, or one for each worker."""
-    if "_snapshot" in position:
-        return list(position["_snapshot"]["_worker_snapshots"].values())
-    return [position] if "dataset_state" in position else []
-
-
-def has_run_dry(part: dict[str, Any]) -> bool:
-    """Say whether one of `dataset_states` has met the end of its stream."""
-    return bool((part.get("fetcher_state") or {}).get("fetcher_ended"))
 
 
 def end_finished_epoch(iterator: Any) -> None:
@@ -157,10 +143,6 @@ def batches_given(iterator: Any) -> int:
 def pass_over_indices(iterator: Any, batches: int) -> None:
     for _ in range(batches):
         next(iterator._sampler_iter, None)
-
-
-def is_loader_iterator(value: object) -> bool:
-    return isinstance(value, Iterator) and hasattr(value, "_sampler_iter")
 
 
 def count_as_given(iterator: Any, batches: int) -> None:
@@ -204,6 +186,21 @@ def variables_of(generator: object) -> dict[str, Any]:
     if isinstance(generator, GeneratorType) and generator.gi_suspended and generator.gi_frame:
         return dict(generator.gi_frame.f_locals)
     return {}
+
+
+def indices_just_given(iterator: Any) -> list[int] | None:
+    """Give the batch at which torch's batch sampler is suspended, or Accelerate's around it."""
+    for part in sampler_iterators(iterator):
+        held = variables_of(part)
+        sampler: Any = held.get("self")
+        if type(sampler) is BatchSampler:
+            return held.get("batch")
+        if type(sampler).__name__ == "BatchSamplerShard" and not sampler.split_batches:
+            is_padded = "cycle_index" in held
+            return held.get("batch" if is_padded else "batch_to_yield")
+        if sampler is not None:
+            break
+    return None
 
 
 def list_under_way(sampler: object, iterator: Any) -> list[int] | None:
