@@ -11,7 +11,7 @@ from relume._formats.format import Format, HoldsFiles, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
 from relume._formats.reshaping.layout import Layout
-from relume._formats.rewinds import REWIND_RECORD
+from relume._live.parts import parts_of
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
 from relume._plugins.optimizers import require_same_class, slots_by_name
@@ -29,7 +29,6 @@ from relume._storage.upload import Upload
 
 __all__ = [
     "API_VERSION",
-    "REWIND_RECORD",
     "Array",
     "Backend",
     "Box",
@@ -70,6 +69,7 @@ __all__ = [
     "hookimpl",
     "materialise",
     "nest",
+    "parts_of",
     "register",
     "require_same_class",
     "run_in_threads",
