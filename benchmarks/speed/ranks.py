@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from threading import Condition, Thread
+from threading import Event, Lock, Thread
 
 import numpy as np
 from timing import emptied
@@ -47,7 +47,7 @@ def _state(rank: int, size: int, leaves: int) -> dict[str, object]:
 
 
 class _MemoryMailbox(Mailbox):
-    """Wakes a rank only for the key that it awaits, since thousands may be waiting."""
+    """A rank that must wait for a key lets another have its turn, and is woken only for that key."""
 
     def __init__(self, rank: int, job: "MemoryJob") -> None:
         super().__init__(rank, job.size)
@@ -55,16 +55,20 @@ class _MemoryMailbox(Mailbox):
 
     def post(self, key: str, data: bytes) -> None:
         self._count(sent=len(data))
-        with self._job.posted.setdefault(key, Condition()):
-            self._job.store[key] = data
-            self._job.posted[key].notify_all()
+        self._job.store[key] = data
+        if posted := self._job.awaited.pop(key, None):
+            posted.set()
 
     def collect(self, keys, timeout: float) -> list[bytes | None]:
-        store, deadline = self._job.store, time.monotonic() + timeout
-        for key in keys:
-            with (posted := self._job.posted.setdefault(key, Condition())):
-                posted.wait_for(lambda key=key: key in store, deadline - time.monotonic())
-        found = [store.get(key) for key in keys]
+        job, deadline = self._job, time.monotonic() + timeout
+        # The last rank tends to come last, so rank 0 seldom waits twice.
+        for key in reversed(keys):
+            if key not in job.store:
+                posted = job.awaited[key] = job.awaited.get(key) or Event()
+                job.turn.release()
+                posted.wait(deadline - time.monotonic())
+                job.turn.acquire()
+        found = [job.store.get(key) for key in keys]
         self._count(received=sum(len(data) for data in found if data))
         return found
 
@@ -80,13 +84,21 @@ class _MemoryMailbox(Mailbox):
 
 
 class MemoryJob:
+    """One rank runs at a time. Thousands that all want the interpreter would only wake each other."""
+
     def __init__(self, size: int) -> None:
-        self.size, self.store, self.posted, self.traffic = size, {}, {}, []
+        self.size, self.store, self.awaited, self.traffic = size, {}, {}, []
+        self.turn = Lock()
         self.groups = [_MemoryMailbox(rank, self).group(3600) for rank in range(size)]
 
     def run(self, work: Callable[[int, object], object]) -> None:
         self.traffic = [Traffic() for _ in self.groups]
-        threads = [Thread(target=work, args=pair) for pair in enumerate(self.groups)]
+
+        def in_turns(rank: int, group: object) -> None:
+            with self.turn:
+                work(rank, group)
+
+        threads = [Thread(target=in_turns, args=pair) for pair in enumerate(self.groups)]
         for thread in threads:
             thread.start()
         for thread in threads:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Protocol
 
 import msgspec
@@ -95,7 +96,8 @@ class MailboxGroup:
         return self.store.size
 
     def all_gather(self, tag: str, data: bytes) -> list[bytes]:
-        return unpack(self.consult(tag, data, lambda messages: Answer(pack(messages)))[0])
+        packed, _ = self.consult(tag, data, lambda messages: Answer(pack(messages)))
+        return [text for text, count in unpack(packed) for _ in range(count)]
 
     def consult(
         self, tag: str, data: bytes, answering: Answering, timeout: float | None = None
@@ -213,12 +215,13 @@ class _Round:
 
 
 def pack(texts: Sequence[bytes]) -> bytes:
-    """Put texts in one. Most ranks say the same, which is then held once."""
+    """Put texts in one. Most ranks say the same, which then takes the same room in any job."""
     numbers: dict[bytes, int] = {}
     order = [numbers.setdefault(text, len(numbers)) for text in texts]
-    return _encode((list(numbers), order))
+    return _encode((list(numbers), [(number, len(list(same))) for number, same in groupby(order)]))
 
 
-def unpack(packed: bytes) -> list[bytes]:
-    texts, order = msgspec.msgpack.decode(packed, type=tuple[list[bytes], list[int]])
-    return [texts[number] for number in order]
+def unpack(packed: bytes) -> list[tuple[bytes, int]]:
+    """Give the texts in order, each with the number of ranks in a row that said it."""
+    texts, rows = msgspec.msgpack.decode(packed, type=tuple[list[bytes], list[tuple[int, int]]])
+    return [(texts[number], count) for number, count in rows]

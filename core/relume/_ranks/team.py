@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
 from itertools import chain, repeat
-from typing import Any, cast
+from operator import or_
+from typing import Any, TypeVar, cast
 
 import msgspec
 from xxhash import xxh3_128_digest
@@ -15,6 +17,9 @@ from relume._ranks.groups import connect
 from relume._ranks.rounds import Answer, Answering, MailboxGroup, pack, unpack
 
 _encode = msgspec.msgpack.encode
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class _Message(msgspec.Struct, array_like=True):
@@ -55,7 +60,13 @@ class Team:
 
     def exchange(self, step: str, payload: Any = None, type: Any = Any) -> list[Any]:
         """Wait for every rank to reach this step, and give their payloads as the msgspec type."""
-        return [payload] if self.size == 1 else self._exchange(step, payload, type)
+        if self.size == 1:
+            return [payload]
+        packed, _ = self._round(step, _encode(payload), lambda payloads: Answer(pack(payloads)))
+        decode, payloads = msgspec.msgpack.Decoder(type).decode, []
+        for text, count in unpack(packed):
+            payloads += _copies(partial(decode, text), count)
+        return payloads
 
     def gather(self, step: str, parts: Sequence[bytes]) -> list[list[bytes]]:
         """Wait for every rank to reach this step. Rank 0 gets each one's parts, and the rest none.
@@ -77,12 +88,27 @@ class Team:
                     self._send(_Message("", b"", failure_of(error)), lambda _: Answer(b""))
             raise
 
-    def _exchange(
-        self, step: str, payload: Any, type: Any, timeout: float | None = None
-    ) -> list[Any]:
-        packed, _ = self._round(step, _encode(payload), lambda all_: Answer(pack(all_)), timeout)
-        decode = msgspec.msgpack.Decoder(type).decode
-        return [decode(text) for text in unpack(packed)]
+    def _combine(
+        self,
+        step: str,
+        payload: T,
+        combine: Callable[[list[T]], R],
+        types: tuple[Any, Any],
+        timeout: float | None = None,
+    ) -> R:
+        """Give every rank what `combine` makes of all the payloads, and none the payloads.
+
+        `types` are the msgspec types of a payload and of the result. `combine` must not raise.
+        """
+        if self.size == 1:
+            return combine([payload])
+        decode = msgspec.msgpack.Decoder(types[0]).decode
+
+        def answer(payloads: Sequence[bytes]) -> Answer:
+            return Answer(_encode(combine([decode(text) for text in payloads])))
+
+        text, _ = self._round(step, _encode(payload), answer, timeout)
+        return cast(R, msgspec.msgpack.decode(text, type=types[1]))
 
     def _gather(self, step: str, topic: str, parts: Sequence[bytes]) -> list[list[bytes]]:
         if self.size == 1:
@@ -129,16 +155,12 @@ class Team:
 
     def _news(self, step: str, flags: int) -> int:
         """Give the flags that any rank has set. It is at its cheapest when none has any."""
-        if self.size == 1:
-            return flags
         timeout = None
-        if isinstance(self.group, MailboxGroup):
+        if self.size > 1 and isinstance(self.group, MailboxGroup):
             timeout = self.group.wait_for_quiet(self._tag, not flags)
             if timeout is None:
                 return 0
-        for other in set(self._exchange(step, flags, int, timeout)):
-            flags |= other
-        return flags
+        return self._combine(step, flags, lambda all_: reduce(or_, all_), (int, int), timeout)
 
     def _round(
         self, step: str, payload: bytes, answering: Answering, timeout: float | None = None
@@ -167,6 +189,15 @@ class Team:
             answer = judge(cast(Group, self.group).all_gather(self._tag, data))
             shared, own = answer.shared, answer.own.get(self.rank)
         return msgspec.msgpack.decode(shared, type=_Outcome), own
+
+
+def _copies(decode: Callable[[], T], count: int) -> list[T]:
+    """Give the payloads of ranks that said the same. One that cannot change is decoded once."""
+    first = decode()
+    with suppress(TypeError):
+        if count == 1 or first in {decode()}:
+            return [first] * count
+    return [first, *(decode() for _ in range(count - 1))]
 
 
 def _judging(answering: Answering) -> Callable[[Sequence[bytes]], Answer]:

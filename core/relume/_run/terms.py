@@ -29,7 +29,7 @@ class Terms:
 
 
 class _Intent(msgspec.Struct, array_like=True):
-    """What each rank brings to a save."""
+    """What a rank brings to a save, or what any of them does."""
 
     omits: bool
     patterns_used: list[str]
@@ -61,9 +61,9 @@ def settle_terms(
     """
     used = [text for patterns in snapshot._patterns for text in patterns.used()]
     mine = _Intent(bool(snapshot.partials), used, ends_program)
-    intents = team.exchange(f"saving step {step}", mine, _Intent)
-    _refuse_faulty_patterns(snapshot, [text for each in intents for text in each.patterns_used])
-    omitted = gather_parts(snapshot, team) if any(each.omits for each in intents) else []
+    intent = team._combine(f"saving step {step}", mine, _of_any_rank, (_Intent, _Intent))
+    _refuse_faulty_patterns(snapshot, intent.patterns_used)
+    omitted = gather_parts(snapshot, team) if intent.omits else []
 
     admission = admit(omitted) if team.rank == 0 else None
     decision = admission and _Decision(
@@ -75,8 +75,16 @@ def settle_terms(
         overwrite=decided.overwrite,
         earlier=decided.earlier and _places_of(decided.earlier, folder),
         channel=with_tags_under(f"run-{decided.channel}-", team.group) if team.group else None,
-        ends_program=any(each.ends_program for each in intents),
+        ends_program=intent.ends_program,
         admission=admission,
+    )
+
+
+def _of_any_rank(intents: list[_Intent]) -> _Intent:
+    return _Intent(
+        omits=any(each.omits for each in intents),
+        patterns_used=sorted({text for each in intents for text in each.patterns_used}),
+        ends_program=any(each.ends_program for each in intents),
     )
 
 
