@@ -1,4 +1,4 @@
-"""Tests run on the stores in RELUME_TEST_STORES: S3 in `make test`, the rest in `make cluster`."""
+"""Each test runs on the stores that RELUME_TEST_STORES names, or else on S3 alone."""
 
 import itertools
 import os

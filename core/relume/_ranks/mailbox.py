@@ -19,6 +19,7 @@ class Mailbox:
         self._tag_states: defaultdict[str, TagState] = defaultdict(TagState)
 
     def post(self, key: str, data: bytes) -> None:
+        """Store the data under a key, for any rank to collect."""
         raise NotImplementedError
 
     def collect(self, keys: Sequence[str], timeout: float) -> Sequence[bytes | None]:
@@ -26,6 +27,7 @@ class Mailbox:
         raise NotImplementedError
 
     def discard(self, key: str) -> None:
+        """Remove a key that this rank has posted."""
         raise NotImplementedError
 
     def before_round(self, timeout: float) -> None:
@@ -40,4 +42,5 @@ class Mailbox:
         return False
 
     def group(self, timeout: float) -> Group:
+        """Give the `Group` that exchanges its messages through this store."""
         return MailboxGroup(self, self._tag_states, timeout)

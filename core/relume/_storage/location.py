@@ -65,14 +65,17 @@ class Location:
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return os.path.basename(self.path)
 
     @property
     def parent(self) -> Location:
+        """The folder that holds this place."""
         return self._at(os.path.dirname(self.path))
 
     @property
     def is_s3(self) -> bool:
+        """Whether it is in S3, or in a store that speaks its protocol."""
         return is_s3(self.fs)
 
     @contextmanager
@@ -112,9 +115,11 @@ class Location:
         return self.size() is not None or bool(self.listing())
 
     def open(self) -> BinaryIO:
+        """Open a file for reading, as a stream that can seek."""
         return self._place.open()
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """Give a file's bytes from `start` on: `size` of them, or all the rest."""
         return self._place.read(start, size)
 
     def remove(self) -> None:
