@@ -47,7 +47,7 @@ def _state(rank: int, size: int, leaves: int) -> dict[str, object]:
 
 
 class _MemoryMailbox(Mailbox):
-    """A rank that must wait for a key lets another have its turn, and is woken only for that key."""
+    """A rank that waits for a key lets another have its turn, and is woken only for that key."""
 
     def __init__(self, rank: int, job: "MemoryJob") -> None:
         super().__init__(rank, job.size)
@@ -84,7 +84,7 @@ class _MemoryMailbox(Mailbox):
 
 
 class MemoryJob:
-    """One rank runs at a time. Thousands that all want the interpreter would only wake each other."""
+    """One rank runs at a time, since thousands of threads would fight for the interpreter."""
 
     def __init__(self, size: int) -> None:
         self.size, self.store, self.awaited, self.traffic = size, {}, {}, []

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import relume
 from exact_trees import assert_exact
 from relume import PerRank
+from relume.plugin import Team
 from thread_ranks import Job
 from toy_framework import shard
 
@@ -50,6 +51,42 @@ def test_a_rank_spends_the_same_in_a_larger_job_and_less_on_a_steady_save(tmp_pa
     assert larger_steady.received < 300
     # All that is new is a checksum for each leaf.
     assert larger_steady.sent < 25 * LEAVES < larger_first.sent / 4
+
+
+def received_in_a_run(path, size):
+    """Give the bytes that the last rank receives in a steady save, and in a resume."""
+    job, options = Job(size), {"trainable": [], "omit": ["model"]}
+    runs = [relume.Run(path, group=mailbox.group(120)) for mailbox in job.mailboxes]
+    last, found = job.mailboxes[-1], []
+
+    def save(rank, step):
+        runs[rank].save(step, state_of(rank, size, 0), **options)
+        runs[rank].wait()
+
+    for call in (
+        lambda rank, _: save(rank, 1),
+        lambda rank, _: save(rank, 2),
+        lambda rank, _: runs[rank].resume(state_of(rank, size, 0), check_trainable=False),
+    ):
+        last.received = 0
+        job.run(call)
+        found.append(last.received)
+    return found[1:]
+
+
+def test_a_rank_of_a_run_receives_no_more_in_a_larger_job_even_with_omitted_leaves(tmp_path):
+    assert received_in_a_run(tmp_path / "16", 16) == pytest.approx(
+        received_in_a_run(tmp_path / "4", 4), rel=0.02
+    )
+
+
+def test_equal_payloads_that_can_change_are_objects_of_their_own():
+    def work(rank, group):
+        payloads = Team(group, 120, "tag").exchange("step", [[rank // 2]], tuple[list[int]])
+        payloads[0][0].append(9)
+        return payloads
+
+    assert Job(3).run(work) == [[([0, 9],), ([0],), ([1],)]] * 3
 
 
 # What each of three ranks holds under one name: nothing, a shard, a value or an array of its own.

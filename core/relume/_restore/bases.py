@@ -12,6 +12,8 @@ from relume._restore.plan import Omitted
 
 Partials = dict[str, list[tuple[Box, int]]]
 """For each omitted leaf, the fingerprint of each box that one rank holds."""
+Fingerprints = dict[str, str | None]
+"""For each omitted leaf, that of all its boxes. It is None if two replicas of one differ."""
 
 
 def partials_of(omitted: Sequence[Omitted]) -> Partials:
@@ -32,7 +34,20 @@ def _saved_part(array: Array, item: Omitted) -> list[Box]:
     return [part for box in array.boxes if (part := box.intersect(corner))]
 
 
-def base_problems(omitted: Sequence[Omitted], by_rank: Sequence[Partials]) -> Iterator[str]:
+def fingerprints_of(by_rank: Sequence[Partials]) -> Fingerprints:
+    parts: dict[str, set[tuple[Box, int]]] = {}
+    for partials in by_rank:
+        for key, own in partials.items():
+            parts.setdefault(key, set()).update(own)
+    return {key: _whole(held) for key, held in parts.items()}
+
+
+def _whole(parts: set[tuple[Box, int]]) -> str | None:
+    by_box = dict(parts)
+    return fingerprint(by_box.values()) if len(by_box) == len(parts) else None
+
+
+def base_problems(omitted: Sequence[Omitted], fingerprints: Fingerprints) -> Iterator[str]:
     differing = []
     for item in omitted:
         if obstacle := _obstacle(item):
@@ -40,11 +55,7 @@ def base_problems(omitted: Sequence[Omitted], by_rank: Sequence[Partials]) -> It
                 f"{item.node.label}: it was omitted as {item.leaf.dtype}, and has {obstacle}; "
                 "load the base first"
             )
-            continue
-        parts = {part for partials in by_rank for part in partials.get(_key(item), ())}
-        by_box = dict(parts)
-        replicas_differ = len(by_box) < len(parts)
-        if replicas_differ or fingerprint(by_box.values()) != item.leaf.fingerprint:
+        elif fingerprints[_key(item)] != item.leaf.fingerprint:
             differing.append(item.node.label)
     if differing:
         yield (

@@ -11,7 +11,13 @@ from relume._data.report import Report
 from relume._formats.reader import Reader
 from relume._live.node import Node
 from relume._ranks.team import Team
-from relume._restore.bases import Partials, base_problems, partials_of
+from relume._restore.bases import (
+    Fingerprints,
+    Partials,
+    base_problems,
+    fingerprints_of,
+    partials_of,
+)
 from relume._restore.context import Context
 from relume._restore.leftovers import Leftovers, Unbuilt
 from relume._restore.overlap import Overlaps
@@ -22,18 +28,18 @@ from relume._restore.wording import factory_warnings, missing_problems, resize_p
 _ROUNDS_ALWAYS_AUDITED = 16
 
 
-class _Claims(msgspec.Struct, array_like=True):
-    """What one rank accounts for. Most ranks send the same `taken`, which is then decoded once.
+class _Claims(msgspec.Struct, array_like=True, frozen=True):
+    """What one rank accounts for. Most ranks send the same, which is then decoded once.
 
     `used_patterns` and `unbuilt` are given only in a round that may be audited.
     """
 
     taken: bytes
-    used_patterns: list[str]
-    unbuilt: Unbuilt
+    used_patterns: tuple[str, ...]
+    unbuilt: tuple[tuple[str, str], ...]
     has_unbuilt: bool
+    has_omitted: bool
     identity: str
-    partials: Partials
 
 
 class Verdict:
@@ -72,7 +78,8 @@ class Verdict:
         report.problems += missing_problems(findings.missing, self._context.saved)
         report.problems += trainable.problems(findings.trainable_changes, check_trainable)
         report.problems += resize_problems(findings.resized, self._team.size)
-        report.problems += base_problems(findings.omitted, [claim.partials for claim in claims])
+        if any(claim.has_omitted for claim in claims):
+            report.problems += base_problems(findings.omitted, self._fingerprints(findings))
         if is_due or not any_left:
             self._audit(claims)
         if report.ok:
@@ -92,11 +99,11 @@ class Verdict:
         told_patterns, told_places = (context.patterns, unbuilt) if in_full else ((), ())
         own = _Claims(
             taken=self._leftovers.message() if self._team.size > 1 else b"",
-            used_patterns=[text for patterns in told_patterns for text in patterns.used()],
-            unbuilt=[(place.node.path, place.saved_path) for place in told_places],
+            used_patterns=tuple(text for patterns in told_patterns for text in patterns.used()),
+            unbuilt=tuple((place.node.path, place.saved_path) for place in told_places),
             has_unbuilt=bool(unbuilt),
+            has_omitted=bool(findings.omitted),
             identity=context.record.identity,
-            partials=partials_of(findings.omitted),
         )
         claims: list[_Claims] = self._team.exchange("claim", own, _Claims)
         first = claims[0].identity
@@ -107,6 +114,10 @@ class Verdict:
             )
         self._leftovers.hear({claim.taken for claim in claims} - {own.taken})
         return claims
+
+    def _fingerprints(self, findings: Findings) -> Fingerprints:
+        own, types = partials_of(findings.omitted), (Partials, Fingerprints)
+        return self._team._combine("fingerprints", own, fingerprints_of, types)
 
     def _audit(self, claims: list[_Claims]) -> None:
         used = [text for claim in claims for text in claim.used_patterns]

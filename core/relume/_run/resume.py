@@ -203,7 +203,7 @@ def require_items(
     """Refuse a target that would leave an item behind, which `restore` alone allows."""
     # In any other target, restore itself accounts for all that was saved.
     held = _items(target) if isinstance(target, dict) else list(saved)
-    wanted = {item for items in team.exchange("items", held, list[str]) for item in items}
+    wanted = {item for items in team.exchange("items", held, tuple[str, ...]) for item in items}
     missing = [item for item in saved if item not in wanted]
     unexpected, sources = options.get("unexpected", "error"), options.get("sources")
     if unexpected == "ignore" or not missing:

@@ -23,7 +23,7 @@ from relume_safetensors._formats.relume.visibility import (
 )
 from relume_safetensors._formats.relume.writer import tensors_of
 
-_Offer = tuple[str, list[Attachment], bool, list[str]]
+_Offer = tuple[str, tuple[Attachment, ...], bool, tuple[str, ...]]
 """A rank's files, and from rank 0: the token, whether to try the mount, and what it has written."""
 
 

@@ -6,7 +6,7 @@ a killed one's, owns a name only while the file there has the very bytes that it
 
 import os
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -23,7 +23,7 @@ from relume_safetensors._formats.relume.names import (
 )
 
 
-def unite_files(token: str, offers: list[list[Attachment]]) -> tuple[Claim, dict[str, int]]:
+def unite_files(token: str, offers: Sequence[Sequence[Attachment]]) -> tuple[Claim, dict[str, int]]:
     """Give the files of all ranks, and the rank that writes each: the first that has its name."""
     files: dict[str, Attachment] = {}
     writers: dict[str, int] = {}
