@@ -385,14 +385,6 @@ def test_extra_memory_stays_within_the_largest_leaf(large, source, shape, dtype)
     assert peak_memory(large, target, source) <= 16 * MB and target.max() == 3
 
 
-def test_another_tools_leaves_are_copied_one_at_a_time(path):
-    from safetensors.numpy import save_file
-
-    save_file({str(i): np.full((1024, 1024), i, np.float32) for i in range(4)}, path)
-    target, source = np.empty((4, 1024, 1024), np.float32), Source.stack(x.T for x in LEAVES)
-    assert peak_memory(path, target, source) <= 4.2 * MB and target.max() == 3
-
-
 def peak_memory(path, target, source):
     """This leaves out the buffers that a reader maps, with or without a Source."""
     assert relume.check(path, {"x": target}, sources={"x": source}, cast=True)

@@ -14,6 +14,7 @@ from relume._data.digests import checksum
 from relume._data.errors import CorruptError
 from relume._data.leaf import Array, Leaf
 from relume._data.record import Record
+from relume._formats.slabs import copy_box, read_through
 
 Request = tuple[Leaf, Box, NDArray[Any]]
 
@@ -21,9 +22,10 @@ Request = tuple[Leaf, Box, NDArray[Any]]
 class Reader:
     """Reads the leaves of a record. The core asks only for those in `record.stored`.
 
-    For a record from `decode_manifest`, pass `fetch`, which gives one whole leaf by its `name`;
-    this class verifies it. For one from `foreign_record`, pass nothing. A format that can do
-    better than a leaf at a time overrides `read`.
+    For a record from `decode_manifest`, pass `fetch`, which gives one leaf by its `name`; this
+    class verifies it. It gives all the values, or an `Array` that reads them on demand, of which
+    only a slab is then in memory at a time. For a record from `foreign_record`, pass nothing. A
+    format that can verify a part of a leaf by itself overrides `read`.
     """
 
     concurrent: bool = False
@@ -34,7 +36,7 @@ class Reader:
     def __init__(
         self,
         record: Record,
-        fetch: Callable[[Leaf], NDArray[Any]] | None = None,
+        fetch: Callable[[Leaf], NDArray[Any] | Array] | None = None,
         where: object = "the checkpoint",
     ) -> None:
         self.record = record
@@ -42,6 +44,8 @@ class Reader:
         """Whether `verify` would notice a changed bit."""
         self._fetch, self._where = fetch, where
         self._last: tuple[Leaf, NDArray[Any]] | None = None
+        self._sound: dict[Leaf, Array] = {}
+        """The arrays that have been read through, and whose parts need no second check."""
 
     def name_after(self, target: object) -> None:
         """Replace `record` by one that is shaped as a restore's target, if the file has no names.
@@ -56,7 +60,7 @@ class Reader:
         """Fill each buffer, which has the leaf's dtype and any strides, with a non-empty box."""
         for leaf, box, out in requests:
             if self._fetch:
-                out[...] = self._verified(leaf, self._fetch)[box.slices()]
+                self._read_verified(self._fetch, leaf, box, out)
             elif leaf.array and len(leaf.array.boxes) == 1:
                 out[...] = leaf.array.get(box)
             else:
@@ -65,11 +69,14 @@ class Reader:
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
         """Read these leaves through, and describe each piece of damage."""
         damage = []
+        self._sound.clear()
         for leaf in leaves:
             try:
                 self.probe([(leaf, Box.whole(leaf.shape))])
                 for box in Box.whole(leaf.shape).split(1 << 24):
                     self.read([(leaf, box, np.empty(box.shape, leaf.dtype))])
+                    if leaf in self._sound:
+                        break
             except CorruptError as error:
                 damage.append(str(error))
         return damage
@@ -79,22 +86,37 @@ class Reader:
         return []
 
     def close(self) -> None:
+        """Release the files. An override calls this too."""
         self._last = None
 
-    def _verified(self, leaf: Leaf, fetch: Callable[[Leaf], NDArray[Any]]) -> NDArray[Any]:
+    def _read_verified(
+        self, fetch: Callable[[Leaf], NDArray[Any] | Array], leaf: Leaf, box: Box, out: NDArray[Any]
+    ) -> None:
+        if leaf in self._sound and box.shape != leaf.shape:
+            copy_box(self._sound[leaf], box, out)
+            return
         # Another thread may replace `_last` at any moment.
         last = self._last
         if last is None or last[0] is not leaf:
             last = self._last = None
-            values = fetch(leaf)
-            sound = (values.shape, values.dtype) == (leaf.shape, leaf.dtype)
-            if not sound or leaf.checksum not in (None, checksum([values])):
-                raise CorruptError(
-                    f"{self._where} is damaged: the data of {leaf.name} is not what was saved; "
-                    "use another copy"
-                )
-            last = self._last = leaf, values
-        return last[1]
+            stored = fetch(leaf)
+            if isinstance(stored, Array):
+                self._require_saved(leaf, stored, read_through(stored, box, out))
+                self._sound[leaf] = stored
+                return
+            self._require_saved(leaf, stored, [stored])
+            last = self._last = leaf, stored
+        out[...] = last[1][box.slices()]
+
+    def _require_saved(
+        self, leaf: Leaf, stored: NDArray[Any] | Array, values: Iterable[NDArray[Any]]
+    ) -> None:
+        fits = (stored.shape, stored.dtype) == (leaf.shape, leaf.dtype)
+        if not fits or leaf.checksum not in (None, checksum(values)):
+            raise CorruptError(
+                f"{self._where} is damaged: the data of {leaf.name} is not what was saved; "
+                "use another copy"
+            )
 
 
 class _SavedArray(Array):

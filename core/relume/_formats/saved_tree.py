@@ -10,11 +10,17 @@ from relume._data.record import Fields, Ranked
 from relume._data.values import MAPPINGS, SEQUENCES, entries, is_plain, remake
 
 ABSENT: Any = object()
+_PRIVATE_FIELDS = {"_mapping", "_raw_value", "raw_value", "_modules", "_parameters", "_buffers"}
+"""The first release had these in the paths of a pickled NNX object or torch module."""
 
 
 def loosen_foreign(path: str) -> str:
     """Loosen a path, and take a slash inside a key for a boundary too, as Haiku's keys have."""
     return loosen(path.replace("%2F", "/"))
+
+
+def _without_private_fields(path: str) -> str:
+    return "/".join(key for key in loosen(path).split("/") if key not in _PRIVATE_FIELDS)
 
 
 class Entry(Struct):
@@ -92,6 +98,8 @@ class SavedTree:
             for entry in self.entries.values():
                 self._by_loose_path.setdefault(loosen_foreign(entry.path), []).append(entry)
         found = self._by_loose_path.get(loosen_foreign(path), [])
+        if not found and (plain := _without_private_fields(path)) != loosen(path):
+            return self.find_loosely(plain)
         if len(found) > 1:
             found = [entry for entry in found if loosen(entry.path) == loosen(path)] or found
         exact = [entry for entry in found if entry.path.endswith(tail)]
@@ -104,6 +112,7 @@ class SavedTree:
         if entry := self.entries.get(prefix):
             return entry.value
         found = self._under(self.root, loosen(prefix)) or self._under_slashes(prefix)
+        found = found or self._under(self.root, _without_private_fields(prefix))
         if len(found) > 1:
             raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
         return found[0] if found else ABSENT

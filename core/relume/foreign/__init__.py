@@ -7,7 +7,7 @@ from relume.foreign._opcodes import Call
 from relume.foreign._shards import file_in, read_shards
 from relume.foreign._span import Span, SpanArray, SpanReader, parsing
 from relume.foreign._unpickle import Unpickler
-from relume.foreign._writing import file_checksum, staged_together, warn_of_losses
+from relume.foreign._writing import staged_together, warn_of_losses
 from relume.foreign._zip import Zip
 
 __all__ = [
@@ -18,7 +18,6 @@ __all__ = [
     "SpanReader",
     "Unpickler",
     "Zip",
-    "file_checksum",
     "file_in",
     "loose_record",
     "parsing",

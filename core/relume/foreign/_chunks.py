@@ -12,9 +12,11 @@ from relume.plugin import Array, Box, tiles
 
 
 class ChunkedArray(Array):
-    """An array whose chunks are opened only when a box that they touch is read.
+    """A stored array that is made of boxes, such as the shards that the ranks of a job wrote.
 
-    It raises `ValueError` unless the chunks tile the shape.
+    `open_chunk` gives the values of one of the `chunks`. It is called each time that a read
+    touches that chunk, and not before. Making the array raises `ValueError`, which `parsing`
+    reports as damage, unless the chunks tile the shape.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class ChunkedArray(Array):
         return out
 
     def fill(self, box: Box, out: NDArray[Any]) -> None:
+        """Read a box straight into `out`, which may have any strides."""
         for chunk in self._chunks:
             if (shared := chunk.intersect(box)) is not None:
                 inside = tuple(a - b for a, b in zip(shared.offset, chunk.offset, strict=True))

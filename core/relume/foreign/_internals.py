@@ -36,9 +36,8 @@ def _plain(fields: Fields, key_of: Callable[[Array], str]) -> Any:
         return _dtensor(fields)
     if module.startswith("torch.distributed.") and name == "ShardedTensor":
         return _sharded_tensor(fields)
-    if name == "_rebuild_meta_tensor_no_storage":
-        dtype, shape, *_ = fields["args"]
-        return Unreadable(shape, _dtype(dtype), "was on the meta device, so it has no values")
+    if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        return _unknown_tensor(*fields["args"])
     if all(isinstance(fields.get(part), dict) for part in _MODULE_PARTS):
         return _like(fields, _module_state(fields))
     if fields.keys() >= {"defaults", "state", "param_groups"}:
@@ -94,6 +93,13 @@ def _sharded_tensor(fields: Fields) -> Any:
     if len(shards) == 1 and shards[0]["tensor"].shape == whole["size"]:
         return shards[0]["tensor"]
     return Unreadable.shard(whole["size"], _dtype(whole["tensor_properties"]["state"][0]))
+
+
+def _unknown_tensor(storage: Any, _offset: Any, shape: Any, *rest: Any) -> Unreadable:
+    """Stand in for a tensor that a format's own rule has passed over."""
+    named = [_dtype(part) for part in rest if isinstance(part, str)]
+    dtype = named[0] if named else getattr(storage, "dtype", np.dtype(np.uint8))
+    return Unreadable(shape, dtype, "is a kind of tensor that only torch knows; pass trust=True")
 
 
 def _dtype(name: str) -> np.dtype[Any]:

@@ -33,6 +33,8 @@ _NUMBERS = {
 
 
 def _dtype(call: Call, unpickler: Parts) -> np.dtype[Any]:
+    if call.name.endswith("stringdtype_kwargs"):
+        return np.dtype("O")  # The text of a `StringDType` is pickled as objects are.
     code = unpickler.read(call.args[0])
     code = "V" if code == "numpy.record" else code
     if "." in code:

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 
-from relume.foreign._span import Span, SpanArray
+from relume.foreign._span import Span, SpanArray, check_crc
 from relume.foreign._unpickle import Rule, Unpickler
 
 _MAX_HEADER = 1 << 20
@@ -25,14 +25,16 @@ _FLOAT8, _BYTES = b"{'descr': '<f1'", b"{'descr': '|u1'"
 def read_npy(
     span: Span, rules: Mapping[str, Rule] | None = None, *, trust: bool = False
 ) -> tuple[Any, int]:
-    """Give the array with which a span begins, and the bytes that it takes.
+    """Give the array of `numpy.save` with which a span begins, and how many bytes it takes.
 
-    An array of objects is a pickle, to which `rules` and `trust` apply.
+    A numeric array is a `SpanArray`, of which nothing has been read. Text, dates and records are
+    a NumPy array. An array of objects is a pickle: it is read by an `Unpickler` with `rules`, and
+    may run code only with `trust`. Call it inside `parsing`, which reports a malformed array.
     """
     # A part has no CRC, whose check would read all the data now.
     shape, is_fortran, dtype, start = _header(span.part(0, span.size))
     if dtype.hasobject:
-        span.check()
+        check_crc(span)
         rest = span.part(start, span.size - start)
         unpickler = Unpickler(rest, rules)
         trusted = (lambda: pickle.load(rest.stream()).tolist()) if trust else None
@@ -41,7 +43,7 @@ def read_npy(
     if dtype.kind not in "biufc" and dtype != ml_dtypes.bfloat16:
         return npy.read_array(span.stream(), max_header_size=_MAX_HEADER), size
     if size == start:
-        span.check()  # No read will.
+        check_crc(span)  # No read will.
     strides = tuple(accumulate(shape[:-1], mul, initial=dtype.itemsize))
     return SpanArray(span, shape, dtype, start, strides if is_fortran and shape else None), size
 

@@ -15,6 +15,8 @@ _MAX_INDEX = 100_000_000
 
 
 class _Index(msgspec.Struct):
+    """The part of an index that names the file of each array."""
+
     weight_map: dict[str, str]
 
 

@@ -57,6 +57,11 @@ def parsing(where: object) -> Iterator[None]:
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
 
 
+def _slab_bytes(nbytes: int) -> int:
+    """Give how much to read of so many bytes at once. All threads' slabs are still less."""
+    return min(max(nbytes // (2 * _THREADS), 64 << 10), _BYTES_AT_ONCE)
+
+
 class _File:
     """An open file that spans share. It closes when the last of them is gone."""
 
@@ -124,15 +129,12 @@ class Span:
             found = zlib.crc32(buffer)
         else:
             found, stream = 0, self.part(0, self.size).stream()
-            while chunk := stream.read(min(self.size, _BYTES_AT_ONCE)):
-                found = zlib.crc32(chunk, found)
+            slab = memoryview(bytearray(min(self.size, _slab_bytes(self.size))))
+            while count := stream.readinto(slab):
+                found = zlib.crc32(slab[:count], found)
         if found != expected:
             raise CorruptError(f"{self.where} is damaged: a CRC does not match; use another copy")
         self._crc = None
-
-    def check(self) -> None:
-        """Compare the CRC now, if there is one that no read has compared."""
-        self.fill(0, memoryview(bytearray()))
 
     def read(self) -> bytes:
         self.fill(0, memoryview(data := bytearray(self.size)))
@@ -143,6 +145,11 @@ class Span:
 
     def close(self) -> None:
         self._file.close()
+
+
+def check_crc(span: Span) -> None:
+    """Compare a span's CRC now, if it has one that no read has compared."""
+    span.fill(0, memoryview(bytearray()))
 
 
 class _Cursor(io.RawIOBase):
@@ -220,10 +227,11 @@ class SpanArray(Array):
             n == 1 or a == b for n, a, b in zip(out.shape, out.strides, strides, strict=True)
         ):
             self.span.fill(start, out.reshape(-1).view(np.uint8).data)
-        elif extent <= _BYTES_AT_ONCE:
+        elif extent <= _slab_bytes(prod(self.shape) * self.dtype.itemsize):
             self.span.fill(start, (data := np.empty(extent, np.uint8)).data)
             out[...] = np.ndarray(out.shape, self.dtype, data, strides=strides)
         else:
+            check_crc(self.span)  # Its slab is freed before those of the halves are taken.
             # Halving along the widest stride shrinks the stretch of the file the most.
             divisible = [axis for axis, size in enumerate(out.shape) if size > 1]
             axis = max(divisible, key=strides.__getitem__)

@@ -42,7 +42,8 @@ class Unpickler:
     """Reads the first pickle in a span. An object of an unknown class becomes its `Fields`.
 
     `rules` maps a `module:name` to a function of the `Call` and this unpickler, which gives the
-    value. It calls `read` for the parts that it needs. `persistent` resolves persistent IDs.
+    value, or `NotImplemented` to have the call read as one that has no rule. It calls `read` for
+    the parts that it needs. `persistent` resolves persistent IDs.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Unpickler:
         self._array_keys: dict[object, str] = {}
         self._depth = self._deepest = self._weight = 0
         self._open_objects = 0
-        """How many objects of unknown classes lead to the present node."""
+        """How many objects that are read as their fields lead to the present node."""
         with parsing(self.where):
             self._root, self.size, opcodes = parse(span)
         self._max_weight = _SPARE_VALUES + 10 * opcodes + self.size // 16
@@ -135,13 +136,11 @@ class Unpickler:
             return self.read(node.name.replace(":", "."))
         if node.name == PERSISTENT and self._persistent:
             return self._persistent(self.read(node.args[0]))
-        if rule := self._rules.get(node.name):
-            return rule(node, self)
+        rule = self._rules.get(node.name)
+        if rule and (value := rule(node, self)) is not NotImplemented:
+            return value
         self._met_unknown = True
-        self._open_objects += 1
-        value = self.fields(node)
-        self._open_objects -= 1
-        return _internals.plain(value, self._key_of)
+        return _internals.plain(self.fields(node), self._key_of)
 
     def key(self, node: Any) -> Any:
         """Give a value that can be hashed. An object becomes its class and fields, in a tuple."""
@@ -152,7 +151,11 @@ class Unpickler:
             return self._key_of(key)
         if type(key) is Fields:
             return key.kind, *map(self._hashable, key.values())
-        return tuple(map(self._hashable, key)) if type(key) in (tuple, list) else key
+        if isinstance(key, dict):
+            return tuple(map(self._hashable, key.items()))
+        if isinstance(key, set):
+            return frozenset(key)
+        return tuple(map(self._hashable, key)) if isinstance(key, tuple | list | deque) else key
 
     def _key_of(self, array: Array) -> str:
         """Give the text that stands for an array where it is a key, or is in a set."""
@@ -172,8 +175,10 @@ class Unpickler:
 
     def fields(self, call: Call) -> Any:
         """Give an object as its attributes and items, or as its arguments if it has neither."""
+        self._open_objects += 1
         args, state = self.read(call.args), self.read(call.state)
         items, entries = [self.read(item) for item in call.items], self.entries(call)
+        self._open_objects -= 1
         if call.is_new and args and not (state or items or entries):
             return args  # A named tuple. Its pickle does not hold the names.
         if items and not (args or state or entries):

@@ -6,8 +6,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_64
-
 from relume import InexactWarning, UnsupportedError
 from relume.plugin import Keys, Leaf, Location, Ranked, Record, Team, spell
 
@@ -16,9 +14,12 @@ _PATHS_SHOWN = 5
 
 @contextmanager
 def staged_together(location: Location, team: Team) -> Iterator[Path]:
-    """Give all ranks one new folder. Rank 0 publishes it as it leaves, or removes it on an error.
+    """Give every rank of a team the same new folder, which becomes `location` in one rename.
 
-    Each other rank must sync its files, and then `gather`, before it leaves.
+    It is `Location.staged` for a format with several writers, on a file system that they share,
+    and never overwrites. Rank 0 publishes the folder as it leaves the block, or removes it after
+    an error on any rank. So each other rank must sync its files and then call `Team.gather`, and
+    rank 0 must not leave before that call returns.
     """
     with ExitStack() as stack:
         scratch = ""
@@ -36,21 +37,14 @@ def staged_together(location: Location, team: Team) -> Iterator[Path]:
             yield folder
 
 
-def file_checksum(file: Location) -> str:
-    digest = xxh3_64()
-    with file.open() as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def warn_of_losses(
     record: Record, tool: str, losses: Mapping[str, Iterable[str]], per_rank: Collection[str] = ()
 ) -> None:
-    """Name what the other tool will not give back, though relume will.
+    """Raise one `InexactWarning` for all that only relume will restore from another tool's format.
 
-    `losses` has the paths for each thing that the tool does, such as "sees None for". Omitted
-    leaves are added, and so are values that differ by rank, unless their item is in `per_rank`.
+    `losses` gives the paths for each thing that `tool` does, as in `{"sees None for": ["epoch"]}`.
+    The record's omitted leaves are added, and so are its values that differ by rank, but for those
+    under the top-level keys in `per_rank`. With no path at all, there is no warning.
     """
     differing = [keys for keys in _differing(record.tree, ()) if not {*keys[:1]} & {*per_rank}]
     losses = {

@@ -13,9 +13,11 @@ _LOCAL_SIGNATURE = b"PK\x03\x04"
 
 
 class Zip:
-    """An archive in a span. What is malformed raises an error that `parsing` knows.
+    """A zip archive whose members are read by position, from any thread.
 
-    The compressed members are all unpacked to one temporary file, when the first is asked for.
+    `entries` lists them as `zipfile.ZipInfo`s, and `comment` is the archive's own. The deflated
+    members are all unpacked to one temporary file, when the first is asked for. Use it inside
+    `parsing`, which reports a malformed archive as damaged.
     """
 
     def __init__(self, file: Span) -> None:
@@ -51,6 +53,7 @@ class Zip:
         return self._file.part(self.start_of(entry), entry.file_size, crc=entry.CRC or None)
 
     def close(self) -> None:
+        """Close the archive's file, and remove the temporary one."""
         for span in [self._file, *self._unpacked.values()]:
             span.close()
 

@@ -15,6 +15,8 @@ _HUB_STEMS = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_mode
 
 
 class _ShardIndex(msgspec.Struct):
+    """The part of a Hugging Face index that names the file of each array."""
+
     weight_map: dict[str, str]
 
 

@@ -11,10 +11,11 @@ TREE_METADATA = "_METADATA"
 STEP_METADATA = "_CHECKPOINT_METADATA"
 AGGREGATE = "checkpoint"
 """The msgpack file in which older releases of Orbax kept the tree and its small arrays."""
+VERSION_1_MARK = "orbax.checkpoint"
 UNFINISHED = ".orbax-checkpoint-tmp"
 """Orbax has this in a folder's name until it commits the folder."""
 
-_ORBAX_MARKS = {MANIFEST, STEP_METADATA, "orbax.checkpoint", "manifest.ocdbt", "ocdbt.process_0"}
+_ORBAX_MARKS = {MANIFEST, STEP_METADATA, VERSION_1_MARK, "manifest.ocdbt", "ocdbt.process_0"}
 
 STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)")
 """What a manager calls a step: its number, which may be padded and may follow a prefix."""
@@ -78,7 +79,7 @@ def _orbax_step(entry: Location) -> int | None:
     if not name or entry.name.startswith("ocdbt.") or not _is_orbax(entry):
         return None
     # The items of one checkpoint may end in numbers too.
-    marks = (entry.parent / mark for mark in (STEP_METADATA, TREE_METADATA, "orbax.checkpoint"))
+    marks = (entry.parent / mark for mark in (STEP_METADATA, TREE_METADATA, VERSION_1_MARK))
     return None if any(mark.size() is not None for mark in marks) else int(name[1])
 
 

@@ -133,7 +133,7 @@ def _datasets(file: Any, where: Location) -> list[tuple[Keys, object]]:
     values: list[tuple[Keys, object]] = []
 
     def add(name: str, node: Any) -> None:
-        if not isinstance(node, h5py.Dataset):
+        if not isinstance(node, h5py.Dataset) or node.shape is None:
             return
         if node.external or node.is_virtual:
             raise UnsupportedError(f"{where} keeps {name!a} in another file, which is not read")

@@ -18,6 +18,7 @@ from relume._formats.reader import Reader, Request
 from relume._formats.reshaping.resolve import resolve
 from relume._formats.reshaping.source import Source
 from relume._formats.reshaping.views import Gather, Grown, Stored, View
+from relume._formats.slabs import slab_bytes
 
 _MOST_ROOM = 16 << 20
 
@@ -31,11 +32,6 @@ class Derivation(Array):
     """The saved leaves that it is made of."""
     source: Source | None
     """None for a leaf that only grows."""
-
-    @property
-    def room(self) -> int:
-        """The bytes that reading it may take as scratch. With a cast's own, less than a leaf."""
-        return min(_MOST_ROOM, max(leaf.nbytes for leaf in self.leaves) * 3 // 4)
 
     @property
     def kept(self) -> Array | None:
@@ -119,17 +115,25 @@ class DerivedReader(Reader):
         self._reader.probe(stored)
 
     def read(self, requests: Sequence[Request]) -> None:
-        rooms = [leaf.array.room for leaf, _, _ in requests if type(leaf.array) is Derivation]
-        if not rooms:
+        derived = [leaf.array for leaf, _, _ in requests if type(leaf.array) is Derivation]
+        if not derived:
             self._reader.read(requests)
             return
-        gather = Gather(self._reader, max(rooms))
+        largest = max(leaf.nbytes for derivation in derived for leaf in derivation.leaves)
+        gather = Gather(self._reader, self._room_beside(largest))
         for leaf, box, out in requests:
             if derivation := derivation_of(leaf):
                 derivation.view.read(box, out, gather)
             else:
                 gather.add(leaf, box, out)
         gather.send()
+
+    def _room_beside(self, leaf_bytes: int) -> int:
+        """Give the bytes of scratch memory that keep a read within the size of its largest leaf."""
+        if self._reader._fetch or self.record.foreign:
+            return slab_bytes(leaf_bytes)  # The reader holds a slab too, or the whole leaf.
+        # The default format verifies blocks, which smaller requests would read several times.
+        return min(_MOST_ROOM, leaf_bytes * 3 // 4)
 
 
 def nowhere(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

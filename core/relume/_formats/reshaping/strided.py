@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relume._data.boxes import Box, Shape
 from relume._data.leaf import Leaf
-from relume._formats.reshaping.views import Gather, View, cast_into, cost
+from relume._formats.reshaping.views import Gather, View, cast_into, cost, request_cost
 
 _MOST_RUNS = 4096
 
@@ -124,7 +124,10 @@ class Strided(View):
             return None
         if count == 1:
             return [group.with_gaps() for group in groups]
-        pieces, limit = [group.exactly() for group in groups], cost(self.needs(box))
+        limit = cost(needs := [*self.needs(box)])
+        if count * min(request_cost(leaf) for leaf, _ in needs) > limit:
+            return None
+        pieces = [group.exactly() for group in groups]
         costs = accumulate(cost(self._inner.needs(inside)) for _, inside in _combine(pieces))
         return None if any(total > limit for total in costs) else pieces
 

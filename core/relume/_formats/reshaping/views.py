@@ -20,7 +20,6 @@ from relume._data.leaf import Array, Leaf
 from relume._formats.reader import Reader, Request
 
 _LEAST_ROOM = 64 << 10
-_LEAST_BATCH = 1 << 20
 _CAST_AT_ONCE = 1 << 16
 _REQUEST_BYTES = 512 << 10
 """What one more request may cost, since the whole of each block that it touches is verified."""
@@ -39,26 +38,11 @@ class Gather:
     def send(self) -> None:
         # A leaf's requests go together, since some formats keep only the last leaf that they read.
         by_leaf, self._requests = self._requests, {}
-        batch: list[Request] = []
-        copied = 0
-        for leaf, requests in by_leaf.items():
-            # Another tool's leaves may each be copied on their way, by several threads at once.
-            if self.reader.record.foreign and not all(map(_is_unbroken, requests)):
-                if copied and copied + leaf.nbytes > max(self.room, _LEAST_BATCH):
-                    self.reader.read(batch)
-                    batch, copied = [], 0
-                copied += leaf.nbytes
-            batch += requests
-        self.reader.read(batch)
+        self.reader.read([request for requests in by_leaf.values() for request in requests])
 
     def beside(self, scratch: NDArray[Any]) -> Gather:
         """Give a gather for filling scratch memory, with the room that is left."""
         return Gather(self.reader, self.room - scratch.nbytes)
-
-
-def _is_unbroken(request: Request) -> bool:
-    leaf, box, out = request
-    return out.flags.c_contiguous and box.shape[1:] == leaf.shape[1:]
 
 
 class View(ABC):
@@ -96,8 +80,12 @@ def cost(needs: Iterable[tuple[Leaf, Box]]) -> int:
         reach = 0
         for size, taken in zip(leaf.shape, box.shape, strict=True):
             reach = reach * size + taken - 1
-        total += (reach + 1) * leaf.dtype.itemsize + min(leaf.nbytes // 8, _REQUEST_BYTES)
+        total += (reach + 1) * leaf.dtype.itemsize + request_cost(leaf)
     return total
+
+
+def request_cost(leaf: Leaf) -> int:
+    return min(leaf.nbytes // 8, _REQUEST_BYTES)
 
 
 def _cut(box: Box, axis: int) -> tuple[Box, Box]:

@@ -11,7 +11,7 @@ import pytest
 import tensorstore as ts
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from orbax.checkpoint import args
+from orbax.checkpoint import args, v1
 
 import relume
 from jax_support import assert_same
@@ -47,6 +47,9 @@ def test_each_key_is_an_item_and_the_manager_goes_on(path):
         assert_same(found[name], state[name])
     assert (found["config"], found["epoch"]) == (CONFIG, 4)
     assert restore(path)["config"] == CONFIG
+    by_version_1 = v1.load_checkpointables(path / "10", {"state": train_state(0), "config": None})
+    assert_same(by_version_1["state"].params, state["state"].params)
+    assert by_version_1["config"] == v1.load_checkpointables(path / "10")["config"] == CONFIG
     assert_same(relume.load(path / "10" / "state")["params"], {"w": GRID})
     assert relume.load(path)["config"] == CONFIG and relume.open(path).verify()
     stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
@@ -62,6 +65,7 @@ def test_each_key_is_an_item_and_the_manager_goes_on(path):
 def test_one_tree_is_the_unnamed_item(path, make):
     relume.save(path / "3", make(1), format="orbax")
     assert_same(restore(path, args.StandardRestore(make(0))), make(1))
+    assert_same(v1.load(path / "3", make(0)), make(1))
 
 
 def test_the_user_or_the_earlier_steps_say_that_a_dict_is_one_item(path):
@@ -172,3 +176,9 @@ def test_pickled_nnx_objects_are_their_arrays(path, monkeypatch, part):
     path.write_bytes(pickle.dumps({"model": part(make(3))}))
     assert sorted(relume.open(path).leaves) == ["model/count", "model/layers/0/w"]
     assert_same(relume.restore(path, {"model": make(0)}), {"model": make(3)})
+
+
+def test_the_first_releases_paths_into_a_pickled_state_still_lead_there(path):
+    path.write_bytes(pickle.dumps(nnx.state(nnx.Dict(w=nnx.Param(jnp.ones(2))))))
+    state = relume.restore(path, {"x": np.zeros(2, "f4")}, sources={"x": "_mapping/w/_raw_value"})
+    assert state["x"].tolist() == [1, 1]

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import enum
+import functools
 import gzip
 import pickle
 import sys
@@ -138,6 +139,14 @@ def test_a_random_state_from_before_numpy_1_17(path):
 def test_an_enum_is_its_value_even_as_a_key(path):
     found = relume.load(dump(path, {"mode": Mode.FAST, "costs": {Mode.FAST: 1}}))
     assert found == {"mode": {"value": "fast"}, "costs": {(f"{__name__}:Mode", "fast"): 1}}
+
+
+def test_odd_values_are_no_damage(path):
+    options = argparse.Namespace(rate=1)
+    options.defaults = options
+    text = np.array(["a"], np.dtypes.StringDType())
+    found = relume.load(dump(path, [options, text, {functools.partial(max, default={1}): 2}]))
+    assert found[:2] == [{"rate": 1, "defaults": None}, ["a"]] and [*found[2].values()] == [2]
 
 
 def test_an_array_of_objects_is_lists(path):

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint
 from safetensors.torch import save_file
 
 import relume
@@ -79,11 +80,59 @@ def test_a_packed_dtype_is_its_bytes_and_fills_a_tensor_of_its_own_kind(path, sa
         relume.restore(path, {"packed": torch.zeros(2, 3)}, cast=True)
 
 
-def test_a_tensor_with_no_values_is_refused_alone(path):
+def test_a_tensor_with_no_values_spoils_nothing_and_fills_nothing(path):
     torch.save({"w": WHOLE, "unmade": torch.ones(2, device="meta")}, path)
+    assert_exact(relume.load(path)["w"], WHOLE.numpy())
+    assert not relume.check(path, {"unmade": torch.ones(2)})
+
+
+def by_dcp(state, path):
+    torch.distributed.checkpoint.save(state, checkpoint_id=path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("save", [torch.save, dump, by_dcp])
+def test_rare_kinds_of_tensor_are_read(path, save):
+    state = {"fp8": WHOLE.to(torch.float8_e4m3fn).T, "complex": WHOLE * 1j}
+    if save is by_dcp:
+        state["quantised"], data = torch.quantize_per_tensor(WHOLE, 1, 0, torch.qint8), range(8)
+    else:
+        state["quantised"] = torch.quantize_per_tensor(WHOLE, 1, 0, torch.quint4x2)
+        data = b"\x10\x32\x54\x76"
+    save(state, path)
+    found = relume.load(path)
+    assert np.array_equal(found["fp8"].astype(np.float32), WHOLE.numpy().T)
+    assert_exact(found["complex"], state["complex"].numpy())
+    assert found["quantised"]["args"][0].tolist() == [*data]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_conjugate_view_is_its_values_or_is_refused_alone(tmp_path):
+    state = {"w": WHOLE, "view": (WHOLE * 1j).conj()}
+    by_dcp(state, tmp_path / "dcp")
+    dump(state, file := tmp_path / "pickle")
+    assert_exact(relume.open(file).read("w"), WHOLE.numpy())
+    with pytest.raises(relume.UnsupportedError, match=r"^view is .* pass trust=True"):
+        relume.load(file)
+    for found in (relume.load(tmp_path / "dcp"), relume.load(file, trust=True)):
+        assert np.array_equal(found["view"], WHOLE.numpy() * -1j)
+
+
+def test_a_dtype_of_a_later_torch_is_refused_alone(path):
+    state = {"w": WHOLE, "new": WHOLE.to(torch.uint16)}
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes().replace(b"uint16", b"posit8"))
     assert_exact(relume.open(path).read("w"), WHOLE.numpy())
-    with pytest.raises(relume.UnsupportedError, match="unmade was on the meta device"):
+    with pytest.raises(relume.UnsupportedError, match="new is a kind of tensor"):
         relume.load(path)
+
+
+def test_the_first_releases_paths_into_a_pickled_module_still_lead_there(path):
+    dump({"model": (model := torch.nn.Sequential(torch.nn.Linear(2, 2)))}, path)
+    sources = {"layer": "model/_modules/0/_parameters"}
+    layer = relume.restore(path, {"layer": torch.nn.Linear(2, 2)}, sources=sources)["layer"]
+    assert bits(layer) == bits(model[0])
+    assert relume.open(path).read("model/_modules/0/_parameters/bias").shape == (2,)
 
 
 def test_six_bit_floats_are_their_bytes(path):

@@ -7,7 +7,13 @@ from relume.plugin import Location, Reader, foreign_record
 from relume_jax._formats.orbax.foreign_tree import TreeFolder, is_array
 from relume_jax._formats.orbax.grain import read_iterator
 from relume_jax._formats.orbax.metadata import StepMetadata, read_json
-from relume_jax._formats.specs import STEP_METADATA, TREE_METADATA, UNFINISHED, holds_tree
+from relume_jax._formats.specs import (
+    STEP_METADATA,
+    TREE_METADATA,
+    UNFINISHED,
+    VERSION_1_MARK,
+    holds_tree,
+)
 
 _JSON_FILES = ("metadata", "metrics", "data.json")
 """The names under which Orbax's handlers write an item that is JSON."""
@@ -39,7 +45,7 @@ def open_foreign(folder: Location) -> Reader:
 
 def _without_default_name(items: dict[str, Any], folder: Location) -> Any:
     """Give a lone item by itself, if its name is one that Orbax chose, and not the user."""
-    defaults = ["default", "state", "pytree"] if "orbax.checkpoint" in folder.names else ["default"]
+    defaults = ["default", "state", "pytree"] if VERSION_1_MARK in folder.names else ["default"]
     for name in defaults:
         if list(items) == [name]:
             return items[name]

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property, lru_cache
-from threading import Lock
+from functools import cached_property
+from threading import Lock, Thread, current_thread
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +49,7 @@ class TreeFolder:
         # Older releases left out the Zarr 3 chunks that are all zeros.
         sparse = bool(metadata.use_zarr3) and not metadata.store_array_data_equal_to_fill_value
         self._spec = {"fill_missing_data_reads": sparse}
-        self._chunks = lru_cache(maxsize=4)(_StoredArray.read)
+        self._chunks = _LastChunks()
 
     def tree(self) -> Any:
         try:
@@ -169,13 +170,31 @@ def _with_lists(node: Any) -> Any:
     return children
 
 
+class _LastChunks:
+    """The chunks that each thread read last, which any thread may use."""
+
+    def __init__(self) -> None:
+        self._by_thread = WeakKeyDictionary[Thread, dict[object, NDArray[Any]]]()
+        self._lock = Lock()
+
+    def read(self, array: "_StoredArray", box: Box) -> NDArray[Any]:
+        key = array, box
+        with self._lock:
+            own = next((held for held in self._by_thread.values() if key in held), {})
+            # This frees the thread's last chunks before the next take their memory.
+            self._by_thread[current_thread()] = own
+        if key not in own:
+            own[key] = array.read(box)
+        return own[key]
+
+
 class _StoredArray(Array):
     """An array that TensorStore has opened. Its values are read on demand."""
 
-    def __init__(self, store: Store, name: str, array: ZarrArray, cached_read: Any) -> None:
+    def __init__(self, store: Store, name: str, array: ZarrArray, chunks: _LastChunks) -> None:
         super().__init__(array.shape, array.dtype)
         self._store, self._name, self._array = store, name, array
-        self._cached_read, self._lock = cached_read, Lock()
+        self._chunks, self._lock = chunks, Lock()
 
     def get(self, box: Box) -> NDArray[Any]:
         if box.shape == self.shape:
@@ -185,7 +204,7 @@ class _StoredArray(Array):
             return self.read(box)
         # A chunk is decompressed whole, and may be gigabytes, so it is kept for its other parts.
         with self._lock:
-            values: NDArray[Any] = self._cached_read(self, around)[box.slices(around)]
+            values: NDArray[Any] = self._chunks.read(self, around)[box.slices(around)]
         return values
 
     def read(self, box: Box) -> NDArray[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import CorruptError
-from relume.foreign import file_checksum, staged_together
+from relume.foreign import staged_together
 from relume.plugin import (
     Box,
     Leaf,
@@ -22,7 +22,7 @@ from relume.plugin import (
     encode_manifest,
 )
 from relume_jax._formats.orbax.foreign import open_foreign
-from relume_jax._formats.orbax.writer import FolderWriter
+from relume_jax._formats.orbax.writer import FolderWriter, file_checksum
 from relume_jax._formats.orbax.zarr import Store
 from relume_jax._formats.specs import MANIFEST
 

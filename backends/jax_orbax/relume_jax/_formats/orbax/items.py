@@ -23,7 +23,9 @@ _LONE_VALUE = "checkpoint"
 """The key under which `ArrayRestore` looks for its array."""
 
 
-class Layout(StrEnum):
+class FolderLayout(StrEnum):
+    """What a saved folder is to Orbax."""
+
     TREE = "one tree"
     UNNAMED = "a step with one unnamed item"
     NAMED = "a step with an item for each key"
@@ -44,32 +46,32 @@ class Item(NamedTuple):
         return self.root_prefix + name.removeprefix(self.prefix)
 
 
-def choose_layout(location: Location, state: Any) -> Layout:
+def choose_layout(location: Location, state: Any) -> FolderLayout:
     if not STEP_NAME.fullmatch(location.name):
-        return Layout.TREE
+        return FolderLayout.TREE
     if isinstance(state, dict) and list(state) == [DEFAULT]:
-        return Layout.NAMED
+        return FolderLayout.NAMED
     # An object, such as a `TrainState`, is a subclass.
     if type(state) is not dict or not state or not all(map(_can_name_an_item, state)):
-        return Layout.UNNAMED
+        return FolderLayout.UNNAMED
     if (earlier := _layout_of_latest_step(location.parent)) is not None:
         return earlier
     values = _of_rank(state, 0).values()
     has_arrays = any(type(value) is Leaf for value in values)
     has_json = any(isinstance(value, dict | bytes) and _text(value) for value in values)
-    return Layout.UNNAMED if has_arrays and not has_json else Layout.NAMED
+    return FolderLayout.UNNAMED if has_arrays and not has_json else FolderLayout.NAMED
 
 
 def _can_name_an_item(key: object) -> bool:
     return isinstance(key, str) and key not in _RESERVED and bool(_ITEM_NAME.fullmatch(key))
 
 
-def _layout_of_latest_step(run: Location) -> Layout | None:
+def _layout_of_latest_step(run: Location) -> FolderLayout | None:
     steps = filter(None, map(STEP_NAME.fullmatch, run.names))
     for step in sorted(steps, key=lambda found: int(found[1]), reverse=True):
         names = (run / step[0]).names
         if STEP_METADATA in names:
-            return Layout.UNNAMED if DEFAULT in names else Layout.NAMED
+            return FolderLayout.UNNAMED if DEFAULT in names else FolderLayout.NAMED
     return None
 
 
@@ -78,9 +80,9 @@ def whole_tree(adapted: Any) -> Any:
     return adapted if _is_tree(adapted) else {"value": adapted}
 
 
-def divide(adapted: Any, layout: Layout) -> list[Item]:
-    if layout is not Layout.NAMED:
-        return [Item("" if layout is Layout.TREE else DEFAULT, whole_tree(adapted))]
+def divide(adapted: Any, layout: FolderLayout) -> list[Item]:
+    if layout is not FolderLayout.NAMED:
+        return [Item("" if layout is FolderLayout.TREE else DEFAULT, whole_tree(adapted))]
     return [
         Item(name, part, "", f"{name}.")
         if _is_tree(part)

@@ -4,29 +4,31 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
-from relume.foreign import file_checksum, warn_of_losses
+from relume.foreign import warn_of_losses
 from relume.plugin import Array, Box, Leaf, Location, Record, Team, spell
 from relume_jax._formats.orbax import grain
 from relume_jax._formats.orbax.adapt import Adapted, named_values
 from relume_jax._formats.orbax.grid import Grid, agree_on_grids
 from relume_jax._formats.orbax.items import (
     JSON_FILE,
+    FolderLayout,
     Item,
-    Layout,
     choose_layout,
     divide,
     json_files,
     whole_tree,
 )
 from relume_jax._formats.orbax.zarr import Writer, join_stores
-from relume_jax._formats.specs import MANIFEST, STEP_METADATA
+from relume_jax._formats.specs import MANIFEST, STEP_METADATA, VERSION_1_MARK
 
 Files = dict[str, tuple[int, str]]
 """The size and checksum of each file, by its path in the folder."""
@@ -37,12 +39,12 @@ class FolderWriter:
 
     def __init__(self, location: Location, record: Record, team: Team) -> None:
         self._record, self._team, self._began = record, team, time.time_ns()
-        layout = choose_layout(location, record.tree) if team.rank == 0 else Layout.TREE
-        self._layout: Layout = team.exchange("choosing the items", layout, Layout)[0]
+        layout = choose_layout(location, record.tree) if team.rank == 0 else FolderLayout.TREE
+        self._layout: FolderLayout = team.exchange("choosing the items", layout, FolderLayout)[0]
         self._grids = agree_on_grids(record, team)
         self._adapted = Adapted(record)
         self._items = divide(self._adapted.tree, self._layout)
-        self._json = json_files(record, team.size) if self._layout is Layout.NAMED else {}
+        self._json = json_files(record, team.size) if self._layout is FolderLayout.NAMED else {}
         self.names: dict[str, str] = {}
         """The root's name for each stored leaf."""
         self._values = {item.folder: self._named_arrays(item) for item in self._items}
@@ -115,7 +117,7 @@ class FolderWriter:
             stores = [Path(item.folder, _store_of(rank)) for rank in range(self._team.size)]
             used = [store for store in stores if f"{store.as_posix()}/manifest.ocdbt" in of_ranks]
             join_stores(folder / item.folder, [(store.name, "", "") for store in used])
-        if self._layout is not Layout.TREE:
+        if self._layout is not FolderLayout.TREE:
             stored = [item for item in self._items if self._values[item.folder]]
             join_stores(folder, [(item.folder, item.prefix, item.root_prefix) for item in stored])
 
@@ -124,7 +126,7 @@ class FolderWriter:
         from relume_jax._formats.orbax import describe as orbax
 
         orbax.describe(folder, whole_tree(self._adapted.tree), {"relume": MANIFEST})
-        if self._layout is Layout.TREE:
+        if self._layout is FolderLayout.TREE:
             self._mark_finished(folder, orbax.TREE_HANDLER)
             return
         handlers = {}
@@ -141,6 +143,8 @@ class FolderWriter:
             for file, data in contents.items():
                 (folder / name / file).write_bytes(data)
         self._mark_finished(folder, handlers)
+        # Without this mark, Orbax's version 1 would take the step for the lone tree at its root.
+        (folder / VERSION_1_MARK).touch()
 
     def _mark_finished(self, folder: Path, handlers: str | dict[str, str]) -> None:
         """Write the files with which a Checkpointer commits a save."""
@@ -156,6 +160,11 @@ class FolderWriter:
             text = json.dumps(step | {"custom_metadata": self._record.metadata})
         (folder / STEP_METADATA).write_text(text)
         (folder / "commit_success.txt").write_text("Checkpoint commit was successful")
+
+
+def file_checksum(file: Location) -> str:
+    with file.open() as stream:
+        return file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def _store_of(rank: int) -> str:

@@ -12,7 +12,6 @@ from io import BytesIO
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from relume.foreign import Span, SpanArray, parsing
@@ -117,7 +116,7 @@ class OwnReader(Reader):
                 position = self._starts[leaf] + leaf.nbytes + len(_AFTER_ARRAY)
             if xxh3_64_hexdigest(file.part(position, tree_end - position).read()) != tree_digest:
                 raise ValueError("its tree is not what was saved")
-        super().__init__(record, self._values, file.where)
+        super().__init__(record, self._array, file.where)
 
     def _read_manifest(self) -> tuple[Record, str, int]:
         """Read back from the end. Give the record, the tree's digest, and where the tree ends."""
@@ -134,9 +133,8 @@ class OwnReader(Reader):
         if self._file.part(start, len(expected)).read() != expected:
             raise ValueError(f"it is cut short, or changed near byte {start:,}")
 
-    def _values(self, leaf: Leaf) -> NDArray[Any]:
-        array = SpanArray(self._file, leaf.shape, leaf.dtype, self._starts[leaf])
-        return array.get(Box.whole(leaf.shape))
+    def _array(self, leaf: Leaf) -> SpanArray:
+        return SpanArray(self._file, leaf.shape, leaf.dtype, self._starts[leaf])
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
         for leaf in dict(wanted):

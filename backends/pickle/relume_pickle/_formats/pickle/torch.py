@@ -6,7 +6,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from relume import UnsupportedError
 from relume.foreign import Call, Span, SpanArray, Unpickler
 
 _STORAGES: dict[str, np.dtype[Any]] = {
@@ -20,7 +19,21 @@ _STORAGES: dict[str, np.dtype[Any]] = {
     "torch.FloatStorage": np.dtype("<f4"),
     "torch.DoubleStorage": np.dtype("<f8"),
     "torch.BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
+    "torch.ComplexFloatStorage": np.dtype("<c8"),
+    "torch.ComplexDoubleStorage": np.dtype("<c16"),
+    "torch.QInt8Storage": np.dtype("i1"),
+    "torch.QInt32Storage": np.dtype("<i4"),
+    **{f"torch.QUInt{bits}Storage": np.dtype("u1") for bits in ("8", "4x2", "2x4")},
+    "torch.storage.UntypedStorage": np.dtype("u1"),
 }
+_DTYPES = {
+    **{f"torch.uint{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)},
+    **{
+        f"torch.float8_{kind}": np.dtype(f"float8_{kind}")
+        for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+    },
+}
+"""Those that have no kind of storage, and that the tensor names itself."""
 _COUNT_BYTES = 8
 
 
@@ -37,17 +50,20 @@ def _storage(call: Call, unpickler: Unpickler) -> object:
     _magic, _protocol, system, storage, _keys = pickles
     _tag, kind, _key, _device, count, _view = storage
     if kind not in _STORAGES or not system["little_endian"]:
-        raise _needs_torch(unpickler)
+        return NotImplemented
     return SpanArray(rest.part(_COUNT_BYTES, rest.size - _COUNT_BYTES), (count,), _STORAGES[kind])
 
 
 def _tensor(call: Call, unpickler: Unpickler) -> object:
     storage, offset, shape, strides, _requires_grad, _hooks, *flags = unpickler.read(call.args)
-    if any(flags):
-        raise _needs_torch(unpickler)
+    if not isinstance(storage, SpanArray):
+        return NotImplemented
+    dtype = _DTYPES.get(flags.pop(0)) if call.name.endswith("_v3") else storage.dtype
+    if dtype is None or any(flags):
+        return NotImplemented
     # Unlike `*`, this refuses a list or a text from a damaged file, and does not repeat it.
-    start, *steps = (int.__mul__(n, storage.dtype.itemsize) for n in (offset, *strides))
-    array = SpanArray(storage.span, shape, storage.dtype, start, tuple(steps))
+    start, *steps = (int.__mul__(n, dtype.itemsize) for n in (offset, *strides))
+    array = SpanArray(storage.span, shape, dtype, start, tuple(steps))
     array.framework, array.storage = "torch", object()
     return array
 
@@ -63,15 +79,10 @@ def _first_argument(call: Call, unpickler: Unpickler) -> object:
     return unpickler.read(call.args[0])
 
 
-def _needs_torch(unpickler: Unpickler) -> UnsupportedError:
-    return UnsupportedError(
-        f"{unpickler.where} holds a kind of tensor that only torch can unpickle; pass trust=True"
-    )
-
-
 RULES = {
     "torch.storage:_load_from_bytes": _storage,
     "torch._utils:_rebuild_tensor_v2": _tensor,
+    "torch._utils:_rebuild_tensor_v3": _tensor,
     "torch._utils:_rebuild_parameter": _first_argument,
     "torch._utils:_rebuild_parameter_with_state": _first_argument,
     "torch._tensor:_rebuild_from_type_v2": _subclass,

@@ -142,9 +142,7 @@ class _OwnReader(Reader):
             }:
                 raise ValueError("its tensors are not those that were saved")
         arrays = {leaf.name: contents.arrays[name] for leaf, name in names.items()}
-        super().__init__(
-            record, lambda leaf: arrays[leaf.name].get(Box.whole(leaf.shape)), file.where
-        )
+        super().__init__(record, lambda leaf: arrays[leaf.name], file.where)
         self.record = loose_record(record)
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:

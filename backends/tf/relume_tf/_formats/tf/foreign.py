@@ -64,10 +64,11 @@ class ForeignReader(Reader):
 
     def whole(self, key: str) -> NDArray[Any]:
         """Read a tensor, and keep the last, which may be asked for in parts."""
-        held = self._held  # Another thread may replace it meanwhile.
-        if key not in held:
-            held = self._held = {key: np.asarray(self._bundle.tensor(key))}
-        return held[key]
+        if (values := self._held.get(key)) is None:
+            self._held = {}  # The last tensor is freed before the next takes its memory.
+            values = np.asarray(self._bundle.tensor(key))
+            self._held = {key: values}
+        return values
 
 
 class _Tensor(Array):

@@ -1,10 +1,13 @@
 """Reads any folder of `torch.distributed.checkpoint` by chunks, and runs none of its pickles."""
 
 from functools import lru_cache, partial
+from hashlib import file_digest
+from io import BytesIO
 from typing import Any
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64
 
 from relume import CorruptError, UnsupportedError
 from relume.foreign import Call, ChunkedArray, Span, SpanArray, Unpickler, file_in, parsing
@@ -52,6 +55,11 @@ class _Metadata(msgspec.Struct):
     storage_meta: dict[str, Any] | None = None
 
 
+def file_checksum(file: Location) -> str:
+    with file.open() as stream:
+        return file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
 def _index(call: Call, unpickler: Unpickler) -> object:
     state = unpickler.read(call.state)
     return state["fqn"], state.get("offset")
@@ -89,9 +97,17 @@ class DcpFolder:
         with parsing(file.where):
             return file.part(place.offset, place.length)
 
-    def _value(self, name: str, *, trust: bool) -> Any:
-        span = self._span(self.metadata.storage_data[name, None])
-        return read_archive(span, trust=trust).tree
+    def _content(self, name: str, item: _Item, *, trust: bool) -> Any:
+        offset = None
+        if item.size is not None:
+            try:
+                return self.tensor(name)
+            except UnsupportedError:
+                if len(item.chunks) != 1:
+                    raise
+            # A dtype that NumPy lacks, such as a quantised one, is read as in a `.pt` file.
+            offset = item.chunks[0].offsets
+        return read_archive(self._span(self.metadata.storage_data[name, offset]), trust=trust).tree
 
     def tensor(self, name: str) -> ChunkedArray:
         item = self.metadata.state_dict_metadata[name]
@@ -124,6 +140,8 @@ class DcpFolder:
         if embedded := self._safetensors.get(place.relative_path):
             return embedded.chunk(self._open_file(place.relative_path), name, box, dtype)
         array = self._tensors.read(self._span(place), (box.shape, dtype))
+        if type(array) is np.ndarray:  # A conjugate view has been worked out in memory.
+            array = SpanArray(Span.of(BytesIO(array.tobytes()), name), array.shape, array.dtype)
         if type(array) is not SpanArray or (array.shape, array.dtype) != (box.shape, dtype):
             raise CorruptError(f"a chunk of {name!a} is not what {self.where} says that it is")
         return array
@@ -142,8 +160,7 @@ class DcpFolder:
                     node = node.setdefault(key, _Nest())
                 if last in node:
                     raise ValueError(f"it holds {name!r} twice")
-                is_tensor = item.size is not None
-                node[last] = self.tensor(name) if is_tensor else self._value(name, trust=trust)
+                node[last] = self._content(name, item, trust=trust)
         return {key: _with_lists(child) for key, child in root.items()}
 
     def close(self) -> None:

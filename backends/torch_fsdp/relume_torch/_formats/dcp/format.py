@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from relume import CorruptError, NotFoundError, UnsupportedError
 from relume.foreign import (
+    ChunkedArray,
     SpanReader,
-    file_checksum,
     file_in,
     parsing,
     staged_together,
     warn_of_losses,
 )
 from relume.plugin import (
+    Array,
     Box,
     Leaf,
     Location,
@@ -27,7 +29,7 @@ from relume.plugin import (
     encode_manifest,
     foreign_record,
 )
-from relume_torch._formats.dcp.folder import DcpFolder
+from relume_torch._formats.dcp.folder import DcpFolder, file_checksum
 from relume_torch._formats.specs import DCP_MARK, DCP_METADATA, MANIFEST
 
 
@@ -110,17 +112,14 @@ class _OwnReader(Reader):
         self._location, self._folder = location, folder
         manifest = file_in(location, MANIFEST, folder.where)
         record, self._storage = decode_manifest(manifest.read(), manifest, _Storage)
-        super().__init__(record, self._values, location)
+        super().__init__(record, lambda leaf: self._arrays[leaf], location)
         if damage := self._damage_to(DCP_METADATA):
             raise CorruptError(damage)
         with parsing(manifest):
             self._arrays = {
-                leaf: folder.tensor(self._storage.names[leaf.name]) for leaf in record.stored
+                leaf: _OwnArray(leaf, folder.tensor(self._storage.names[leaf.name]))
+                for leaf in record.stored
             }
-            for leaf, array in self._arrays.items():
-                nbytes = Box.whole(array.shape).size * array.dtype.itemsize
-                if (leaf.shape, leaf.nbytes) != (array.shape[: len(leaf.shape)], nbytes):
-                    raise ValueError(f"{leaf.name} is not what was saved")
 
     def _damage_to(self, name: str) -> str | None:
         file = file_in(self._location, name, self._location / MANIFEST)
@@ -128,20 +127,11 @@ class _OwnReader(Reader):
             return None
         return f"{file} is damaged: it is not what was saved; use another copy"
 
-    def _values(self, leaf: Leaf, box: Box | None = None) -> NDArray[Any]:
-        array, box = self._arrays[leaf], box or Box.whole(leaf.shape)
-        # A dtype that torch lacks is stored as bytes, on one more axis.
-        extra = array.shape[len(leaf.shape) :]
-        try:
-            values = array.get(Box(box.offset + (0,) * len(extra), box.shape + extra))
-        except (CorruptError, UnsupportedError) as error:
-            raise CorruptError(f"{leaf.name}: {error}") from error
-        return values.reshape(-1).view(leaf.dtype).reshape(box.shape)
-
     def read(self, requests: Sequence[Request]) -> None:
         for leaf, box, out in requests:
+            # What a job wrote has only the CRC of each chunk, so a rank reads just its own.
             if leaf.checksum is None:
-                out[...] = self._values(leaf, box)
+                self._arrays[leaf].fill(box, out)
             else:
                 super().read([(leaf, box, out)])
 
@@ -155,3 +145,27 @@ class _OwnReader(Reader):
     def close(self) -> None:
         super().close()
         self._folder.close()
+
+
+class _OwnArray(Array):
+    """A leaf in its tensor. A dtype that torch lacks is stored as bytes, on one more axis."""
+
+    def __init__(self, leaf: Leaf, tensor: ChunkedArray) -> None:
+        nbytes = Box.whole(tensor.shape).size * tensor.dtype.itemsize
+        if (leaf.shape, leaf.nbytes) != (tensor.shape[: len(leaf.shape)], nbytes):
+            raise ValueError(f"{leaf.name} is not what was saved")
+        super().__init__(leaf.shape, leaf.dtype)
+        self._name, self._tensor = leaf.name, tensor
+
+    def get(self, box: Box) -> NDArray[Any]:
+        self.fill(box, out := np.empty(box.shape, self.dtype))
+        return out
+
+    def fill(self, box: Box, out: NDArray[Any]) -> None:
+        if len(self._tensor.shape) > len(self.shape):
+            out = out[..., None].view(np.uint8)
+            box = Box((*box.offset, 0), out.shape)
+        try:
+            self._tensor.fill(box, out)
+        except (CorruptError, UnsupportedError) as error:
+            raise CorruptError(f"{self._name}: {error}") from error

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.storage import WriteResult
 
-from relume.foreign import file_checksum
 from relume.plugin import Box, Leaf, Location, Record
+from relume_torch._formats.dcp.folder import file_checksum
 from relume_torch._formats.dcp.items import Items
 from relume_torch._formats.specs import DCP_MARK
 from relume_torch._formats.torch.tensors import as_tensor, has_dtype, storage_errors

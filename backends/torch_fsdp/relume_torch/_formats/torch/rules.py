@@ -45,6 +45,8 @@ _STORAGES = {
     "ComplexDouble": "complex128",
     "QInt8": "int8",
     "QUInt8": "uint8",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
     "QInt32": "int32",
     "Untyped": "uint8",
 }
@@ -70,7 +72,10 @@ def _tensor(call: Call, unpickler: Unpickler) -> object:
     # The rest is `requires_grad`, the hooks, in version 3 the dtype, and perhaps some flags.
     storage, offset, shape, strides, *rest = unpickler.read(call.args)
     own_dtype = rest.pop(2) if call.name.endswith("_v3") else ""
-    dtype = dtype_named(own_dtype, unpickler.where) if own_dtype else storage.dtype
+    try:
+        dtype = dtype_named(own_dtype, unpickler.where) if own_dtype else storage.dtype
+    except UnsupportedError:
+        return NotImplemented  # It is refused when it is read, and the rest of the file is not.
     # `int.__mul__` refuses a list or a text, which `*` would repeat, taking any amount of memory.
     start, *steps = (int.__mul__(count, dtype.itemsize) for count in (offset, *strides))
     array = SpanArray(storage.span, shape, dtype, start, tuple(steps))
