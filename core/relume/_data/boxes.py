@@ -19,10 +19,12 @@ class Box(NamedTuple):
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":
+        """Give the box that covers an array of this shape."""
         return cls((0,) * len(shape), shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     def slices(self, within: "Box | None" = None) -> tuple[Any, ...]:
@@ -33,6 +35,7 @@ class Box(NamedTuple):
         return (*(slice(start - zero, start - zero + size) for start, size, zero in axes), ...)
 
     def intersect(self, other: "Box") -> "Box | None":
+        """Give the part that both boxes cover, or None."""
         offset = tuple(map(max, self.offset, other.offset))
         stop = map(min, map(add, self.offset, self.shape), map(add, other.offset, other.shape))
         shape = tuple(map(sub, stop, offset))

@@ -52,10 +52,12 @@ class Leaf:
 
     @property
     def omitted(self) -> bool:
+        """Whether `omit=` left its values out, so that only a fingerprint was saved."""
         return self.fingerprint is not None
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole array, across all ranks."""
         return prod(self.shape) * self.dtype.itemsize
 
     def unpack(self, values: NDArray[Any]) -> Any:

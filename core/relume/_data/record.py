@@ -54,6 +54,7 @@ class Ranked:
 
     @property
     def first(self) -> Any:
+        """The value of the lowest rank that has one."""
         return self.values[min(self.values)]
 
 
