@@ -313,7 +313,11 @@ def _deliver(block: _Block, data: memoryview) -> None:
     if out is None:
         return
     if block.piece.box == box and len(data) == out.nbytes:
-        out[...] = np.ndarray(box.shape, leaf.dtype, data)
+        if len(data) < _PLACED_FROM and out.dtype.isbuiltin == 1 and out.flags.c_contiguous:
+            # NumPy would hand the interpreter's lock over, which takes longer than so small a copy.
+            out.data.cast("B")[:] = data
+        else:
+            out[...] = np.ndarray(box.shape, leaf.dtype, data)
         return
     offset = 0
     for part in _parts(block):
