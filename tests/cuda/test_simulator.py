@@ -32,6 +32,15 @@ def test_streams_are_ordered_only_by_waits():
     assert target.cpu().all()
 
 
+def test_a_wait_that_follows_a_copy_does_not_put_it_behind_other_streams():
+    source, target = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        target.copy_(source)
+    host = target.to("cpu", non_blocking=True)
+    torch.cuda.synchronize()
+    assert not host.any()
+
+
 def test_a_kernel_refuses_tensors_on_two_devices():
     with pytest.raises(RuntimeError, match="one device"):
         torch.ones(2, device="cuda") + torch.ones(2)

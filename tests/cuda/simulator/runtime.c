@@ -160,7 +160,11 @@ static void wait_for(Event event) {
     }
 }
 
+/* Streams that copy to the host go first, so that they miss what the others have yet to write. */
 static void wait_for_device(int device) {
+    for (Stream *stream = streams; stream; stream = stream->next)
+        if (stream->device == device && stream->first_unseen && stream->last->to_host)
+            wait_for(end_of(stream));
     for (Stream *stream = streams; stream; stream = stream->next)
         if (stream->device == device) wait_for(end_of(stream));
 }
