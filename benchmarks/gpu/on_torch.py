@@ -1,4 +1,4 @@
-"""relume beside DCP's `async_save` through pinned memory, which needs torch 2.9."""
+"""relume beside DCP's `async_save` through pinned memory."""
 
 import sys
 import warnings
@@ -8,9 +8,18 @@ import torch
 import torch.distributed.checkpoint as dcp
 from loop import ROUNDS, Saver, shrunk_state, time_saves
 from timing import emptied, evict, sync
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint import staging
 
 import relume
+
+
+def pinned_staging(folder: Path) -> dict[str, object]:
+    """Give the options that have DCP keep its pinned copy from one save to the next."""
+    if torch.__version__ < "2.9":
+        return {"storage_writer": dcp.FileSystemWriter(folder, cache_staged_state_dict=True)}
+    # Staging on another thread would let the next step change what is being saved.
+    options = staging.StagingOptions(use_shared_memory=False, use_async_staging=False)
+    return {"checkpoint_id": folder, "async_stager": staging.DefaultStager(options)}
 
 
 def main(folder: Path, shrink: int) -> None:
@@ -18,9 +27,8 @@ def main(folder: Path, shrink: int) -> None:
     state = {name: torch.tensor(x, device="cuda") for name, x in shrunk_state(shrink).items()}
     pinned = [torch.empty(tensor.shape, pin_memory=True) for tensor in state.values()]
     square = torch.eye(-(-4096 // shrink), device="cuda")
-    # Staging on another thread would let the next step change what is being saved.
-    stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False))
     other, pending = folder / "other", []
+    dcp_options = pinned_staging(other)
 
     def train() -> None:
         for _ in range(8):
@@ -35,9 +43,7 @@ def main(folder: Path, shrink: int) -> None:
         torch.cuda.synchronize()
 
     def save_dcp(step: int) -> None:
-        pending.append(
-            dcp.async_save(state, checkpoint_id=other, async_stager=stager, no_dist=True)
-        )
+        pending.append(dcp.async_save(state, **dcp_options))
 
     def finished(restore):
         return lambda: (restore(), torch.cuda.synchronize())
