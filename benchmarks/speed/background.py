@@ -66,11 +66,11 @@ def measure(folder: Path, rounds: int, device: str) -> Timings:
                 read[name].append(counted("rchar", partial(timings.time, RESUME, name, resume)))
     timings.show({"Orbax": "relume from JAX"})
     passes = median(read["relume"]) / sum(tensor.nbytes for tensor in state.values())
-    for work, ratio, target in [
-        ("CPU time of a save, in plain copies", timings.ratio(CPU, "relume", "a plain copy"), "3"),
-        ("JAX's stall, over Orbax's", timings.ratio(STALL, "relume from JAX", "Orbax"), "1"),
-        ("a cold resume, over a restore", timings.ratio(RESUME, "relume", "relume.restore"), "1.5"),
-        ("passes of a resume over the storage", passes, "1"),
+    for target, work, ratio in [
+        (3, "CPU time of a save, in plain copies", timings.ratio(CPU, "relume", "a plain copy")),
+        (1, "JAX's stall, over Orbax's", timings.ratio(STALL, "relume from JAX", "Orbax")),
+        (1.5, "a cold resume, over a restore", timings.ratio(RESUME, "relume", "relume.restore")),
+        (1, "passes of a resume over the storage", passes),
     ]:
-        targets.note(work, ratio, target)
+        targets.at_most(target, work, ratio)
     return timings

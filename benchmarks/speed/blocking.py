@@ -7,41 +7,60 @@ import numpy as np
 import states
 import targets
 from contenders import Contender, from_jax, from_tensorflow, from_torch, raw_disk
+from floors import READ_AND_HASH, read_and_hash
 from timing import Timings, emptied, evict, sync, warm
 
 BASELINES = {"Orbax": "relume from JAX", "tf.train": "relume from TF"}
+SLOW_WITH_SMALL_LEAVES = ("DCP", "Orbax", "tf.train")
+"""They take many times as long as the others together, so each gets one round."""
 
 
 def large(folder: Path, rounds: int, device: str) -> Timings:
-    timings = _compare("1.49 GB", states.large(), folder, rounds, device)
-    ratio = timings.ratio("1.49 GB, warm restore", "safetensors")
-    targets.note("safetensors' warm restore, over ours", ratio, "1")
-    return timings
+    contenders = _contenders(arrays := states.large(), device)
+    return _compare("1.49 GB", arrays, folder, [contenders] * rounds, target=1)
 
 
 def small(folder: Path, rounds: int, device: str) -> Timings:
-    timings = _compare("10,000 leaves", states.small(), folder, rounds, device)
-    ratio = timings.ratio("10,000 leaves, warm restore", "safetensors")
-    targets.note("10,000 leaves: safetensors' warm restore, over ours", ratio, "1.2")
-    return timings
+    contenders = _contenders(arrays := states.small(), device)
+    quick = {name: own for name, own in contenders.items() if name not in SLOW_WITH_SMALL_LEAVES}
+    return _compare("10,000 leaves", arrays, folder, [contenders] + [quick] * rounds, target=1.2)
 
 
-def _compare(label: str, arrays: states.Arrays, folder: Path, rounds: int, device: str) -> Timings:
+def _contenders(arrays: states.Arrays, device: str) -> dict[str, Contender]:
     contenders = raw_disk(arrays) | from_torch(arrays, device)
     if device == "cpu":
-        contenders |= from_jax(arrays) | from_tensorflow(arrays)
+        contenders |= read_and_hash(arrays) | from_jax(arrays) | from_tensorflow(arrays)
+    return contenders
+
+
+def _compare(
+    label: str,
+    arrays: states.Arrays,
+    folder: Path,
+    rounds: list[dict[str, Contender]],
+    *,
+    target: float,
+) -> Timings:
+    """`target` is for the time of safetensors' warm restore over relume's."""
     timings = Timings()
-    for _ in range(rounds):
+    for contenders in rounds:
         for name, contender in contenders.items():
-            timings.time(f"{label}, durable save", name, partial(_save, contender, emptied(folder)))
-            for cache, prepare in (("cold", evict), ("warm", warm)):
+            # The floor is only that of a warm restore.
+            counting = Timings() if name == READ_AND_HASH else timings
+            save = partial(_save, contender, emptied(folder))
+            counting.time(f"{label}, durable save", name, save)
+            for cache, prepare, own in (("cold", evict, counting), ("warm", warm, timings)):
                 if cache == "warm" and contender.values is None:
                     continue
                 contender.scramble()
                 prepare(folder)
-                timings.time(f"{label}, {cache} restore", name, partial(contender.restore, folder))
+                own.time(f"{label}, {cache} restore", name, partial(contender.restore, folder))
                 _check(name, contender, arrays)
     timings.show(BASELINES)
+    work = f"{label}, warm restore"
+    targets.at_least(target, f"{work}: safetensors' over ours", timings.ratio(work, "safetensors"))
+    if READ_AND_HASH in timings.seconds[work]:
+        targets.floor(READ_AND_HASH, timings.ratio(work, "safetensors", READ_AND_HASH))
     return timings
 
 

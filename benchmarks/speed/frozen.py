@@ -71,12 +71,13 @@ def measure(folder: Path, rounds: int, device: str) -> Timings:
             omitting.wait()
             timings.time(STALL, "a plain copy", copy)
     timings.show()
-    for work, ratio, target in [
-        ("bytes written, over those that changed", median(written) / changed, "at most 1.1"),
-        ("safetensors' durable save, over ours", timings.ratio(DURABLE, "safetensors"), "8"),
-        ("space for 20 steps, in copies", sum(sizes.values()) / whole, "2.3"),
-        ("stall, in plain copies", timings.ratio(STALL, "relume", "a plain copy"), "under 1"),
-        ("stall with omit=", timings.ratio(STALL, "relume with omit=", "a plain copy"), "under 1"),
+    speed = timings.ratio(DURABLE, "safetensors")
+    targets.at_least(8, "99% frozen: safetensors' durable save, over ours", speed)
+    for target, work, ratio in [
+        (1.1, "bytes written, over those that changed", median(written) / changed),
+        (2.3, "space for 20 steps, in copies", sum(sizes.values()) / whole),
+        (1, "stall, in plain copies", timings.ratio(STALL, "relume", "a plain copy")),
+        (1, "stall with omit=", timings.ratio(STALL, "relume with omit=", "a plain copy")),
     ]:
-        targets.note(f"99% frozen: {work}", ratio, target)
+        targets.at_most(target, f"99% frozen: {work}", ratio)
     return timings

@@ -80,7 +80,8 @@ def _compare(
         for number in range(WARM_UP + rounds):
             for old in run.steps()[:-2]:
                 shutil.rmtree(run.path(old))
-            for name, start in ({ours: with_relume} | peers).items():
+            # A run's first two saves write everything. One is enough to warm a peer up.
+            for name, start in ({ours: with_relume} | (peers if number else {})).items():
                 lost = _lost(loop.step, start, emptied(folder / "other"))
                 if number >= WARM_UP:
                     timings.seconds[work][name].append(lost)

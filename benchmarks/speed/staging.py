@@ -6,9 +6,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+import floors
 import states
 import targets
 import torch
+from contenders import plain_copy
 from loops import TorchLoop
 from timing import Timings, emptied, proc
 
@@ -18,7 +20,9 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
 
 from thread_ranks import Job
 
-STALL, SMALL = "1.49 GB, stall by the kind of save", "10,000 leaves, stall"
+STALLS = {False: "1.49 GB, stall", True: "LoRA, stall"}
+SMALL = "10,000 leaves, stall"
+FLOOR = "a bare loop"
 REPLICAS = 4
 STEPS_BEFORE_SAVING = 10
 
@@ -26,20 +30,27 @@ STEPS_BEFORE_SAVING = 10
 def measure(folder: Path, rounds: int, device: str) -> Timings:
     timings = Timings()
     for _ in range(rounds):
-        _first_and_forked(emptied(folder), timings, device)
+        for is_lora in STALLS:
+            _first_and_forked(emptied(folder), timings, device, is_lora=is_lora)
         _small_leaves(emptied(folder), timings, device)
     timings.show()
-    for kind in ("first", "after a fork"):
-        ratio = timings.ratio(STALL, kind)
-        targets.note(f"stall of a save, {kind}, over a steady one's", ratio, "at most 2")
+    for work in STALLS.values():
+        targets.at_most(2, f"{work}: the first, over a steady one", timings.ratio(work, "first"))
+        targets.floor("a plain copy into memory that is ready", timings.ratio(work, FLOOR))
+        ratio = timings.ratio(work, "after a fork")
+        targets.at_most(2, f"{work}: one after a fork, over a steady one", ratio)
     ratio = timings.ratio(SMALL, "relume", "first")
-    targets.note("10,000 leaves: a steady stall, over the first", ratio, "0.33")
-    targets.note(f"host memory for {REPLICAS} replicas, in copies", _replicas(emptied(folder)), "1")
+    targets.at_most(0.33, f"{SMALL}: a steady one, over the first", ratio)
+    if FLOOR in timings.seconds[SMALL]:
+        targets.floor("look at each tensor, and copy it", timings.ratio(SMALL, FLOOR, "first"))
+    targets.at_most(
+        1, f"host memory for {REPLICAS} replicas, in copies", _replicas(emptied(folder))
+    )
     return timings
 
 
-def _first_and_forked(folder: Path, timings: Timings, device: str) -> None:
-    loop = TorchLoop(device, is_lora=False)
+def _first_and_forked(folder: Path, timings: Timings, device: str, *, is_lora: bool) -> None:
+    loop, work = TorchLoop(device, is_lora=is_lora), STALLS[is_lora]
     with relume.Run(folder, keep_last=1) as run:
         run.resume(loop.state)
         for _ in range(STEPS_BEFORE_SAVING):
@@ -47,9 +58,10 @@ def _first_and_forked(folder: Path, timings: Timings, device: str) -> None:
         for step, kind in enumerate(["first", "relume", "after a fork"]):
             if kind == "after a fork":
                 _fork()
-            timings.time(STALL, kind, partial(run.save, step, loop.state))
+            timings.time(work, kind, partial(run.save, step, loop.state))
             run.wait()
             loop.step()
+    timings.time(work, FLOOR, plain_copy(loop.tensors(), device))
 
 
 def _fork() -> None:
@@ -67,6 +79,8 @@ def _small_leaves(folder: Path, timings: Timings, device: str) -> None:
             torch._foreach_add_(list(state.values()), 1)
             timings.time(SMALL, kind, partial(run.save, step, state))
             run.wait()
+    if device == "cpu":
+        timings.time(SMALL, FLOOR, floors.look_and_copy(state))
 
 
 def _replicas(folder: Path) -> float:
