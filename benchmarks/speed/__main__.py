@@ -18,7 +18,7 @@ SECTIONS = {
     "background": "background:measure",
     "frozen": "frozen:measure",
     "staging": "staging:measure",
-    "cuda": "cuda:measure",
+    "cuda": "simulated:measure",
     "fsdp": "fsdp:measure",
     "replicas": "fsdp:replicas",
     "scale": "scale:measure",

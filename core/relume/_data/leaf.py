@@ -114,7 +114,7 @@ class Array:
     When the dtype is converted, `buffer` and `put` are called for parts of a box in every mode.
 
     The `start_` methods and `pin_block` are optional, for arrays that are lazy or on a device.
-    They are called on the caller's thread, for every array before any of their waits.
+    They are called on the caller's thread, for many arrays before any of their waits.
     """
 
     shape: Shape
