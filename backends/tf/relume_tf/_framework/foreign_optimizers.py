@@ -44,6 +44,11 @@ class ForeignTransfer:
     def __init__(self, optimizer: Any, scope: Scope) -> None:
         self._optimizer, self._scope, self._saved = optimizer, scope, scope.saved
         self._recorded = note_of(scope.saved, FOREIGN_OPTIMIZER) or {}
+        if is_a(optimizer, "MultiOptimizer") and _LIST not in self._saved:
+            raise ContractError(
+                "tf.train does not save the optimizers in a MultiOptimizer; leave it out of the "
+                "target"
+            )
         self._changes = []
         if "serialized" in self._recorded:
             self._changes = [*changes_for(optimizer, self._recorded["serialized"])]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from relume import ContractError
 from relume.plugin import Keys, dig
 from relume_tf import _private
-from relume_tf._framework.kinds import Kind, is_from, kind_of
+from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
 from relume_tf._framework.options import options_in, options_of, schedule_for, set_options
 
-_INNER = "inner_optimizer"
+_INNER, _SEVERAL = "inner_optimizer", "inner_optimizers"
 
 
 class Change(NamedTuple):
@@ -26,7 +26,13 @@ class Change(NamedTuple):
     """The rate itself, where the file has no array for it."""
 
     def optimizer_in(self, outermost: Any) -> Any:
-        return getattr(outermost, _INNER) if self.holder else outermost
+        optimizer = outermost
+        for key in self.holder:
+            if key == _INNER:
+                optimizer = optimizer.inner_optimizer
+            elif key != _SEVERAL:
+                optimizer = optimizer.optimizers[key]
+        return optimizer
 
     def apply(self, outermost: Any) -> None:
         optimizer = self.optimizer_in(outermost)
@@ -37,17 +43,32 @@ class Change(NamedTuple):
             optimizer.learning_rate = self.rate
 
 
-def changes_for(optimizer: Any, serialized: Any) -> Iterator[Change]:
+def changes_for(optimizer: Any, serialized: Any, holder: Keys = ()) -> Iterator[Change]:
     """Check a serialised optimizer against a live one, and say what is to change."""
-    inner = getattr(optimizer, _INNER, None)
-    if inner is None:
-        yield _change(optimizer, (), serialized)
-    elif (of_inner := dig(serialized, ("config", _INNER))) is not None:
-        yield _change(optimizer, (), serialized)
-        yield _change(inner, (_INNER,), of_inner)
-    else:
-        # `compile` wraps an optimizer for float16, and records the one that it was given.
-        yield _change(inner, (_INNER,), serialized)
+    inner, of_inner = getattr(optimizer, _INNER, None), dig(serialized, ("config", _INNER))
+    # `compile` wraps an optimizer for float16, and records only the one that it was given.
+    if inner is None or of_inner is not None:
+        yield _change(optimizer, holder, serialized)
+    if inner is not None:
+        yield from changes_for(inner, of_inner or serialized, (*holder, _INNER))
+    elif is_a(optimizer, "MultiOptimizer") and (mapped := _mapped_optimizers(serialized)):
+        if len(mapped) != len(optimizer.optimizers):
+            raise ContractError(
+                f"it wrapped {len(mapped)} optimizers when saved, and now wraps "
+                f"{len(optimizer.optimizers)}; make it as it was saved"
+            )
+        for index, pair in enumerate(zip(optimizer.optimizers, mapped, strict=True)):
+            yield from changes_for(*pair, (*holder, _SEVERAL, index))
+
+
+def _mapped_optimizers(serialized: Any) -> list[Any]:
+    """Give those of a `MultiOptimizer`'s map, in its order. Of a function nothing is recorded."""
+    config = dig(serialized, ("config", "optimizer_map", "config"))
+    if not isinstance(by_pattern := dig(config, ("optimizer_map",)), dict):
+        return []
+    listed = filter(None, [*by_pattern.values(), dig(config, ("default_optimizer",))])
+    # Keras gives an ID to an object that it serialises twice.
+    return [*{dig(each, ("shared_object_id",), id(each)): each for each in listed}.values()]
 
 
 def _change(optimizer: Any, holder: Keys, serialized: Any) -> Change:

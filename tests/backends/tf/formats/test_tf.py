@@ -144,3 +144,12 @@ def test_a_full_disk_is_an_os_error_and_leaves_nothing(path):
         signal.signal(signal.SIGXFSZ, handler)
     assert failure.value.errno == errno.EFBIG
     assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["qint8", "quint8", "qint16", "quint16", "qint32"])
+def test_a_quantised_tensor_is_its_integers(tmp_path, dtype):
+    integers = np.array([1, 100], dtype[1:])
+    tensors = [tf.bitcast(integers, tf.as_dtype(dtype))]
+    prefix = str(tmp_path / "ckpt")
+    tf.raw_ops.SaveV2(prefix=prefix, tensor_names=["q"], shape_and_slices=[""], tensors=tensors)
+    np.testing.assert_array_equal(relume.load(prefix)["q"], integers, strict=True)

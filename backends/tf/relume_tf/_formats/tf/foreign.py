@@ -7,7 +7,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from relume import CorruptError, UnsupportedError
+from relume import CorruptError
 from relume.plugin import (
     Array,
     Box,
@@ -45,7 +45,8 @@ class ForeignReader(Reader):
                 state = iterator_state(bundle.serialized_variant(key))
                 values += [((*iterators[key], name), value) for name, value in state.items()]
             elif dtype.is_quantized:
-                raise UnsupportedError(f"{bundle.prefix} holds {key!a} as {dtype.name}")
+                integers = np.dtype(dtype.name.removeprefix("q"))
+                values.append((keys, _Tensor(self, key, tuple(bundle.shapes[key]), integers)))
             elif dtype.is_numpy_compatible:
                 shape = tuple(bundle.shapes[key])
                 tensor = _Tensor(self, key, shape, np.dtype(dtype.as_numpy_dtype))
