@@ -14,6 +14,17 @@ Draws = dict[str, Any]
 Generators = Mapping[str, Any]
 
 
+def is_generator(value: object) -> bool:
+    kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
+    if torch := sys.modules.get("torch"):
+        kinds += (torch.Generator,)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def generators_among(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: part for name, part in parts.items() if is_generator(part)}
+
+
 def take_draws(generators: Generators | None = None) -> Draws:
     """Give the states of generators: by default the global ones of Python, NumPy and CPU torch."""
     generators = _global() if generators is None else generators

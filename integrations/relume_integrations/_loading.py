@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from relume_integrations._draws import Draws, differing, set_draws, take_draws
-from relume_integrations._parts import generators_among, parts_of
+from relume.plugin import parts_of
+from relume_integrations._draws import Draws, differing, generators_among, set_draws, take_draws
 
 
 class Loading:
@@ -77,6 +77,8 @@ def draws_in_workers(loader: Any) -> bool:
 
 
 class _Trial(IterableDataset[bool]):
+    """Gives one answer: whether loading an example moves a generator of this process."""
+
     def __init__(self, dataset: Any, collate: Any, *, is_batched: bool) -> None:
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
 

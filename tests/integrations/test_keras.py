@@ -162,6 +162,33 @@ def test_a_callbacks_state_is_saved_or_named(path):
     assert (float(last.weight), float(own.weight), last.setting) == (0.25, 0.25, 2)
 
 
+def test_an_iterator_in_a_callback_is_named(path):
+    class Scheduled(keras.callbacks.Callback):
+        def __init__(self):
+            self.rates = iter([0.1, 0.01])
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.optimizer.learning_rate = next(self.rates)
+
+    with pytest.warns(relume.InexactWarning, match="Scheduled.rates has changed"):
+        small_fit(relume.Run(path), Scheduled(), epochs=1)
+
+
+def test_keras_own_callbacks_are_not_warned_of(path):
+    stock = keras.callbacks
+    with warnings.catch_warnings(action="error", category=relume.InexactWarning):
+        for epochs in (1, 2):
+            listed = [stock.EarlyStopping("loss"), stock.ReduceLROnPlateau("loss")]
+            others = [
+                stock.CSVLogger(path.with_name("log.csv")),
+                stock.LambdaCallback(on_epoch_end=lambda epoch, logs: None),
+                stock.LearningRateScheduler(lambda epoch: 0.1),
+                stock.TerminateOnNaN(),
+            ]
+            trained, _ = small_fit(relume.Run(path), *listed, *others, listed=listed, epochs=epochs)
+    assert trained == [1]
+
+
 def test_data_that_runs_across_epochs_is_replayed_only_under_a_schedule(path):
     def go(folder, epochs, **schedule):
         data = keras_runs.DATA["generator"]()

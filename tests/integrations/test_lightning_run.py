@@ -2,8 +2,10 @@
 
 import pickle
 import random
+import time
 from functools import partial
 
+import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
@@ -11,7 +13,10 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
     GradientAccumulationScheduler,
+    ModelCheckpoint,
     StochasticWeightAveraging,
+    Timer,
+    TQDMProgressBar,
 )
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -163,6 +168,51 @@ INEXACT = {
 def test_a_resume_on_other_batches_is_warned_of(path, advice):
     with pytest.warns(relume.InexactWarning, match=advice):
         crashed_at(path, [7], every=7, max_epochs=2, data=INEXACT[advice])
+
+
+class Shrinking(lightning.Callback):
+    """Only `rate` and `mean` are state."""
+
+    rate = 1.0
+
+    def on_train_start(self, trainer, module):
+        self.mean, self.setting = torch.zeros(()), object()
+
+    def on_train_batch_end(self, trainer, module, *others):
+        self.rate *= 0.99
+        self.mean += module.net[2].bias.detach().sum()
+        module.net[0].weight.data.mul_(self.rate).sub_(self.mean / 100)
+        self.module, self.last_time = module, time.time()
+
+
+class SavedShrinking(Shrinking):
+    def on_train_start(self, trainer, module):
+        self.mean = getattr(self, "mean", torch.zeros(()))
+
+    def state_dict(self):
+        return {"rate": self.rate, "mean": self.mean}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Bar(TQDMProgressBar):
+    def get_metrics(self, trainer, module):
+        return {}
+
+
+@pytest.mark.parametrize("at", [3, 5])
+def test_a_callbacks_plain_state_is_named_until_it_has_a_state_dict(path, at):
+    def stock():
+        keeper = ModelCheckpoint(path / "own", monitor="val_loss")
+        return [Bar(), Timer(), EarlyStopping("val_loss", patience=9), keeper]
+
+    options = {"max_epochs": 2, "enable_progress_bar": True, "enable_checkpointing": True}
+    lost = r"\['Shrinking.mean', 'Shrinking.rate'\] changed.*state_dict"
+    with pytest.warns(relume.InexactWarning, match=lost):
+        crashed_at(path / "lost", [at], more=lambda: [Shrinking()], max_epochs=2)
+    end = crashed_at(path / "saved", [at], more=lambda: [SavedShrinking(), *stock()], **options)[1]
+    assert end == fit(None, more=lambda: [Shrinking()], max_epochs=2)[1]
 
 
 def test_steps_and_their_metrics(path):

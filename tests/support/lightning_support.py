@@ -2,6 +2,7 @@
 
 import os
 import signal
+from queue import SimpleQueue
 
 import lightning
 import torch
@@ -91,12 +92,17 @@ class Journal(lightning.Callback):
 
 
 class Count(lightning.Callback):
-    """Counts the batches that this process has trained on."""
+    """Counts the batches that this process has trained on, where no resume would miss them."""
 
-    batches = 0
+    def __init__(self):
+        self.trained = SimpleQueue()
+
+    @property
+    def batches(self):
+        return self.trained.qsize()
 
     def on_train_batch_end(self, *arguments):
-        self.batches += 1
+        self.trained.put(None)
 
 
 def shuffled(**options):

@@ -1,6 +1,8 @@
 """A loop over a data loader, and the proof that it resumes exactly from each point."""
 
+import gc
 import warnings
+from contextlib import contextmanager
 
 import torch
 
@@ -24,6 +26,17 @@ def events(state):
         yield None
 
 
+@contextmanager
+def without_older_objects():
+    """A save looks among all objects for the loop, and most are the frameworks' own."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@without_older_objects()
 def inexact_points(path, make_loader, *, seed=0, points=None):
     """Save at each point of two epochs. Give those that are warned of; the rest must be exact."""
     unbroken = list(events(state_of(make_loader, seed)))

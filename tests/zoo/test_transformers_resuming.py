@@ -60,6 +60,11 @@ def masking(**options):
     return transformers.DataCollatorForLanguageModeling(tokenizer(), **options)
 
 
+def noising():
+    noise = random.Random(0)
+    return lambda rows: transformers.default_data_collator(noise.sample(rows, 3))
+
+
 MASKING = {"collator": masking}
 PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 BY_LENGTH = (
@@ -81,6 +86,8 @@ CASES = {
     "a collator that masks": MASKING,
     "masking with accumulation": MASKING | {"gradient_accumulation_steps": 2},
     "masking in a worker": MASKING | {"dataloader_num_workers": 1},
+    "a generator in a closure": {"collator": noising},
+    "evaluation at the start": {"eval_on_start": True},
     "a collator with a seed": {"collator": lambda: masking(seed=3)},
     "a sampler on the global generator": BY_LENGTH,
     "persistent workers": PERSISTENT | BY_LENGTH | {"eval_strategy": "steps", "eval_steps": 3},
@@ -226,6 +233,8 @@ def test_a_named_checkpoint_is_resumed_and_the_later_ones_give_way(tmp_path, unb
     assert relume.Run(tmp_path).steps() == [3, 6]
     elsewhere = train(tmp_path / "other", resume=str(tmp_path / "checkpoint-6"))
     assert outcome(elsewhere) == unbroken[1]
+    with pytest.raises(relume.NotFoundError, match="name one of its checkpoints"):
+        train(tmp_path / "other", resume=tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:.*moves to")

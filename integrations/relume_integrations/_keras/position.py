@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from relume import InexactWarning
-from relume_integrations._draws import Draws, differing, set_draws, take_draws
+from relume.plugin import parts_of
+from relume_integrations._draws import Draws, differing, generators_among, set_draws, take_draws
 from relume_integrations._keras.private import Feed
-from relume_integrations._parts import generators_among, parts_of
 
 
 def own_generators(feed: Feed | None) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """The state of Keras's callbacks, which have no protocol for it: what has changed in them."""
 
 import io
-import random
 from collections import deque
+from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
@@ -10,13 +10,13 @@ import keras
 import numpy as np
 
 from relume.plugin import Branch, Scope, Stage
+from relume_integrations._draws import is_generator
 
 _COUNTERS = ("wait", "best", "best_epoch", "best_weights", "stopped_epoch", "cooldown_counter")
 """Those of Keras's own callbacks. They are saved even while they have their first values."""
 _SET_BY_FIT = ("_model", "params")
 _SIGNED_ONCE = "min_delta"
 """A setting of Keras's own callbacks. They change its sign when they first see their metric."""
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (list, tuple, set, deque)
 _OWN_STATE = "state_dict"
 
@@ -95,7 +95,7 @@ def _has_state(value: object) -> bool:
 
 
 def _loads_itself(value: object) -> bool:
-    return isinstance(value, _GENERATORS) or _has_state(value)
+    return is_generator(value) or _has_state(value)
 
 
 def _is_variable(value: object) -> bool:
@@ -116,7 +116,7 @@ def _fingerprint(value: Any, depth: int = 3) -> object:
         return [(key, _fingerprint(part, depth - 1)) for key, part in value.items()]
     if isinstance(value, _CONTAINERS) and depth:
         return [_fingerprint(part, depth - 1) for part in value]
-    if _is_variable(value):
+    if _is_variable(value) or keras.ops.is_tensor(value):
         value = keras.ops.convert_to_numpy(value)
     if isinstance(value, np.ndarray):
         return value.shape, hash(value.tobytes())
@@ -129,6 +129,9 @@ def _fingerprint(value: Any, depth: int = 3) -> object:
         return [_fingerprint(weight) for weight in value.weights]
     if callable(value) or isinstance(value, io.IOBase):
         return None
+    if isinstance(value, Iterator):
+        # Nothing shows how far it has come.
+        return object()
     if depth <= 0:
         return id(value)
     return id(value), _fingerprint(getattr(value, "__dict__", None), depth - 1)

@@ -11,9 +11,10 @@ from torch.optim.swa_utils import SWALR
 
 import relume
 from relume.plugin import Stage
+from relume_integrations._attributes import Attributes
 from relume_integrations._lightning import hooks
 from relume_integrations._lightning.modules import HYPERPARAMETERS, describe_hyperparameters
-from relume_integrations._lightning.position import Position
+from relume_integrations._lightning.position import Position, warn
 from relume_integrations._lightning.private import Loops, Method, has_stopped
 from relume_torch import Gradients
 
@@ -49,6 +50,7 @@ class Fit:
             self._resume_options.setdefault("check_trainable", "saved")
         self._loops = loops = Loops(trainer)
         self._position = Position(loops)
+        self._attributes = Attributes(trainer)
         self._is_active = False
         """False while the loop runs for something else than training, such as a tuner's trials."""
         self._saved_step = self._asked_step = 0
@@ -88,12 +90,14 @@ class Fit:
         if self._progress and self._loops.has_ended:
             # The last save came before `on_train_end`, which may put averaged weights in place.
             with self._loops.as_training():
+                self._attributes.begin(self._trainer.callbacks, self._trainer.lightning_module)
                 self._finish_resume(with_data=False)
         else:
             fit()
         self._run.wait()
 
     def _before_epoch(self, start: Method) -> None:
+        self._attributes.begin(self._trainer.callbacks, self._trainer.lightning_module)
         if self._progress and not self._progress["in_epoch"]:
             self._finish_resume()
         averagers = self._callbacks(StochasticWeightAveraging)
@@ -139,10 +143,7 @@ class Fit:
 
     def _after_epoch(self, end: Method) -> None:
         if self._waiting_sums:
-            message = (
-                f"RunCallback: this epoch lacks {[*self._waiting_sums]}, logged before it resumed"
-            )
-            warnings.warn(message, relume.InexactWarning, stacklevel=2)
+            warn(f"this epoch lacks {[*self._waiting_sums]}, logged before it resumed")
             self._waiting_sums = {}
         end()
         trainer = self._trainer
@@ -203,6 +204,8 @@ class Fit:
             restored = relume.restore(self._run.path(self._saved_step), target, **options)
         self._state.update({name: restored[name] for name in self._state})
         self._progress = {}
+        if lost := self._attributes.lost(progress["attributes"]):
+            warn(f"{lost}; return them from the callback's state_dict")
 
     def _items(self, progress: object = None, position: object = None) -> dict[str, Any]:
         trainer = self._trainer
@@ -243,6 +246,7 @@ class Fit:
             "counters": self._loops.counters(),
             "metrics": dict(self._loops.metrics),
             "sums": self._loops.epoch_sums() | self._waiting_sums if in_epoch else {},
+            "attributes": self._attributes.changed(),
             "stopped_early": any(map(has_stopped, stoppers)),
         }
 

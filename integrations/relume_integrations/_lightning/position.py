@@ -114,7 +114,7 @@ class Position:
         if "fetched" in notes:
             self._loops.set_fetched(notes["fetched"])
         for problem in self._loading().restore(notes["loading"]):
-            _warn(problem)
+            warn(problem)
 
     def _leave_last_epoch(self) -> None:
         """Lightning counts batches, so it leaves a loader before that has met its end."""
@@ -143,7 +143,7 @@ class Position:
                 )
             if before and differing(before, take_draws()):
                 is_watched = False
-                _warn(
+                warn(
                     "the training stream draws from a global generator, so its batches may differ "
                     "if training does too; give it a generator of its own, or workers"
                 )
@@ -153,11 +153,11 @@ class Position:
         if self.stateful_loaders():
             return
         if any(map(_has_state, loaders)):
-            _warn(f"only some of the training loaders have a state, so none is saved; {_STATEFUL}")
+            warn(f"only some of the training loaders have a state, so none is saved; {_STATEFUL}")
         elif any(_has_state(getattr(loader, "dataset", None)) for loader in loaders):
-            _warn(f"a plain DataLoader does not save its dataset's state_dict; {_STATEFUL}")
+            warn(f"a plain DataLoader does not save its dataset's state_dict; {_STATEFUL}")
         elif any(isinstance(loader, Iterator) for loader in loaders):
-            _warn(f"the training data is an iterator, which cannot be replayed; {_STATEFUL}")
+            warn(f"the training data is an iterator, which cannot be replayed; {_STATEFUL}")
 
     def _warn_of_workers(self, notes: dict[str, Any]) -> None:
         """A worker's generators come back only if it loads all that it had loaded."""
@@ -167,7 +167,7 @@ class Position:
             return
         for loader in self._loops.loaders:
             if getattr(loader, "persistent_workers", False) and draws_in_workers(loader):
-                _warn("loading draws in workers that begin afresh; turn persistent_workers off")
+                warn("loading draws in workers that begin afresh; turn persistent_workers off")
 
     def _loading(self) -> Loading:
         return Loading(self._loops.loaders)
@@ -191,5 +191,5 @@ def _length(loader: Any) -> int | None:
     return len(loader) if is_sized and isinstance(loader, Sized) else None
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(f"RunCallback: {message}", InexactWarning, stacklevel=2)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch.nn.parallel import DistributedDataParallel
 
 import relume
+from relume_integrations._attributes import Attributes, Digests
 from relume_integrations.transformers import _callbacks, _private, _stock
 from relume_integrations.transformers._batches import Batches
 from relume_integrations.transformers._output import Output, is_own
@@ -31,14 +32,16 @@ class Job:
             # If only the best and the newest stay, they must not share a file, and so its damage.
             reuse=not (self._args.metric_for_best_model and self._args.save_total_limit in (1, 2)),
         )
-        self._names = WeightNames()
+        self._names, self._attributes = WeightNames(), Attributes(trainer)
         self._source: str | None = None
         self._saved_items: list[str] = []
         """Those of the checkpoint to resume from. A stock one has none."""
         self._saved_batches: dict[str, Any] | None = None
+        self._saved_attributes: Digests | None = None
         self._has_loaded = self._has_generators = False
         self._saved_step: int | None = None
         self._hidden_best: str | None = None
+        self._eval_on_start = self._args.eval_on_start
         self.is_saving = self.is_preempted = self.has_nothing_to_do = False
 
     def __enter__(self) -> Self:
@@ -46,6 +49,7 @@ class Job:
         return self
 
     def __exit__(self, kind: object, raised: BaseException | None, trace: object) -> None:
+        self._args.eval_on_start = self._eval_on_start
         if self._hidden_best:
             self._trainer.state.best_model_checkpoint = self._hidden_best
         self._output.__exit__(kind, raised, trace)
@@ -83,8 +87,9 @@ class Job:
 
     def load_training(self) -> bool:
         if self._source and self.resumes_own:
-            state = self._training_state() | {"batches": None, "batching": None}
+            state = self._training_state() | dict.fromkeys(["batches", "batching", "attributes"])
             restored = self._restore(self._source, self._saved_of(state))
+            self._saved_attributes = restored.get("attributes")
             if (saved := restored.get("batching", self._batching)) == self._batching:
                 self._saved_batches = restored.get("batches")
             else:
@@ -115,22 +120,28 @@ class Job:
         # A subclass may have replaced the hook, and never called ours.
         if not self._has_loaded:
             self.load_training()
+        self._attributes.begin(self._callbacks, self._trainer.model)
         state = self._trainer.state
         self._output.begin(state.global_step, self._source)
         if self._source:
             has_ended = any(map(_callbacks.has_stopped_early, self._callbacks))
             self.has_nothing_to_do = has_ended or state.global_step >= state.max_steps
             self._warn_of_callbacks()
+            # An unbroken run does not evaluate here, and early stopping would count it.
+            self._args.eval_on_start = False
         saved = None if self.has_nothing_to_do else self._saved_batches
         self._batches = Batches(self._trainer, saved)
 
     def before_epoch_callbacks(self) -> None:
+        self._args.eval_on_start = self._eval_on_start
         if self._is_resuming:
             self._batches.prepare_loaders()
             # The Trainer would do so only after the callbacks, which may draw.
             if not self._batches.is_within_epoch:
                 self.load_generators()
         self._batches.before_epoch_callbacks()
+        if not self._batches.is_within_epoch:
+            self._warn_of_attributes()
 
     def after_epoch_callbacks(self) -> None:
         self._batches.after_epoch_callbacks()
@@ -148,6 +159,7 @@ class Job:
         batches = self._batches.instead_of(iterator)
         if will_replay:
             self.load_generators()
+        self._warn_of_attributes()
         return batches
 
     def stop_requested(self) -> bool:
@@ -168,6 +180,7 @@ class Job:
         if not self._args.save_only_model:
             state |= self._training_state() | {"rng": relume.RNG()}
             state |= {"batches": self._batches.state(), "batching": self._batching}
+            state |= {"attributes": self._attributes.changed()}
         output.run.save(
             step,
             state | weights.copies,
@@ -243,6 +256,15 @@ class Job:
         if names := _callbacks.differing_from(saved, self._callbacks):
             _warn(
                 f"{self._source} holds a state of {', '.join(names)} that is not restored; set "
+                "restore_callback_states_from_checkpoint=True"
+            )
+
+    def _warn_of_attributes(self) -> None:
+        """Call this when the callbacks are where the saved run was. Only the first call counts."""
+        saved, self._saved_attributes = self._saved_attributes, None
+        if saved and (lost := self._attributes.lost(saved)):
+            _warn(
+                f"{lost}; make the callback an ExportableState, and set "
                 "restore_callback_states_from_checkpoint=True"
             )
 

@@ -27,6 +27,11 @@ def _is_stock(checkpoint: str) -> bool:
     return bool(Location(checkpoint).names) and not is_own(checkpoint)
 
 
+def _is_output(path: str) -> bool:
+    has_steps = any(name.startswith("checkpoint-") for name in Location(path).names)
+    return has_steps and not _stock.is_finished(path)
+
+
 class Output:
     """Owns the run, and the thread that applies `save_total_limit` after each commit.
 
@@ -75,6 +80,11 @@ class Output:
         if wanted is True:
             return self._newest_sound()
         path = os.fspath(wanted)
+        if self._from_rank_0(lambda: _is_output(path)):
+            raise relume.NotFoundError(
+                f"{path} is a Trainer's output folder; name one of its checkpoints, or make it the "
+                "output_dir and pass resume_from_checkpoint=True"
+            )
         if problem := self._from_rank_0(lambda: _is_stock(path) and _stock.problem_with(path)):
             raise relume.CorruptError(
                 f"{path} cannot be resumed: {problem}; name another checkpoint, or pass "

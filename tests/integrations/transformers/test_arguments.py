@@ -5,11 +5,14 @@ import json
 import os
 import shutil
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.trainer_callback import ExportableState
 
 import relume
 from relume_integrations.transformers import _private, resumable
@@ -89,6 +92,23 @@ def test_the_limit_and_the_best_model_span_a_take_over(tmp_path):
     assert bits(ours.model) == bits(stock.model)
 
 
+@pytest.mark.parametrize(("limit", "is_reused"), [(1, False), (2, False), (3, True)])
+def test_the_best_and_the_newest_share_no_file_if_no_other_is_kept(tmp_path, limit, is_reused):
+    def frozen():
+        model = gpt2()
+        model.transformer.h.requires_grad_(False)
+        model.register_buffer("table", torch.arange(2.0**19))
+        return model
+
+    options = BEST | {"save_total_limit": limit, "model": frozen, "eval_steps": 2, "save_steps": 2}
+    train(tmp_path, resumable(Scored), callbacks=[signal_at(10)], **options)
+    best, newest = (
+        {file.stat().st_ino for file in (tmp_path / f"checkpoint-{step}").iterdir()}
+        for step in (6, 10)
+    )
+    assert bool(best & newest) == is_reused
+
+
 @pytest.mark.parametrize("strategy", ["steps", "best"])
 def test_a_signal_leaves_its_step_although_another_is_the_best(tmp_path, strategy):
     options = BEST | {"save_total_limit": 1, "save_strategy": strategy}
@@ -110,6 +130,36 @@ def test_a_callbacks_state_comes_back_and_an_early_stop_stays(tmp_path):
     assert outcome(again) == outcome(resumed)
     with pytest.warns(relume.InexactWarning, match="EarlyStoppingCallback.*restore_callback"):
         train(tmp_path, kind, resume=True, callbacks=[EarlyStoppingCallback(2)], **BEST)
+
+
+class Shrinking(TrainerCallback):
+    def __init__(self):
+        self.rate = 1.0
+
+    def on_step_end(self, args, state, control, model, **others):
+        self.rate *= 0.99
+        self.model = model
+        model.lm_head.weight.data.mul_(self.rate)
+
+
+class SavedShrinking(Shrinking, ExportableState):
+    def state(self):
+        return {"args": {}, "attributes": {"rate": self.rate}}
+
+
+@pytest.mark.parametrize("step", [2, 5], ids=["in an epoch", "between epochs"])
+def test_a_callbacks_plain_state_is_named_until_it_is_exported(tmp_path, step):
+    def resumed(kind):
+        options = {"restore_callback_states_from_checkpoint": True, "disable_tqdm": False}
+        options |= {"folder": tmp_path / kind.__name__, "max_steps": 6, "save_strategy": "no"}
+        train(callbacks=[kind(), signal_at(step)], **options)
+        return outcome(train(resume=True, callbacks=[kind()], **options))
+
+    with pytest.warns(relume.InexactWarning, match=r"\['Shrinking.rate'\].*ExportableState"):
+        resumed(Shrinking)
+    stock = train(tmp_path, Trainer, callbacks=[Shrinking()], max_steps=6, save_strategy="no")
+    with warnings.catch_warnings(action="error", category=relume.InexactWarning):
+        assert resumed(SavedShrinking) == outcome(stock)
 
 
 def test_training_goes_on_while_a_step_is_written(tmp_path, monkeypatch):
