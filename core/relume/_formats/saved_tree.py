@@ -117,6 +117,12 @@ class SavedTree:
             raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
         return found[0] if found else ABSENT
 
+    def loose_prefix(self, prefix: str) -> str:
+        """Spell a prefix from `sources` as `loosen_foreign` spells the paths that are under it."""
+        plain = _without_private_fields(prefix)
+        is_former = plain != loosen(prefix) and not self._under(self.root, loosen(prefix))
+        return loosen_foreign(plain if is_former else prefix)
+
     def _under_slashes(self, prefix: str) -> list[Any]:
         """Give `{"mlp": x}` for the prefix `layer_0` of `{"layer_0/mlp": x}`."""
         if self._split is None:
