@@ -68,7 +68,7 @@ class RelumeReader(Reader):
         self.files = self._attached = SavedFiles(folder, self._claim, self._require_current)
         self._index = PieceIndex(record, storage, self._manifest)
         self._buffers = Buffers()
-        self._sound: set[int] = set()
+        self._probed: set[int] = set()
         self._kept = Kept()
 
     def own_files(self) -> list[str]:
@@ -97,11 +97,11 @@ class RelumeReader(Reader):
         needed = {
             piece.file: leaf for leaf, box in wanted for piece in self._index.overlapping(leaf, box)
         }
-        files = [file for file in needed if file not in self._sound]
+        files = [file for file in needed if file not in self._probed]
         for file in files:
             self._check_size(file, needed[file])
         self._run(_runs(block for file in files for block in self._header_blocks(file)), self._fill)
-        self._sound.update(files)
+        self._probed.update(files)
 
     def read(self, requests: Sequence[Request]) -> None:
         self._run(_runs(chain.from_iterable(map(self._blocks, requests))), self._fill)
@@ -160,7 +160,7 @@ class RelumeReader(Reader):
         self._run(runs, verify_run)
         if kept and not damage:
             self._kept = kept
-            self._sound |= usable
+            self._probed |= usable
         return sorted(map(str, damage))
 
     def close(self) -> None:
