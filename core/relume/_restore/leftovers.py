@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from relume._data.paths import loosen, prefixes_of
+from relume._data.paths import prefixes_of
 from relume._formats.saved_tree import loosen_foreign
 from relume._live.node import Node
 from relume._restore.context import Context
@@ -65,13 +65,14 @@ class Leftovers:
         spelling = loosen_foreign if context.record.foreign else str
         taken_whole = set(map(spelling, self._taken_whole))
         items = {spelling(item) for item in self._items if not sources.wanted(item, ask=False)}
-        prefixes = set(map(loosen, sources.in_use))
+        prefixes = set(map(context.saved.loose_prefix, sources.in_use))
         awaited = self._awaited(unbuilt)
 
         def is_left(path: str) -> bool:
-            if _is_within(spelling(path), taken_whole) or _is_within(loosen_foreign(path), awaited):
+            loose = loosen_foreign(path)
+            if _is_within(spelling(path), taken_whole) or _is_within(loose, awaited):
                 return False
-            is_in_use = _is_within(spelling(path), items) or _is_within(loosen(path), prefixes)
+            is_in_use = _is_within(spelling(path), items) or _is_within(loose, prefixes)
             return is_in_use and context.keeping.keep.match(path) is None
 
         return [*filter(is_left, untaken)]
