@@ -17,19 +17,23 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
-from relume_conformance._clauses.catalogue import CLAUSES
+from msgspec.structs import replace
+
 from relume_conformance._harness.generation import ignore_local_constants
-from relume_conformance._runner.plan import MIN_EXAMPLES
-from relume_conformance._runner.report import Task
+from relume_conformance._runner.plan import MIN_EXAMPLES, plan
 from relume_conformance._runner.serve import run_task
 
 HERE = Path(__file__).resolve().parent
-ROLES = {"hdf5": "format", "mlx": "framework"}
-PACKAGES = {name: HERE.parent / "examples" / f"relume-{name}" / f"relume_{name}" for name in ROLES}
+BACKENDS = ("hdf5", "mlx")
+PACKAGES = {
+    name: HERE.parent / "examples" / f"relume-{name}" / f"relume_{name}" for name in BACKENDS
+}
 GOAL = 0.9
 
 
 class Mutant(NamedTuple):
+    """One file of an example backend, with one change in its code."""
+
     backend: str
     file: Path
     code: str
@@ -78,13 +82,12 @@ def _run_clauses(backend: str, site: Path) -> None:
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), TMPDIR=str(site))
     os.chdir(site)
     tempfile.tempdir = None
+    (site / "clause").write_text("start")
     # The clauses on the plugin as a whole are slow, and seldom the only ones to fail.
-    for role in (ROLES[backend], "plugin"):
-        for clause in (clause for clause in CLAUSES.values() if clause.role == role):
-            (site / "clause").write_text(clause.number)
-            task = Task(backend, role, backend, clause.number, "", 0, MIN_EXAMPLES, shrinks=False)
-            if run_task(task, site).failed:
-                os._exit(0)
+    for task in sorted(plan(backend, None, MIN_EXAMPLES), key=lambda task: task.role == "plugin"):
+        (site / "clause").write_text(task.clause)
+        if run_task(replace(task, shrinks=False), site).failed:
+            os._exit(0)
     (site / "clause").write_text("")
     os._exit(0)
 

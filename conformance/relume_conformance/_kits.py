@@ -77,6 +77,7 @@ class Kit(Protocol):
         """For clause 3.25: make models of the library's own layers, whose values the seed sets.
 
         Give them nested modules, lists of more than ten, buffers, and wrappers that you describe.
+        The seed may also set a float such as `eps` and, with `set_trainable`, what is frozen.
         """
 
     def other_optimizers(self, model: Any) -> Sequence[Any]:

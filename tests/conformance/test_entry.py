@@ -15,20 +15,22 @@ def test_a_fault_is_reported_in_every_form_even_when_asserts_are_off(python_with
     done = python_with(["ListsTuples"], "-O", "-c", MAIN.format(call))
     repeat = "relume conformance ListsTuples --seed 7 --examples 11"
     assert done.returncode == 1, done.stderr
-    assert "ListsTuples does not conform: 33 passed, 3 undeclared, 1 failed" in done.stdout
+    assert "ListsTuples does not conform: 33 passed, 4 undeclared, 1 failed" in done.stdout
     assert f"repeat: {repeat}" in done.stdout
 
     report = json.loads((tmp_path / "out/a.json").read_text())
     assert (report["conforms"], report["seed"], report["examples"]) == (False, 7, 11)
     assert {"python", "relume", "hypothesis", "broken-backends"} <= set(report["versions"])
     assert all(clause["examples"] for clause in report["clauses"] if clause["status"] == "pass")
+    undeclared = [one["clause"] for one in report["clauses"] if one["status"] == "undeclared"]
+    assert undeclared == ["1.4", "2.12", "2.31", "2.34"]
     [failed] = [clause for clause in report["clauses"] if clause["status"] == "fail"]
     assert (failed["clause"], failed["repeat"]) == ("2.2", repeat)
     assert "expected the type tuple, found list" in failed["problem"]
     assert "(" in failed["case"]
 
     [suite] = ElementTree.parse(tmp_path / "a.xml").getroot()
-    assert (suite.get("tests"), suite.get("failures")) == ("37", "1")
+    assert (suite.get("tests"), suite.get("failures")) == ("38", "1")
     [case] = suite.findall("testcase[failure]")
     assert case.get("name") == "2.2 Structure"
     assert repeat in case.findtext("failure")
@@ -42,7 +44,7 @@ def test_one_line_gives_pytest_an_item_for_each_clause(python_with, tmp_path):
     )
     chosen = "absent or 2.3] or 2.5"
     done = python_with(["Skips", "LacksItsFramework"], "-m", "pytest", "-q", "-k", chosen)
-    assert "2 failed, 1 passed, 35 deselected" in done.stdout
+    assert "2 failed, 1 passed, 36 deselected" in done.stdout
     assert "FAILED test_mine.py::test_skips[format-Skips-2.3]" in done.stdout
     assert "install relume-nothing[all]" in done.stdout
 

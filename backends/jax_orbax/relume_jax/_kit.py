@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ _NARROW_DTYPES = (
     "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn int4 "
     "uint4"
 )
-_ACCUMULATING_ADAM = optax.MultiSteps(optax.adam(optax.linear_schedule(0.05, 0.01, 5)), 2)
+# The options of a plain transformation are in its closure, where no checkpoint sees them.
+_ADAM = partial(optax.inject_hyperparams(optax.adam), optax.linear_schedule(0.05, 0.01, 5))
+_ACCUMULATING_ADAM = optax.MultiSteps(_ADAM(), 2)
 
 
 def _dtypes(names: str) -> tuple[np.dtype[Any], ...]:
@@ -62,6 +65,8 @@ class JaxKit:
 
     def __init__(self) -> None:
         _simulate_devices()
+        # Compiling is most of a run, and each program is used only a few times.
+        jax.config.update("jax_disable_most_optimizations", True)
         devices = jax.local_devices()
         # None leaves an array uncommitted.
         self._places = [None, *devices[:2]]
@@ -101,10 +106,16 @@ class JaxKit:
     def optimizer(self, model: _Model) -> Any:
         return nnx.Optimizer(model, _ACCUMULATING_ADAM, wrt=nnx.Param)
 
+    def other_optimizers(self, model: _Model) -> list[Any]:
+        others = [_ADAM(b1=0.5), optax.inject_hyperparams(optax.lion)(0.05)]
+        return [nnx.Optimizer(model, optax.MultiSteps(tx, 2), wrt=nnx.Param) for tx in others]
+
     def structures(self, seed: int) -> list[Any]:
         rngs = nnx.Rngs(seed)
         layers = [nnx.Linear(2, 2, rngs=rngs) for _ in range(11)]
-        model = nnx.Sequential(nnx.Sequential(*layers), nnx.BatchNorm(2, rngs=rngs))
+        model = nnx.Sequential(
+            nnx.Sequential(*layers), nnx.BatchNorm(2, rngs=rngs)
+        )
         model(jnp.eye(2))
         return [model]
 

@@ -85,12 +85,18 @@ class TensorFlowKit:
     def weights(self, model: Any) -> dict[str, NDArray[Any]]:
         return {name: self.values(variable) for name, variable in model.layers.items()}
 
-    def optimizer(self, model: Any) -> Any:
+    def optimizer(self, model: Any, decay: float = 0.9) -> Any:
         optimizer = tf.Module()
+        optimizer.decay = tf.Variable(decay)
         training = {name: weight for name, weight in model.layers.items() if weight.trainable}
         optimizer.moments = {name: tf.Variable(0 * weight) for name, weight in training.items()}
         optimizer.microbatches = tf.Variable(0)
         return optimizer
+
+    def other_optimizers(self, model: Any) -> list[Any]:
+        with_more_slots = self.optimizer(model)
+        with_more_slots.peaks = {name: tf.Variable(0.0) for name in with_more_slots.moments}
+        return [self.optimizer(model, decay=0.5), with_more_slots]
 
     def structures(self, seed: int) -> list[Any]:
         def layer(number: int) -> Any:
@@ -106,7 +112,8 @@ class TensorFlowKit:
         watched = {name: model.layers[name] for name in optimizer.moments}
         due = optimizer.microbatches.assign_add(1).numpy() % 2 == 0
         for name, gradient in _gradients(model.layers, dropped, watched).items():
-            moment = optimizer.moments[name].assign(0.9 * optimizer.moments[name] + gradient)
+            moment = optimizer.moments[name]
+            moment.assign(optimizer.decay * moment + gradient)
             if due:
                 watched[name].assign_sub(0.1 * moment)
         return model, optimizer
@@ -184,7 +191,9 @@ class KerasKit:
     def structures(self, seed: int) -> list[Any]:
         keras.utils.set_random_seed(seed)
         layers = keras.Sequential([keras.layers.Dense(2) for _ in range(11)])
-        model = keras.Sequential([keras.Input((2,)), layers, keras.layers.BatchNormalization()])
+        last = keras.layers.BatchNormalization(epsilon=0.5 + seed)
+        model = keras.Sequential([keras.Input((2,)), layers, last])
+        layers.layers[seed].trainable = False
         model(tf.eye(2), training=True)
         return [model]
 

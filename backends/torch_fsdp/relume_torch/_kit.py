@@ -102,6 +102,7 @@ class TorchKit:
         blocks = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(11)]
         model = nn.Sequential(*blocks)
         model(torch.randn(4, 2))
+        blocks[seed].requires_grad_(False)
         return [model, torch.optim.swa_utils.AveragedModel(model)]
 
     def step(self, model: Any, optimizer: dict[str, Any], batch: NDArray[Any]) -> tuple[Any, Any]:

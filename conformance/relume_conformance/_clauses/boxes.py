@@ -1,5 +1,6 @@
 """Clauses on a framework's arrays as real use meets them: large, in parts, as views, on threads."""
 
+import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,14 @@ from numpy.typing import NDArray
 
 import relume
 from relume.plugin import Array, Box, capture
-from relume_conformance._clauses.arrays import checkpoint_of, described, kit_dtypes, read
+from relume_conformance._clauses.arrays import (
+    Stateful,
+    checkpoint_of,
+    described,
+    kit_dtypes,
+    read,
+)
+from relume_conformance._clauses.models import weights_of
 from relume_conformance._clauses.training import MID_WINDOW, begin, finish, other
 from relume_conformance._harness.compare import difference, refused, require, same
 from relume_conformance._harness.threads import interleaved, on_another_thread
@@ -35,6 +43,17 @@ def large_arrays(trial: Trial) -> None:
         restored = relume.restore(path, [kit.array(unlike(array), place) for array in arrays])
         same(arrays, read(kit, restored), "the restored arrays")
 
+    def made(arrays: list[NDArray[Any]]) -> None:
+        path = checkpoint_of(trial, [Stateful([kit.array(array, 0) for array in arrays])])
+        [restored] = relume.restore(path, [Stateful([])])
+        same(arrays, read(kit, restored.arrays), "the arrays that the restore made")
+
+    def in_a_model(shape: tuple[int, ...]) -> None:
+        weights = {"first": noise(0, shape)}
+        path = checkpoint_of(trial, [kit.model(weights, ())])
+        [restored] = relume.restore(path, [kit.model(unlike(weights), ())])
+        same(weights, weights_of(kit, restored), "the restored weights")
+
     def converted(shape: tuple[int, ...]) -> None:
         # Only an array of this size is converted in parts.
         values = noise(0, shape, "int8")
@@ -50,12 +69,21 @@ def large_arrays(trial: Trial) -> None:
         noise(2, LARGE[2], "int32"),
     ]
     trial.each([many_axes(), large, [noise(0, HUGE)]], check)
+    trial.each([[*many_axes(), large[1]]], made)
+    trial.each([LARGE[1]], in_a_model)
     trial.each([(2, 3_400_001)], converted)
     trial.note = "up to 6 axes and 34 MiB"
 
 
 def _ready(trial: Trial, natives: list[Any]) -> list[Array]:
     return _start_reading([described(trial.subject, native) for native in natives])
+
+
+def _ready_inside(state: object) -> dict[str, Array]:
+    """Give the arrays of models and optimizers by name. They are often of classes of their own."""
+    arrays = {leaf.name: leaf.array for leaf in capture(state).record.stored if leaf.array}
+    _start_reading([*arrays.values()])
+    return arrays
 
 
 def _start_reading(arrays: list[Array]) -> list[Array]:
@@ -87,6 +115,36 @@ def in_parts(trial: Trial) -> None:
                 wait()
                 same(values[box.slices()], out, f"what start_copy gives for {box}")
 
+    def gives_in_training() -> None:
+        for name, array in _ready_inside(begin(kit, MID_WINDOW)).items():
+            whole = Box.whole(array.shape)
+            if array.shape and whole.size and [*array.boxes] == [whole]:
+                values, boxes = np.array(array.get(whole)), _some_boxes(array.shape)
+                for box, part in zip(boxes, [*map(array.get, boxes)], strict=True):
+                    same(values[box.slices()], np.asarray(part), f"what {name} gives for {box}")
+
+    def copies_to_a_pinned_block(place: int) -> None:
+        values = noise(0, (5, 7))
+        one, twin = _ready(trial, [kit.array(values, place) for _ in range(2)])
+        if not one.pin_block:
+            return
+        require(
+            len({one.pin_block, twin.pin_block}) == 1,
+            "two arrays in one place have unequal pin_block, so each would register the block anew",
+        )
+        block = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+        out = block[64 : 64 + values.nbytes].view(values.dtype).reshape(values.shape)
+        for turn in ("first", "second"):
+            out[...] = unlike(values)
+            unpin = one.pin_block(block)
+            same(unlike(values), out, f"a block that is pinned a {turn} time")
+            if wait := one.start_copy(Box.whole(values.shape), out):
+                wait()
+                same(values, out, f"what start_copy gives in a block that is pinned a {turn} time")
+            require(callable(unpin), f"pin_block must give what undoes it, and gave {unpin!r}")
+            unpin()
+        trial.note = "with pin_block"
+
     def takes(values: NDArray[Any], place: int) -> None:
         [array] = _ready(trial, [kit.array(unlike(values), place)])
         require(array.staging in ("none", "whole", "chunks"), f"its staging is {array.staging!r}")
@@ -116,6 +174,8 @@ def in_parts(trial: Trial) -> None:
         cases += [(values, place) for values in (noise(1, (11,)), noise(2, (4, 3, 5)))]
     cases += [(many_axes()[0], 0), (STRIDES["Fortran"](noise(3, (5, 7))), 0)]
     trial.each(cases, lambda case: gives(*case))
+    trial.once(gives_in_training)
+    trial.each(range(kit.places), copies_to_a_pinned_block)
     trial.each(cases, lambda case: takes(*case))
     trial.each(range(kit.places), fingerprints)
 
@@ -179,18 +239,23 @@ def threads(trial: Trial) -> None:
 
         values, made = natives((9, 9))
         arrays, rows = _ready(trial, made), (0, 2, 4)
+        for array in _ready_inside(kit.model({"first": values[0].copy()}, ())).values():
+            if array.shape == (9, 9):
+                arrays.append(array)
+                values.append(np.array(array.get(Box.whole(array.shape))))
         results = interleaved([partial(get, row) for row in rows], arrays)
         for row, found in zip(rows, results, strict=True):
             expected = [part[row : row + 2, :5] for part in values]
             same(expected, found, "what get gives to one of three threads")
 
     def after_a_step() -> None:
-        leaves = capture(begin(kit, MID_WINDOW)).record.stored
-        _start_reading([leaf.array for leaf in leaves if leaf.array])
+        def read_all() -> dict[str, list[NDArray[Any]]]:
+            return {
+                name: [np.array(array.get(box)) for box in array.boxes if box.size]
+                for name, array in arrays.items()
+            }
 
-        def read_all() -> dict[str, NDArray[Any]]:
-            return {leaf.name: np.array(leaf.read()) for leaf in leaves}
-
+        arrays = _ready_inside(begin(kit, MID_WINDOW))
         found = on_another_thread(read_all)
         same(read_all(), found, "a training state, read on another thread")
 

@@ -77,6 +77,7 @@ _IN_ORDER = (
     Clause("2.31", "Files", "format", extras.holds_files),
     Clause("2.32", "Removal", "format", extras.removes),
     Clause("2.33", "Runs", "format", extras.serves_runs),
+    Clause("2.34", "Files with no names", "format", extras.names_after_the_target),
     Clause("3.1", "Other objects", "framework", objects.come_back),
     Clause("3.2", "Bits", "framework", needs_arrays(arrays.bits)),
     Clause("3.3", "Every value restored", "framework", needs_arrays(arrays.fills_target)),

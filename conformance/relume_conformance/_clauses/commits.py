@@ -5,9 +5,11 @@ import random
 import resource
 import signal
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import relume
@@ -31,6 +33,8 @@ from relume_conformance._inputs.sharded import fail_at, watched
 OLD, NEW = small_state(1), small_state(2)
 _LIMITS = (64, 6000, 16000)
 """File sizes at which a write stops: in a header, and early and late in the largest array."""
+_LOCK_SECONDS = 2
+"""How long a save stands still for a rival, which may be waiting for that save's lock."""
 
 
 @needs_write
@@ -62,7 +66,40 @@ def loses_any_race(trial: Trial) -> None:
         races = elsewhere(_race_at_each_step, trial.subject, saved(trial, OLD), trial.examples)
         trial.note = f"{races} races"
 
+    def meets_a_real_save(overwrite: bool) -> None:
+        """The rival has temporary files too, which may have the same names."""
+
+        def attempt(state: dict[str, Any]) -> bool:
+            with suppress(relume.Error, OSError):
+                save(subject, path, state, overwrite=overwrite)
+                return True
+            return False
+
+        def rival_runs_at_last_read() -> None:
+            if next(reads) == total.call_count - 1:
+                rivals.append(pool.submit(attempt, OLD))
+                wait(rivals, _LOCK_SECONDS)
+
+        path, reads, total = trial.path(), count(), mock.Mock()
+        rivals: list[Future[bool]] = []
+        saved(trial, watched(NEW, total))
+        with ThreadPoolExecutor(1) as pool:
+            has_won = attempt(watched(NEW, rival_runs_at_last_read))
+        has_rival_won = any(rival.result() for rival in rivals)
+        require(has_won or has_rival_won, "of two saves to one path at once, both fail")
+        if has_won and has_rival_won:
+            require(overwrite, "of two saves to one path at once, both succeed")
+            has_won = _is_new(path)
+        holds(path, NEW if has_won else OLD, "what two saves to one path at once leave")
+
+    subject = trial.subject
     trial.once(check)
+    trial.each(modes(subject), meets_a_real_save)
+
+
+def _is_new(path: Path) -> bool:
+    with relume.open(path) as checkpoint:
+        return "layer_2/kernel" in checkpoint.leaves
 
 
 def _race_at_each_step(subject: Subject, rival: Path, most: int) -> int:
@@ -144,8 +181,7 @@ def prepare(subject: Subject, path: Path, overwrite: bool) -> Path:
 def nothing_is_lost(subject: Subject, path: Path, overwrite: bool, *, may_be_new: bool) -> None:
     """Require that a broken save left a whole checkpoint or none, and that the next one works."""
     try:
-        with relume.open(path) as checkpoint:
-            is_new = "layer_2/kernel" in checkpoint.leaves
+        is_new = _is_new(path)
     except relume.NotFoundError as error:
         require(not overwrite, f"the old checkpoint is gone: {error}")
     else:

@@ -8,7 +8,13 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 import relume
-from relume_conformance._clauses.storage import Stored, duplicate, files, store_to_last
+from relume_conformance._clauses.storage import (
+    Stored,
+    duplicate,
+    files,
+    promised_dtypes,
+    store_to_last,
+)
 from relume_conformance._harness.compare import refused, require, same
 from relume_conformance._harness.trial import Trial
 from relume_conformance._inputs.planted import with_code
@@ -29,7 +35,9 @@ class Harm(NamedTuple):
 
 def _copies_of_one_checkpoint(trial: Trial) -> Callable[[], Stored]:
     """Write one checkpoint, and give a way to make copies of it."""
-    stored = store_to_last(trial, [noise(0, (1 << 15,)), noise(1, (2, 3))])
+    # A dtype that NumPy lacks is the one that a format may have left to pickle.
+    dtype = "bfloat16" if "bfloat16" in map(str, promised_dtypes(trial.subject)) else "float32"
+    stored = store_to_last(trial, [noise(0, (1 << 15,)), noise(1, (2, 3), dtype)])
     return lambda: stored._replace(path=duplicate(stored.path, trial.path()))
 
 

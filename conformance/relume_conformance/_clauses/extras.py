@@ -3,15 +3,17 @@
 import io
 import os
 import pickle
+import warnings
 import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 
 import relume
-from relume.plugin import Fields, HoldsFiles, LifeCycle, Location
+from relume.plugin import Fields, HoldsFiles, LifeCycle, Location, Reader
 from relume_conformance._clauses.faults import changed, flips_in_data
 from relume_conformance._clauses.shards import ThreadRank, on_threads
 from relume_conformance._clauses.storage import (
@@ -22,6 +24,7 @@ from relume_conformance._clauses.storage import (
     saved,
     saved_unless_refused,
     store,
+    store_to_last,
 )
 from relume_conformance._harness.compare import refused, require, same
 from relume_conformance._harness.trial import Trial
@@ -29,6 +32,7 @@ from relume_conformance._inputs.samples import noise, small_state, unlike
 from relume_conformance._inputs.sharded import Sharded
 
 _LIFE_CYCLE = ("is_committed", "own_files", "remove", "clear_debris")
+_USUAL_ITEMS = {"model", "optimizer", "params", "opt_state", "state"}
 
 
 def claims_only_its_own(trial: Trial) -> None:
@@ -204,6 +208,15 @@ def serves_runs(trial: Trial) -> None:
         for name in filter(spec.is_name_of_a_save, one.keys() & other.keys()):
             require(one[name] == other[name], f"two saves have {name}, which is_name_of_a_save")
 
+    def bookkeeping() -> None:
+        names = spec.bookkeeping
+        require(not isinstance(names, str), f"its bookkeeping must be a tuple, and is {names!r}")
+        require(spec.step_of, "it has bookkeeping, which means nothing without step_of")
+        stored = store(trial, [noise(0, (2,))])
+        items = {name.partition("/")[0] for name in stored.arrays} | _USUAL_ITEMS
+        taken = sorted(items & {*names})
+        require(not taken, f"its bookkeeping has {taken}, which a resume could drop in silence")
+
     def shares() -> None:
         def damage() -> list[str]:
             location = Location(stored.path)
@@ -222,5 +235,36 @@ def serves_runs(trial: Trial) -> None:
     trial.once(shares)
     if spec.step_of:
         trial.each(["step-70", "checkpoint_70", "70"], numbers)
+    if spec.bookkeeping:
+        trial.once(bookkeeping)
     if spec.is_name_of_a_save:
         trial.once(unique_names)
+
+
+def names_after_the_target(trial: Trial) -> None:
+    def target_of(names: str) -> dict[str, Any]:
+        return {name: noise(9, (2, 3)) for name in names}
+
+    def in_order(names: str) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore", category=relume.InexactWarning):
+                restored = relume.restore(stored.path, target_of(names))
+        except (relume.ContractError, relume.UnsupportedError):
+            trial.not_shown = ["naming, since a dict of the kit's arrays was refused"]
+        else:
+            same(dict(zip(names, arrays, strict=True)), restored, "the arrays, named by position")
+
+    def is_refused(names: str) -> None:
+        with refused(relume.Error, f"restoring {len(arrays)} arrays into {len(names)} other names"):
+            relume.restore(stored.path, target_of(names))
+
+    arrays = [noise(seed, (2, 3)) for seed in range(12)]
+    stored = store_to_last(trial, arrays)
+    with closing(trial.subject.implementation.open(Location(stored.path), trust=False)) as reader:
+        has_own = getattr(type(reader), "name_after", Reader.name_after) is not Reader.name_after
+    if has_own:
+        trial.each([ascii_lowercase[:12]], in_order)
+        trial.each([ascii_lowercase[:11], ascii_lowercase[:13]], is_refused)
+    else:
+        trial.undeclared = "name_after"
+        trial.each([ascii_lowercase[:12]], is_refused)

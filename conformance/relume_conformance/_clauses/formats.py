@@ -57,7 +57,18 @@ def writing(trial: Trial) -> None:
             same(trial.subject.name, checkpoint.format, "the format that was detected")
         holds(path, state, "the checkpoint")
 
+    def chosen_by(suffix: str) -> None:
+        path = trial.path().with_name(f"model{suffix}")
+        relume.save(path, small_state(0))
+        with relume.open(path) as checkpoint:
+            same(trial.subject.name, checkpoint.format, f"the format that {path.name} is saved in")
+
     trial.each(["checkpoint", "step [1] é*.data"], check)
+    specs = [spec for backend in relume.backends().values() for spec in backend.formats]
+    shared = {
+        suffix for spec in specs if spec is not trial.subject.spec for suffix in spec.suffixes
+    }
+    trial.each([one for one in trial.subject.spec.suffixes if one not in shared], chosen_by)
 
 
 @needs_write

@@ -1,5 +1,9 @@
 """Clauses on a framework's models over a whole life: many names, many restores, fine-tuning."""
 
+import gc
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +11,16 @@ import relume
 from relume.plugin import capture
 from relume_conformance._clauses.arrays import checkpoint_of, read
 from relume_conformance._clauses.models import NAMES, WIDTH, leaves_of, new_weights, weights_of
-from relume_conformance._clauses.training import MID_WINDOW, Run, begin, finish, other, train
+from relume_conformance._clauses.training import (
+    MID_WINDOW,
+    Run,
+    State,
+    begin,
+    ending,
+    finish,
+    other,
+    train,
+)
 from relume_conformance._harness import leaks
 from relume_conformance._harness.compare import refused, require, same, unless_told
 from relume_conformance._harness.processes import elsewhere
@@ -69,7 +82,7 @@ def repetition(trial: Trial) -> None:
         state, paths = begin(kit, Run(1, 1)), []
         for steps in (0, 2, 3):
             paths.append(checkpoint_of(trial, train(kit, state, steps)))
-        ends = [finish(kit, begin(kit, Run(1, steps))) for steps in (1, 3, 6)]
+        ends = [ending(trial.subject, Run(1, steps)) for steps in (1, 3, 6)]
         for turn, index in enumerate((1, 0, 2, 2), start=1):
             state = relume.restore(paths[index], state)
             same(ends[index], finish(kit, state), f"the weights after restore {turn} into one run")
@@ -85,10 +98,37 @@ def repetition(trial: Trial) -> None:
             same([values], read(kit, [target]), "an array that is restored again")
             same([values], relume.load(checkpoint_of(trial, [target])), "that array, saved again")
 
+    def lets_go() -> None:
+        kept = _outliving(kit, lambda state: relume.restore(checkpoint_of(trial, state), state))
+        if kept:
+            kept -= _outliving(kit, lambda state: None)
+        require(not kept, f"saving and restoring leaks: it keeps each {' and '.join(sorted(kept))}")
+
     kit = trial.subject.kit
     trial.once(rolls_back)
     trial.each(range(kit.places), one_array)
     trial.once(lambda: elsewhere(_save_and_restore_often, trial.subject, trial.path()))
+    trial.once(lets_go)
+
+
+def _outliving(kit: Any, use: Callable[[State], object]) -> set[str]:
+    """Name the classes of a run's objects that are still in memory once the next run is over."""
+
+    def references_to_a_run(seed: int) -> list[Callable[[], object]]:
+        use(state := begin(kit, Run(seed, 2)))
+        training, references = state["optimizer"], list[Callable[[], object]]()
+        for value in [
+            state["model"],
+            *(training.values() if type(training) is dict else [training]),
+        ]:
+            with suppress(TypeError):
+                references.append(weakref.ref(value))
+        return references
+
+    references = references_to_a_run(1)
+    references_to_a_run(2)
+    gc.collect()
+    return {type(value).__name__ for alive in references if (value := alive()) is not None}
 
 
 def _save_and_restore_often(subject: Subject, path: Path) -> None:
@@ -135,9 +175,9 @@ def fine_tuning(trial: Trial) -> None:
         same(new_weights(0), weights_of(kit, restored), "the weights, of which one was omitted")
 
     def only_the_model() -> None:
-        path, target = checkpoint_of(trial, begin(kit, Run(1, 2))), other(kit, Run(1, 2))
+        state, target = begin(kit, Run(1, 2)), other(kit, Run(1, 2))
+        expected, path = weights_of(kit, state["model"]), checkpoint_of(trial, state)
         restored = relume.restore(path, {"model": target["model"]})["model"]
-        expected = weights_of(kit, begin(kit, Run(1, 2))["model"])
         same(expected, weights_of(kit, restored), "the weights, without their optimizer")
 
     kit = trial.subject.kit

@@ -14,7 +14,15 @@ import relume
 from relume.plugin import Branch, Stage, describe
 from relume_conformance._clauses.arrays import checkpoint_of
 from relume_conformance._clauses.models import NAMES, Weights, leaves_of, new_weights, weights_of
-from relume_conformance._clauses.training import MID_WINDOW, Run, State, begin, finish, other
+from relume_conformance._clauses.training import (
+    MID_WINDOW,
+    Run,
+    State,
+    begin,
+    ending,
+    finish,
+    other,
+)
 from relume_conformance._harness.compare import require, same, unless_told
 from relume_conformance._harness.trial import Trial
 
@@ -95,7 +103,7 @@ def other_optimizers(trial: Trial) -> None:
     kit = trial.subject.kit
     state = begin(kit, MID_WINDOW)
     relume.save(path := trial.lasting_path(), state)
-    expected = finish(kit, state)
+    expected = ending(trial.subject, MID_WINDOW)
     own = _optimizer_in(other(kit, MID_WINDOW)["optimizer"])
     options = [] if own is None else [*_options(kit, own)][: trial.examples // 2]
     relatives = [] if own is None else [*_relatives(own)][:2]
@@ -129,6 +137,8 @@ class _Trained:
     @staticmethod
     def _bare(state: State) -> State:
         optimizer = _optimizer_in(state["optimizer"])
+        if optimizer is None and isinstance(describe(state["optimizer"]), Branch):
+            optimizer = state["optimizer"]  # Whatever its stage, it is the library's own.
         return {"model": state["model"]} | ({} if optimizer is None else {"optimizer": optimizer})
 
     def target(self, weights: Weights) -> State:

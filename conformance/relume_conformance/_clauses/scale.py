@@ -15,6 +15,7 @@ import relume
 from relume.plugin import Box, Location
 from relume_conformance._clauses.storage import (
     Stored,
+    duplicate,
     files,
     holds,
     promised_dtypes,
@@ -139,8 +140,7 @@ def repetition(trial: Trial) -> None:
         stored = store(trial, [noise(0, (3000,))])
         stored.read()
         _require_closed(stored.path, "close()")
-        file, data = max(files(stored.path).items(), key=lambda entry: len(entry[1]))
-        file.write_bytes(data[: len(data) // 2])
+        _cut_in_half(stored.path)
         with suppress(relume.Error):
             relume.load(stored.path)
         gc.collect(0)  # An error's traceback often holds the reader that was being made.
@@ -181,6 +181,11 @@ def repetition(trial: Trial) -> None:
         trial.once(never_mixes)
 
 
+def _cut_in_half(path: Path) -> None:
+    file, data = max(files(path).items(), key=lambda entry: len(entry[1]))
+    file.write_bytes(data[: len(data) // 2])
+
+
 def _require_closed(path: Path, what: str) -> None:
     opened = [Path(file.path) for file in psutil.Process().open_files()]
     own = [file.name for file in opened if file.is_relative_to(path.parent)]
@@ -192,7 +197,19 @@ def _save_and_load_often(subject: Subject, stored: Stored) -> None:
         path = stored.path
         if subject.declares("write"):
             path = path.with_name(f"round {number}")
-            save(subject, path, {"array": noise(number, leaks.SHAPE)})
+            state = {"big": noise(number, leaks.SHAPE)}
+            with suppress(OSError):
+                failing = watched(state, fail_at(reads.call_count - 1))
+                save(subject, path.with_name(f"failure {number}"), failing)
+            save(subject, path, state)
         relume.load(path)
+        with suppress(relume.Error):
+            relume.load(damaged)
 
-    leaks.require_no_leak(work, "saving and loading")
+    reads, damaged = mock.Mock(), duplicate(stored.path, stored.path.with_name("damaged"))
+    _cut_in_half(damaged)
+    if subject.declares("write"):
+        counted = watched({"big": noise(0, leaks.SHAPE)}, reads)
+        save(subject, stored.path.with_name("counted"), counted)
+
+    leaks.require_no_leak(work, "saving and loading, with and without success,")

@@ -1,10 +1,13 @@
 """Clauses that judge by the live objects, since a save shows only what the backend sees."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import relume
+from relume.plugin import capture
 from relume_conformance._clauses.arrays import checkpoint_of
 from relume_conformance._clauses.models import leaves_of, new_weights, weights_of
 from relume_conformance._clauses.training import MID_WINDOW, Run, State, begin, finish, other, train
@@ -98,26 +101,71 @@ def _can_train_nested(kit: Any) -> bool:
     return True
 
 
-def nesting(trial: Trial) -> None:
-    def comes_back(make: Callable[[int], Any], *, may_refuse: bool = True) -> None:
-        def save_and_restore() -> Any:
-            return relume.restore(checkpoint_of(trial, {"model": make(0)}), {"model": make(1)})
+class _Structure:
+    """Three of one structure, and what each held at first: one to save, its twin, and a target."""
 
-        expected, twin, target = (survey(kit, {"model": make(seed)}) for seed in (0, 0, 1))
-        paths = arrays_in(expected) & agreeing(expected, twin)
-        require(paths - agreeing(expected, target), "the kit's structure ignores the seed")
-        if restored := unless_told(save_and_restore) if may_refuse else save_and_restore():
-            found = survey(kit, restored)
-            require_alike(expected, found, paths, "after a restore")
-            counts.append(len(paths))
-            # What was right before the restore must still be, such as the class of each module.
-            unchanged = {path for path in agreeing(expected, target) if "._" not in path}
-            require_alike(expected, found, unchanged, "after a restore")
+    def __init__(self, kit: Any, make: Callable[[int], Any]) -> None:
+        self._kit = kit
+        self.saved, self.twin, self.target = ({"model": make(seed)} for seed in (0, 0, 1))
+        self._expected = survey(kit, self.saved)
+        self._repeatable = agreeing(self._expected, survey(kit, self.twin))
+        self._right_before = agreeing(self._expected, survey(kit, self.target))
+
+    def require_arrays(self, restored: State) -> int:
+        """Give the number of arrays that were compared."""
+        arrays = arrays_in(self._expected) & self._repeatable
+        require(arrays - self._right_before, "the kit's structure ignores the seed")
+        # What was right before the restore must still be, such as the class of each module.
+        unchanged = {path for path in self._right_before if "._" not in path}
+        found = survey(self._kit, restored)
+        require_alike(self._expected, found, arrays | unchanged, "after a restore")
+        return len(arrays)
+
+    def require_settings(self, restored: State, warning: str) -> None:
+        """Require that each public float attribute is as saved, or that the warning names it."""
+        found = survey(self._kit, restored)
+        for path in sorted(self._repeatable - agreeing(self._expected, found)):
+            value, _, is_private = self._expected[path]
+            name = path.rpartition(".")[2]
+            if type(value) is float and not is_private and name.isidentifier():
+                require(
+                    name in warning,
+                    f"{path} was {value}, and is neither restored nor named in a warning; list it "
+                    "under 'settings' in the notes of its Fields",
+                )
+
+
+def _restore_as_saved(path: Path, target: State) -> tuple[State, str]:
+    """Give the restored state, and the text of each InexactWarning."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        restored = relume.restore(path, target, check_trainable="saved")
+    inexact = [one for one in caught if issubclass(one.category, relume.InexactWarning)]
+    return restored, "\n".join(str(one.message) for one in inexact)
+
+
+def _flags(state: State) -> dict[str, bool | None]:
+    return {name: leaf.trainable for name, leaf in sorted(capture(state).record.leaves.items())}
+
+
+def nesting(trial: Trial) -> None:
+    def comes_back(make: Callable[[int], Any]) -> None:
+        def save_and_restore() -> Any:
+            return relume.restore(checkpoint_of(trial, structure.saved), structure.target)
+
+        structure = _Structure(kit, make)
+        if restored := unless_told(save_and_restore):
+            counts.append(structure.require_arrays(restored))
         else:
             trial.not_shown.append("a structure that was refused, or warned of")
 
     def from_the_kit(index: int) -> None:
-        comes_back(lambda seed: kit.structures(seed)[index], may_refuse=False)
+        structure = _Structure(kit, lambda seed: kit.structures(seed)[index])
+        path = checkpoint_of(trial, structure.saved)
+        same("", _restore_as_saved(path, structure.twin)[1], "the warning about an equal target")
+        restored, warning = _restore_as_saved(path, structure.target)
+        counts.append(structure.require_arrays(restored))
+        structure.require_settings(restored, warning)
+        same(_flags(structure.saved), _flags(restored), "what trains after check_trainable='saved'")
 
     def trains_on() -> None:
         state = _nested_run(kit, 0) | {"rng": relume.RNG()}
@@ -134,6 +182,13 @@ def nesting(trial: Trial) -> None:
             expected = {name: (number, name) != (1, "second") for name in leaves}
             found = {name: own[0].trainable for name, own in leaves.items()}
             same(expected, found, f"what trains beside {leaves['first'][0].path}")
+        loose = leaves_of(path, {"attribute": noise(4, (3,)), "item": noise(0, (2,))})
+        [attribute, *_], [item, *_] = loose.values()
+        same(
+            attribute.trainable,
+            item.trainable,
+            f"whether {item.path} trains as {attribute.path} does",
+        )
 
     kit = trial.subject.kit
     counts: list[int] = []

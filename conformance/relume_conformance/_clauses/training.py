@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import relume
 from relume_conformance._clauses.arrays import checkpoint_of
 from relume_conformance._clauses.models import NAMES, WIDTH, Weights, new_weights, weights_of
-from relume_conformance._harness.compare import difference, refused, require, same
+from relume_conformance._harness.compare import difference, refused, require, same, unless_told
 from relume_conformance._harness.processes import elsewhere
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Trial
@@ -68,10 +69,15 @@ def finish(kit: Any, state: State) -> Weights:
     return weights_of(kit, state["model"])
 
 
+@cache
+def ending(subject: Subject, run: Run) -> Weights:
+    """Give the weights with which a run ends if nothing disturbs it. Training is slow."""
+    return finish(subject.kit, begin(subject.kit, run))
+
+
 def _unbroken(trial: Trial, run: Run) -> tuple[Path, Weights]:
     """Give a run's checkpoint, and the weights with which it ends if it goes on."""
-    state = begin(trial.subject.kit, run)
-    return checkpoint_of(trial, state), finish(trial.subject.kit, state)
+    return checkpoint_of(trial, begin(trial.subject.kit, run)), ending(trial.subject, run)
 
 
 def _require_a_sensitive_kit(kit: Any) -> None:
@@ -128,10 +134,31 @@ def binds_by_id(trial: Trial) -> None:
         resumed = relume.restore(path, other(kit, run, names=order))
         same(expected, finish(kit, resumed), f"the weights, declared in the order {order}")
 
+    def two_models() -> None:
+        def pair(first: Run, second: Run) -> dict[str, State]:
+            # An optimizer may stand before its model, too.
+            return {"one": begin(kit, first), "two": dict(reversed(begin(kit, second).items()))}
+
+        def next_update(state: State) -> Weights:
+            return weights_of(kit, train(kit, state, _WINDOW)["model"])
+
+        states = pair(Run(1, 2), Run(3, 2))
+        path = checkpoint_of(trial, states)
+        expected = [next_update(state) for state in states.values()]
+        target = pair(Run(5, 0), Run(7, 0))
+        if resumed := unless_told(lambda: relume.restore(path, target)):
+            found = [next_update(state) for state in resumed.values()]
+            same(expected, found, "the weights of two models with the same names")
+        else:
+            trial.not_shown.append(
+                "two models with the same names, which were refused or warned of"
+            )
+
     kit = trial.subject.kit
     rotated = MID_WINDOW, ("second", "third", "first")
     reversed_with_one_frozen = Run(1, 3, frozen=("second",)), ("third", "second", "first")
     trial.each([rotated, reversed_with_one_frozen], check)
+    trial.once(two_models)
 
 
 def builds(trial: Trial) -> None:
@@ -153,7 +180,7 @@ def builds(trial: Trial) -> None:
         calls: list[str] = []
         original = begin(kit, MID_WINDOW)
         path, weights = checkpoint_of(trial, original), weights_of(kit, original["model"])
-        expected, ready = finish(kit, original), other(kit, MID_WINDOW)
+        expected, ready = ending(trial.subject, MID_WINDOW), other(kit, MID_WINDOW)
         makers = {"model": model, "optimizer": optimizer}
         target = ready | {name: relume.Build(makers[name]) for name in built}
         same([*built], relume.check(path, target).unchecked, "what a dry run leaves unchecked")
@@ -165,15 +192,15 @@ def builds(trial: Trial) -> None:
     trial.each([("optimizer",), ("model", "optimizer")], check)
 
 
-def _undisturbed_by(kit: Any, run: Run, disturb: Callable[[State], object], what: str) -> None:
-    expected, state = finish(kit, begin(kit, run)), begin(kit, run)
+def _undisturbed_by(trial: Trial, run: Run, disturb: Callable[[State], object], what: str) -> None:
+    expected, state = ending(trial.subject, run), begin(trial.subject.kit, run)
     disturb(state)
-    same(expected, finish(kit, state), f"the weights two windows after {what}")
+    same(expected, finish(trial.subject.kit, state), f"the weights two windows after {what}")
 
 
 def no_side_effect(trial: Trial) -> None:
     def check(run: Run) -> None:
-        _undisturbed_by(trial.subject.kit, run, lambda state: checkpoint_of(trial, state), "a save")
+        _undisturbed_by(trial, run, lambda state: checkpoint_of(trial, state), "a save")
 
     trial.for_all(_RUNS, check, always=[Run(1, 0), Run(1, 2), MID_WINDOW], cost=10)
 
@@ -187,7 +214,7 @@ def refusal_changes_nothing(trial: Trial) -> None:
                 relume.restore(path, target)
 
         path = checkpoint_of(trial, other(kit, run, 2) | {"last": noise(0, (2,))})
-        _undisturbed_by(kit, run, attempt, "a refused restore")
+        _undisturbed_by(trial, run, attempt, "a refused restore")
 
     def parameter_differs(name: str) -> None:
         path = checkpoint_of(trial, {"model": kit.model(new_weights(0), ())})

@@ -13,6 +13,8 @@ from relume_conformance._harness.errors import Difference, Failure, for_an_autho
 
 T = TypeVar("T")
 
+_SLICE = 1 << 14
+
 
 def require(condition: object, problem: str) -> None:
     if not condition:
@@ -82,9 +84,13 @@ def _difference_in_bits(expected: Any, found: Any) -> str | None:
         return (
             f": expected {expected.dtype}{[*expected.shape]}, found {found.dtype}{[*found.shape]}"
         )
-    if expected.tobytes() == found.tobytes():
-        return None
+    if expected.dtype.hasobject:
+        return difference(expected.tolist(), found.tolist())
     wanted, got = _bytes_by_element(expected), _bytes_by_element(found)
+    # In slices, since fresh memory for a copy of a large array costs more than the comparison.
+    parts = [slice(start, start + _SLICE) for start in range(0, expected.size, _SLICE)]
+    if all(wanted[part].tobytes() == got[part].tobytes() for part in parts):
+        return None
     wrong = np.flatnonzero((wanted != got).any(axis=1))
     index = wrong[0]
     at = tuple(map(int, np.unravel_index(index, expected.shape)))
@@ -97,4 +103,6 @@ def _difference_in_bits(expected: Any, found: Any) -> str | None:
 
 
 def _bytes_by_element(array: Any) -> Any:
-    return np.frombuffer(array.tobytes(), np.uint8).reshape(array.size, -1)
+    return (
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(array.size, array.itemsize)
+    )

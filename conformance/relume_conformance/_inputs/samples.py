@@ -64,16 +64,22 @@ STRIDES: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 }
 
 
+def _mask(dtype: np.dtype[Any]) -> np.uint8:
+    return np.uint8((1 << _BITS_IN_USE.get(dtype.name, 8)) - 1)
+
+
 def from_bytes(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """Make an array of these bits, but for the padding of types smaller than a byte."""
-    mask = np.uint8((1 << _BITS_IN_USE.get(dtype.name, 8)) - 1)
-    return (np.frombuffer(data, np.uint8) & mask).view(dtype).reshape(shape)
+    return (np.frombuffer(data, np.uint8) & _mask(dtype)).view(dtype).reshape(shape)
 
 
 def noise(seed: int, shape: tuple[int, ...], dtype: DTypeLike = "float32") -> NDArray[Any]:
     """Give random bits, which no format can compress."""
     kind = np.dtype(dtype)
-    return from_bytes(np.random.default_rng(seed).bytes(prod(shape) * kind.itemsize), kind, shape)
+    size = prod(shape) * kind.itemsize
+    data = np.random.PCG64(seed).random_raw(size // 8 + 1).view(np.uint8)[:size]
+    data &= _mask(kind)
+    return data.view(kind).reshape(shape)
 
 
 def extremes(dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -137,16 +143,16 @@ def hard_trees() -> list[dict[Any, Any]]:
 def unlike(tree: Any) -> Any:
     """Give a target for a tree: the same structure, in which every single value differs."""
     if isinstance(tree, np.ndarray):
-        data = np.frombuffer(bytearray(tree.tobytes()), np.uint8)
-        data[:: tree.itemsize] ^= 1
-        return data.view(tree.dtype).reshape(tree.shape)
+        target = tree.copy(order="C")
+        target.reshape(-1).view(np.uint8)[:: tree.itemsize] ^= 1
+        return target
     if isinstance(tree, list | tuple):
         return type(tree)(map(unlike, tree))
     if isinstance(tree, dict | deque):
-        target = copy(tree)
+        container = copy(tree)
         for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
-            target[key] = unlike(tree[key])
-        return target
+            container[key] = unlike(tree[key])
+        return container
     return "stale"
 
 

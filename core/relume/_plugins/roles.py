@@ -14,13 +14,16 @@ class Scope(Protocol):
     """What a `Branch` may ask while it lists its content."""
 
     @property
-    def path(self) -> str: ...
+    def path(self) -> str:
+        """Where the object stands in the state, for messages."""
 
     @property
-    def restoring(self) -> bool: ...
+    def restoring(self) -> bool:
+        """False in a save, and true in a restore or a `check`."""
 
     @property
-    def trust(self) -> bool: ...
+    def trust(self) -> bool:
+        """Whether the user lets this restore run code that the file names."""
 
     @property
     def saved(self) -> Any:
@@ -77,6 +80,7 @@ class Framework(Protocol):
 
     It may also have `create_object(saved: Fields) -> Branch | None`. That is asked, where the
     target has nothing, for an object of a class that it claims, which the saved one can load into.
+    With `wrappers` in its spec, it has `describe_wrapper(value) -> Branch | None` too.
     """
 
     def describe(self, value: object) -> Array | Branch | None:
@@ -93,10 +97,12 @@ class Group(Protocol):
     """The processes that save or restore together."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """The number of this process, from 0."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of processes."""
 
     def all_gather(self, tag: str, data: bytes) -> Sequence[bytes]:
         """Give each rank's data in rank order, or raise `GroupError` naming the absent ranks.

@@ -27,12 +27,14 @@ class Spec:
 
     @property
     def available(self) -> bool:
+        """Whether all that it `requires` is installed. It imports none of that."""
         try:
             return all(find_spec(module) for module in self.requires)
         except (ImportError, ValueError):
             return False
 
     def load(self) -> Any:
+        """Make the role with `factory`, or raise `UnsupportedError` that says what is lacking."""
         if not self.available:
             needs = " and ".join(self.requires)
             raise UnsupportedError(f"{self.name!r} needs {needs}; install {self.extra or needs}")
@@ -61,13 +63,14 @@ class FormatSpec(Spec):
     """Declares a `Format`.
 
     Its capabilities are among: `write`; `overwrite`, atomically; `contract`, for one that stores
-    the manifest; `checksums`; `sharded`, to write from many ranks; and `remote`, for URLs.
+    the manifest; `checksums`; `sharded`, to write from many ranks; `remote`, for URLs; and
+    `remote_read`, for reading them only.
     """
 
     recognise: Callable[[Location], int]
     """How sure it is, by content, that a path is in this format. The highest above 0 wins."""
     suffixes: tuple[str, ...] = ()
-    """The suffixes that choose it in a save with no `format`."""
+    """The suffixes that choose it in a save with no `format`, in lower case."""
     packs: bool = False
     """Give it arrays of records and large `bytes` as leaves of bytes, and not as plain values."""
     step_of: Callable[[Location], int | None] | None = None

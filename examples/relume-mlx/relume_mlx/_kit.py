@@ -92,10 +92,12 @@ class MlxKit:
         blocks = [nn.Sequential(nn.Linear(2, 2), nn.relu, nn.BatchNorm(2)) for _ in range(11)]
         model = nn.Sequential(*blocks)
         model.stem, model.scales = nn.Conv2d(1, 2, 3), (mx.random.normal((2,)), 2)
-        model._table = mx.random.normal((3,))
+        model._table, model.norm = mx.random.normal((3,)), nn.LayerNorm(2, eps=0.5 + seed)
+        model.weight, model.taps = mx.ones(2), {"near": [mx.ones(2), mx.ones(2)]}
         optimizer = optimizers.MultiOptimizer(
             [optimizers.Lion(0.1), optimizers.Adam(0.1)], [lambda name, _: "bias" in name]
         )
         batch = mx.random.normal((4, 2))
         optimizer.update(model, nn.value_and_grad(model, lambda: model(batch).square().sum())()[1])
+        model.freeze(keys=["taps"] if seed else ["weight", "taps.near.1"], recurse=False)
         return [{"model": model, "optimizer": optimizer}]

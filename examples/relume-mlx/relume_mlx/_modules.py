@@ -1,6 +1,7 @@
 """MLX's modules. Each is a dict of its arrays and of other modules, at any depth."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -22,19 +23,20 @@ class Place:
 class ModuleArray(MlxArray):
     """A parameter or a buffer, which is filled by putting a new array in its place."""
 
-    def __init__(self, module: nn.Module, name: str, place: Place) -> None:
+    def __init__(self, module: nn.Module, name: str, place: Place, training: set[str]) -> None:
         native = place.holder[place.key]
         super().__init__(native.shape, numpy_dtype(native), native)
         self.value, self.replaces, self.storage = place, None, (id(place.holder), place.key)
         self._module, self._name = module, name
-        # A part is frozen with the list or dict that holds it.
-        names = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)]
-        self.trainable = all(module.trainable_parameter_filter(module, n, native) for n in names)
+        self.trainable = name in training
         self.role = "buffer" if name.startswith("_") else "parameter"
 
     def set_trainable(self, trains: bool) -> None:
-        change = self._module.unfreeze if trains else self._module.freeze
-        change(keys=self._name, recurse=False)
+        module, name = self._module, self._name
+        frozen = _names(module.parameters()) - _names(module.trainable_parameters())
+        # A list or dict may be frozen as a whole, so thaw those too, and freeze by single names.
+        module.unfreeze(keys=[*accumulate(name.split("."), "{}.{}".format)], recurse=False)
+        module.freeze(keys=[*(frozen - {name} if trains else frozen | {name})], recurse=False)
 
     def finish(self) -> object:
         self.value.holder[self.value.key] = super().finish()
@@ -43,7 +45,7 @@ class ModuleArray(MlxArray):
 
 def describe_module(module: nn.Module) -> Branch:
     def content(scope: Scope) -> Fields:
-        fields = _parts(module, module, "")
+        fields = _parts(module, module, "", _names(module.trainable_parameters()))
         settings = {
             name: repr(value)
             for name, value in vars(module).items()
@@ -55,13 +57,17 @@ def describe_module(module: nn.Module) -> Branch:
     return Branch(content, lambda restored: _take(module, restored))
 
 
-def _parts(module: nn.Module, holder: Any, prefix: str) -> Fields:
+def _names(tree: Any) -> set[str]:
+    return {name for name, _ in tree_flatten(tree)}
+
+
+def _parts(module: nn.Module, holder: Any, prefix: str, training: set[str]) -> Fields:
     parts = Fields()
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(value, mx.array):
-            parts[key] = ModuleArray(module, f"{prefix}{key}", Place(holder, key))
+            parts[key] = ModuleArray(module, f"{prefix}{key}", Place(holder, key), training)
         elif _is_holder(value):
-            parts[key] = _parts(module, value, f"{prefix}{key}.")
+            parts[key] = _parts(module, value, f"{prefix}{key}.", training)
         elif isinstance(value, nn.Module) or not callable(value):
             parts[key] = value
     return parts

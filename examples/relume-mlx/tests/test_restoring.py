@@ -159,3 +159,10 @@ def test_another_setting_is_warned_of(path):
     relume.save(path, {"model": nn.LayerNorm(2, eps=0.1)})
     with pytest.warns(relume.InexactWarning, match="eps was 0.1, and is 0.2"):
         relume.restore(path, {"model": nn.LayerNorm(2, eps=0.2)})
+
+
+def test_an_array_is_unfrozen_though_its_list_was_frozen_as_a_whole(path):
+    saved, target = (holding(taps=[mx.ones(2), mx.ones(2)]) for _ in range(2))
+    relume.save(path, {"model": saved.freeze(keys="taps.1")})
+    relume.restore(path, {"model": target.freeze(keys="taps")}, check_trainable="saved")
+    assert [*flat(target.trainable_parameters())] == ["taps.0"]

@@ -36,12 +36,12 @@ def test_every_clause_has_a_broken_backend():
     assert {clause for clause, _ in FAULTS.values()} == set(CLAUSES)
 
 
-@pytest.mark.parametrize("number", CLAUSES)
+# test_entry.py takes the toy format through the clauses on plugins and formats, with one fault.
+@pytest.mark.parametrize("number", ["2.2", *(number for number in CLAUSES if number >= "3")])
 def test_a_sound_toy_passes(run, number):
-    result = run(TOYS.get(CLAUSES[number].role, "ToyFormat"), number)
-    expected = "undeclared" if number in ("1.4", "2.12", "2.31") else "pass"
-    assert result.status == expected, result.details()
-    assert result.ran or number == "1.4"
+    result = run(TOYS[CLAUSES[number].role], number)
+    assert result.status == "pass", result.details()
+    assert result.ran
 
 
 @pytest.mark.parametrize("number", ["2.14", *(f"2.{number}" for number in range(21, 30))])

@@ -15,7 +15,7 @@ import numpy as np
 import relume
 from broken_backends.catalogue import backend
 from broken_backends.formats import ToyFormat, Unchecked
-from relume.plugin import FormatSpec, Reader, decode_manifest, encode_manifest
+from relume.plugin import FormatSpec, Reader, decode_manifest, encode_manifest, foreign_record
 
 
 class ZipReader(Reader):
@@ -348,3 +348,66 @@ class SharesLeaveAGap(ToyFormat):
 @backend("2.33", "which is_name_of_a_save")
 class TrustsAFixedName(ToyZip):
     amendments: ClassVar = {"is_name_of_a_save": lambda name: name == "checkpoint"}
+
+
+@backend("2.1", "the format that model.TOY is saved in")
+class HasASuffixThatNeverMatches(ToyZip):
+    amendments: ClassVar = {"suffixes": (".TOY",)}
+
+
+@backend("2.14", "with a pickle as 1.npy")
+class AllowsPicklesForOddDtypes(ToyZip):
+    class reader(ZipReader):
+        def fetch(self, leaf):
+            self.allow_pickle = leaf.dtype.kind == "V"
+            return super().fetch(leaf)
+
+
+@backend("2.23", "more open files")
+class ClosesOnlyAfterASuccess(ByHand):
+    @contextmanager
+    def staged(self, location, overwrite):
+        location.parent.make_folder()
+        folder = os.open(location.parent.path, os.O_RDONLY)
+        with super().staged(location, overwrite) as file:
+            yield file
+        os.close(folder)
+
+
+@backend("2.24", "CorruptError")
+class HasOneTemporaryName(ByHand):
+    @contextmanager
+    def staged(self, location, overwrite):
+        location.parent.make_folder()
+        with open(f"{location}.tmp", "wb") as file:
+            yield file
+            self.sync(file)
+        self.publish(file.name, location, overwrite)
+
+
+@backend("2.33", "which a resume could drop in silence")
+class TakesTheOptimizerForBookkeeping(ToyZip):
+    amendments: ClassVar = {"step_of": lambda entry: None, "bookkeeping": ("optimizer",)}
+
+
+class NamelessReader(ZipReader):
+    def arrays(self):
+        return [self.fetch(leaf) for leaf in self.record.stored]
+
+    def name_after(self, target):
+        self.record, self._fetch = (
+            foreign_record(dict(zip(target, self.arrays(), strict=False))),
+            None,
+        )
+
+
+@backend("2.34", "into 11 other names must raise")
+class DropsTheArraysLeftOver(ToyZip):
+    reader = NamelessReader
+
+
+@backend("2.34", "named by position['c']")
+class SortsPositionsAsText(ToyZip):
+    class reader(NamelessReader):
+        def arrays(self):
+            return [self.fetch(leaf) for leaf in sorted(self.record.stored, key=repr)]

@@ -266,3 +266,100 @@ class TurnsItsSlotsOnRestoring(ToyFramework):
 class MakesAnyObject(ToyFramework):
     def create_object(self, saved):
         return Branch(lambda scope: None, lambda _: None) if "Fraction" in saved.kind else None
+
+
+@backend("3.14", "two models with the same names")
+class TakesTheLastModelForItsOwn(ToyFramework):
+    def model(self, model):
+        self.last = model
+        return super().model(model)
+
+    def slots(self, optimizer, name, scope):
+        slots = getattr(optimizer, name)
+        own = {key: slots[p] for key, p in self.last.parameters.items() if p in slots}
+        return Fields(own)
+
+
+@backend("3.19", "the restored weights")
+class FillsAParameterInRoundChunks(ToyFramework):
+    class parameter(ParameterArray):
+        def buffer(self, box):
+            self.host = np.empty(self.shape, self.dtype)
+            return self.host
+
+        def finish(self):
+            size = self.host.size
+            end = size - size % 2**20 or size
+            self.value.data.reshape(-1)[:end] = self.host.reshape(-1)[:end]
+            return self.value
+
+
+@backend("3.19", "the arrays that the restore made")
+class CreatesKernelsChannelsLast(ToyFramework):
+    def create(self, leaf):
+        array = super().create(leaf)
+        if len(leaf.shape) == 4:
+            array.buffer = lambda box: array.made.reshape(leaf.shape[::-1]).T
+        return array
+
+
+@backend("3.20", "what model/first gives for Box")
+class GetsAParameterFromTheCorner(ToyFramework):
+    class parameter(ParameterArray):
+        def get(self, box):
+            return super().get(Box.whole(box.shape))
+
+
+@backend("3.20", "unequal pin_block")
+class PinsForEachArray(ToyFramework):
+    class tensor(TensorArray):
+        def pin_block(self, memory):
+            return lambda: None
+
+
+@backend("3.20", "must give what undoes it")
+class NeverUnpins(ToyFramework):
+    class tensor(TensorArray):
+        pin_block = staticmethod(lambda memory: None)
+
+
+@backend("3.22", "one of three threads")
+class RemembersAParametersBox(ToyFramework):
+    class parameter(ParameterArray):
+        def get(self, box):
+            self.box = box
+            return super().get(self.box)
+
+
+@backend("3.24", "it keeps each Optimizer")
+class KeepsEveryOptimizer(ToyFramework):
+    seen: ClassVar = []
+
+    def optimizer(self, optimizer):
+        self.seen.append(optimizer)
+        return super().optimizer(optimizer)
+
+
+@backend("3.25", "model.rate was 0.5, and is neither restored nor named")
+class IgnoresSettings(ToyFramework):
+    class kit(Kit):
+        def structures(self, seed):
+            [model] = super().structures(seed)
+            model.rate = 0.5 + seed
+            return [model]
+
+
+@backend("3.25", "the warning about an equal target")
+class NotesAnAddress(ToyFramework):
+    def model(self, model):
+        fields = Fields(model.parameters)
+        fields.notes = {"settings": {"activation": str(id(model))}}
+        return Branch(lambda scope: fields, lambda _: model)
+
+
+@backend("3.29", "parameters must raise ContractError")
+class CallsEveryParameterOptional(ToyFramework):
+    def model(self, model):
+        fields = Fields(model.parameters)
+        fields.optional = frozenset(fields)
+        return Branch(lambda scope: fields, lambda _: model)
