@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import relume
-from relume.plugin import Branch, Stage, describe
+from relume.plugin import Branch, Stage, capture, describe
 from relume_conformance._clauses.arrays import checkpoint_of
 from relume_conformance._clauses.models import NAMES, Weights, leaves_of, new_weights, weights_of
 from relume_conformance._clauses.training import (
@@ -27,7 +27,7 @@ from relume_conformance._harness.compare import require, same, unless_told
 from relume_conformance._harness.trial import Trial
 
 _TRAINED = Run(1, 4)
-_NO_OPTIMIZER = "since the kit's optimizer has no Branch of the stage OPTIMIZER"
+_NO_OPTIMIZER = "since the kit's optimizer has neither the stage OPTIMIZER nor the role slot"
 
 
 def _is_optimizer(value: object) -> bool:
@@ -121,6 +121,13 @@ def other_optimizers(trial: Trial) -> None:
     trial.note = ", ".join(covered)
 
 
+def _has_slots(state: State) -> bool:
+    """Say whether the kit's optimizer is one object of any stage, whose arrays are called slots."""
+    leaves = capture(state).record.stored
+    is_one_object = isinstance(describe(state["optimizer"]), Branch)
+    return is_one_object and any(leaf.role == "slot" for leaf in leaves)
+
+
 class _Trained:
     """A model and its library's optimizer, saved after two updates, and where each part went."""
 
@@ -137,8 +144,8 @@ class _Trained:
     @staticmethod
     def _bare(state: State) -> State:
         optimizer = _optimizer_in(state["optimizer"])
-        if optimizer is None and isinstance(describe(state["optimizer"]), Branch):
-            optimizer = state["optimizer"]  # Whatever its stage, it is the library's own.
+        if optimizer is None and _has_slots(state):
+            optimizer = state["optimizer"]
         return {"model": state["model"]} | ({} if optimizer is None else {"optimizer": optimizer})
 
     def target(self, weights: Weights) -> State:
@@ -159,7 +166,7 @@ class _Trained:
         alone = relume.restore(self.path, {"model": make_target()["model"]}, **options)
         same(dict(sorted(weights.items())), weights_of(self._kit, alone["model"]), "the weights")
         if not all(self.slots.values()):
-            self._trial.not_shown = [f"slots, {_NO_OPTIMIZER} that names its parameters"]
+            self._trial.not_shown = [f"slots, {_NO_OPTIMIZER}, or names no parameter"]
         elif restored := unless_told(lambda: relume.restore(self.path, make_target(), **options)):
             same(slots, _slots(checkpoint_of(self._trial, restored), slots), "the slots")
         else:
