@@ -27,6 +27,7 @@ from relume._restore.following import Following, is_companion
 from relume._restore.growth import Growth, shape_problem
 from relume._restore.parameters import Parameters
 from relume._restore.plan import Fill, Keep, Missing, Omitted, Plan
+from relume._restore.renames import Renames
 from relume._restore.sharing import Sharing
 
 
@@ -41,6 +42,7 @@ class ArrayMatcher:
     ) -> None:
         self._context, self._sharing, self._parameters = context, sharing, parameters
         self._following, self._growth = following, Growth(context.grow, following)
+        self.renames = Renames()
         self._by_storage: dict[Hashable, tuple[Node, Leaf | None]] = {}
         """The first name of each mutable storage, and its leaf, or None if it is kept."""
 
@@ -69,6 +71,8 @@ class ArrayMatcher:
                 return Fill(node.value, node.label, node.stage, array, packed.as_bytes(entry.value))
         if leaf is None:
             return self._fill_with_number(node, array, entry.value)
+        if node.stage is Stage.MODEL and self._context.options.sources is not None:
+            self.renames.note(node, leaf)
         if may_reshape and is_companion(node):
             leaf = self._follow(plan, node, array, leaf)
         if leaf.shape != array.shape and not self._growth.admit(node, leaf):

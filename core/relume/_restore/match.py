@@ -92,6 +92,7 @@ class Matcher:
         plan.findings.taken |= self._context.sources.newly_taken()
         self._arrays.refuse_unnamed_growth(plan)
         plan.findings.problems += self._following.too_early()
+        plan.findings.warnings += self._arrays.renames.left_behind()
 
         if self._context.record.foreign:
             # Other tools store only one name of a tied array.
