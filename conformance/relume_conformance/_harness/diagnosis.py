@@ -1,6 +1,7 @@
 """Leads from a failure to the bug."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,7 @@ def diagnose(error: BaseException, again: Callable[[], object]) -> str:
     """Explain a failure. A checksum says only that something is wrong, so go without and look."""
     if isinstance(error, relume.CorruptError):
         try:
-            with mock.patch.object(Reader, "_verified", _unverified):
+            with mock.patch.object(Reader, "_require_saved", _require_only_a_fit):
                 again()
         except Difference as difference:
             return f"{difference}\nwith checksums on, a user would get a CorruptError"
@@ -23,8 +24,7 @@ def diagnose(error: BaseException, again: Callable[[], object]) -> str:
     return explain(error)
 
 
-def _unverified(reader: Reader, leaf: Leaf, fetch: Callable[[Leaf], Any]) -> Any:
-    values = fetch(leaf)
+def _require_only_a_fit(reader: Reader, leaf: Leaf, values: Any, slabs: Iterable[object]) -> None:
     expected, found = f"{leaf.dtype}{[*leaf.shape]}", f"{values.dtype}{[*values.shape]}"
     same(expected, found, f"what is fetched for {leaf.name}")
-    return values
+    deque(slabs, maxlen=0)  # Going through them is what fills the caller's buffer.
