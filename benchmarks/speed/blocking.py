@@ -7,10 +7,11 @@ import numpy as np
 import states
 import targets
 from contenders import Contender, from_jax, from_tensorflow, from_torch, raw_disk
-from floors import READ_AND_HASH, read_and_hash
+from floors import CHECK_AND_READ, READ_AND_HASH, read_and_hash
 from timing import Timings, emptied, evict, sync, warm
 
 BASELINES = {"Orbax": "relume from JAX", "tf.train": "relume from TF"}
+FLOORS = (READ_AND_HASH, CHECK_AND_READ)
 SLOW_WITH_SMALL_LEAVES = ("DCP", "Orbax", "tf.train")
 """They take many times as long as the others together, so each gets one round."""
 
@@ -45,8 +46,8 @@ def _compare(
     timings = Timings()
     for contenders in rounds:
         for name, contender in contenders.items():
-            # The floor is only that of a warm restore.
-            counting = Timings() if name == READ_AND_HASH else timings
+            # The floors are only those of a warm restore.
+            counting = Timings() if name in FLOORS else timings
             save = partial(_save, contender, emptied(folder))
             counting.time(f"{label}, durable save", name, save)
             for cache, prepare, own in (("cold", evict, counting), ("warm", warm, timings)):
@@ -59,8 +60,9 @@ def _compare(
     timings.show(BASELINES)
     work = f"{label}, warm restore"
     targets.at_least(target, f"{work}: safetensors' over ours", timings.ratio(work, "safetensors"))
-    if READ_AND_HASH in timings.seconds[work]:
-        targets.floor(READ_AND_HASH, timings.ratio(work, "safetensors", READ_AND_HASH))
+    for floor in FLOORS:
+        if floor in timings.seconds[work]:
+            targets.floor(floor, timings.ratio(work, "safetensors", floor))
     return timings
 
 

@@ -12,9 +12,11 @@ from contenders import Contender
 from states import Arrays
 from xxhash import xxh3_64_digest
 
+import relume
 from relume.plugin import run_in_threads
 
 READ_AND_HASH = "a bare read and hash"
+CHECK_AND_READ = "relume.check, and that read"
 _SLICE = 512 << 10
 """What is read in one call is still in the CPU's cache when it is hashed."""
 
@@ -25,7 +27,10 @@ def _slices(tensors: dict[str, Any]) -> list[np.ndarray]:
 
 
 def read_and_hash(arrays: Arrays) -> dict[str, Contender]:
-    """A verified restore into torch, from a file that holds the bytes and nothing else."""
+    """A verified restore into torch, from a file that holds the bytes and nothing else.
+
+    The second contender first makes the checks that must pass before a target is changed.
+    """
     state = {name: torch.tensor(array) for name, array in arrays.items()}
 
     def save(folder: Path) -> None:
@@ -50,7 +55,18 @@ def read_and_hash(arrays: Arrays) -> dict[str, Contender]:
     def scramble() -> None:
         torch._foreach_zero_(list(state.values()))
 
-    return {READ_AND_HASH: Contender(save, restore, scramble, lambda: state)}
+    def save_both(folder: Path) -> None:
+        save(folder)
+        relume.save(folder / "checked", state)
+
+    def check_and_restore(folder: Path) -> None:
+        assert relume.check(folder / "checked", state).ok
+        restore(folder)
+
+    return {
+        READ_AND_HASH: Contender(save, restore, scramble, lambda: state),
+        CHECK_AND_READ: Contender(save_both, check_and_restore, scramble, lambda: state),
+    }
 
 
 def look_and_copy(tensors: dict[str, Any]) -> Callable[[], object]:

@@ -15,6 +15,7 @@ from loops import TorchLoop
 from timing import Timings, emptied, proc
 
 import relume
+from relume.plugin import capture
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "support"))
 
@@ -23,6 +24,7 @@ from thread_ranks import Job
 STALLS = {False: "1.49 GB, stall", True: "LoRA, stall"}
 SMALL = "10,000 leaves, stall"
 FLOOR = "a bare loop"
+CAPTURE = "describing the state anew"
 REPLICAS = 4
 STEPS_BEFORE_SAVING = 10
 
@@ -43,6 +45,7 @@ def measure(folder: Path, rounds: int, device: str) -> Timings:
     targets.at_most(0.33, f"{SMALL}: a steady one, over the first", ratio)
     if FLOOR in timings.seconds[SMALL]:
         targets.floor("look at each tensor, and copy it", timings.ratio(SMALL, FLOOR, "first"))
+    targets.floor(f"{CAPTURE}, with no copy", timings.ratio(SMALL, CAPTURE, "first"))
     targets.at_most(
         1, f"host memory for {REPLICAS} replicas, in copies", _replicas(emptied(folder))
     )
@@ -79,6 +82,7 @@ def _small_leaves(folder: Path, timings: Timings, device: str) -> None:
             torch._foreach_add_(list(state.values()), 1)
             timings.time(SMALL, kind, partial(run.save, step, state))
             run.wait()
+    timings.time(SMALL, CAPTURE, partial(capture, state))
     if device == "cpu":
         timings.time(SMALL, FLOOR, floors.look_and_copy(state))
 
