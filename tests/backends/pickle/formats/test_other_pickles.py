@@ -240,3 +240,16 @@ def test_torch_tensors_in_a_plain_pickle(path, protocol):
     found = relume.load(dump(path, [model.state_dict(), model.weight.T[1:].detach()], protocol))
     weight = model.weight.detach().numpy()
     assert_exact([found[0]["weight"], found[1]], [weight, weight.T[1:]])
+
+
+@pytest.mark.parametrize(
+    ("saved", "prefix"),
+    [
+        ({"layer/mlp": np.ones(1), "layer/spare": np.ones(1)}, "layer"),
+        ({"layer": {"mlp": np.ones(1), "spare": np.ones(1)}}, "layer/_parameters"),
+    ],
+)
+def test_a_leftover_is_named_however_its_prefix_is_spelt(path, saved, prefix):
+    report = relume.check(dump(path, saved), {"x": {"mlp": np.zeros(1)}}, sources={"x": prefix})
+    (problem,) = report.problems
+    assert "unexpected in the target" in problem and "spare" in problem

@@ -164,7 +164,7 @@ class FolderWriter:
 
 def file_checksum(file: Location) -> str:
     with file.open() as stream:
-        return file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return str(file_digest(stream, xxh3_64).hexdigest())  # type: ignore[call-overload]
 
 
 def _store_of(rank: int) -> str:

@@ -57,7 +57,7 @@ class _Metadata(msgspec.Struct):
 
 def file_checksum(file: Location) -> str:
     with file.open() as stream:
-        return file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return str(file_digest(stream, xxh3_64).hexdigest())  # type: ignore[call-overload]
 
 
 def _index(call: Call, unpickler: Unpickler) -> object:
