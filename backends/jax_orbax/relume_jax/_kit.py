@@ -113,9 +113,7 @@ class JaxKit:
     def structures(self, seed: int) -> list[Any]:
         rngs = nnx.Rngs(seed)
         layers = [nnx.Linear(2, 2, rngs=rngs) for _ in range(11)]
-        model = nnx.Sequential(
-            nnx.Sequential(*layers), nnx.BatchNorm(2, rngs=rngs)
-        )
+        model = nnx.Sequential(nnx.Sequential(*layers), nnx.BatchNorm(2, rngs=rngs))
         model(jnp.eye(2))
         return [model]
 
