@@ -166,7 +166,7 @@ def _names_used_by(kind: type) -> set[str]:
     own = [base for base in kind.__mro__ if _package_of(base) not in _LIBRARIES]
     members = (part for base in own for part in vars(base).values())
     codes = [getattr(unwrap(member), "__code__", None) for member in members if callable(member)]
-    names = set()
+    names: set[str] = set()
     for code in codes:
         if isinstance(code, CodeType):
             names.update(code.co_names)

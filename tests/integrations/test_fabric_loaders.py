@@ -60,3 +60,19 @@ def test_a_checkpoint_of_the_loader_inside_lacks_the_epoch(path):
     relume.save(path, StatefulDataLoader(DATA, **OPTIONS["distributed"]()))
     with pytest.warns(relume.InexactWarning, match="which epoch"):
         relume.restore(path, set_up(StatefulDataLoader(DATA, **OPTIONS["distributed"]())))
+
+
+def test_a_fabric_that_has_moved_its_count_is_refused(path):
+    loader = set_up(DataLoader(DATA))
+    del loader._num_iter_calls
+    with pytest.raises(relume.UnsupportedError, match="this version of Fabric"):
+        relume.save(path, loader)
+
+
+def test_a_position_in_mid_epoch_needs_the_same_kind_of_loader(path):
+    next(iter(loader := set_up(StatefulDataLoader(DATA))))
+    relume.save(path, loader)
+    with pytest.raises(
+        relume.ContractError, match="a stateful loader was saved, and this is plain"
+    ):
+        relume.restore(path, set_up(DataLoader(DATA)))

@@ -15,11 +15,16 @@ from relume.plugin import Branch, Scope, Stage, describe
 from relume_integrations._loaders.passes import only_iterator, passes_over
 from relume_torch.wrappers import LoaderPosition
 
+_PRIVATE = ("_dataloader", "_num_iter_calls")
 _PASSES = "_relume_passes"
 """The count from which the next pass starts. Taking up an epoch is one more pass."""
 
 
 def describe_set_up(wrapper: Any) -> Branch:
+    if missing := [name for name in _PRIVATE if name not in vars(wrapper)]:
+        raise UnsupportedError(
+            f"the loaders of this version of Fabric have no {missing[0]}; install relume[lightning]"
+        )
     loader = wrapper._dataloader
     if hasattr(loader, "next_iter_state"):
         return _describe_stateful(wrapper, loader)
