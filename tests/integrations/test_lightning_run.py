@@ -1,5 +1,6 @@
 """Lightning's `RunCallback`, against the stock trainer's unbroken run."""
 
+import io
 import pickle
 import random
 import time
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import (
     Timer,
     TQDMProgressBar,
 )
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, IterableDataset, random_split
@@ -197,8 +199,8 @@ class SavedShrinking(Shrinking):
 
 
 class Bar(TQDMProgressBar):
-    def get_metrics(self, trainer, module):
-        return {}
+    def init_train_tqdm(self):
+        return Tqdm(file=io.StringIO())
 
 
 @pytest.mark.parametrize("at", [3, 5])
