@@ -33,7 +33,7 @@ from relume_conformance._inputs.sharded import fail_at, watched
 OLD, NEW = small_state(1), small_state(2)
 _LIMITS = (64, 6000, 16000)
 """File sizes at which a write stops: in a header, and early and late in the largest array."""
-_LOCK_SECONDS = 2
+_LOCK_SECONDS = 10
 """How long a save stands still for a rival, which may be waiting for that save's lock."""
 
 
