@@ -66,7 +66,7 @@ def test_reading_one_item_fetches_only_its_bytes(service, url, proxy):
 
 def test_overwriting_needs_permission_and_removes_the_old_files(service, url, proxy):
     relume.save(url, small(1))
-    assert [service.is_exclusive(r) for r in proxy.requests if service.is_commit(r)] == [True]
+    assert [r.is_exclusive for r in proxy.requests if service.is_commit(r)] == [True]
     with pytest.raises(relume.ExistsError):
         relume.save(url, small(2))
     relume.save(url, small(3), overwrite=True)

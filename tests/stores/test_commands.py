@@ -44,29 +44,32 @@ def test_a_run_is_looked_after_in_a_bucket(service, url, run, ok):
 def test_a_killed_upload_goes_on_with_the_parts_that_it_lacks(service, url, ok, proxy):
     relume.save("a", bulky(42))
     uploads = service.open_uploads()
-    reached, killed = threading.Event(), threading.Event()
+    # Four parts go at once, so the first two are whole when the other four are held.
+    all_held = threading.Barrier(5, timeout=120)
+    killed = threading.Event()
 
-    def hold_the_last_part(request):
-        if service.part_number(request) == 6:
-            reached.set()
+    def hold_the_last_parts(request):
+        if (service.part_number(request) or 0) > 2:
+            all_held.wait()
             killed.wait(120)
             return "drop"
 
-    proxy.rule = hold_the_last_part
+    proxy.rule = hold_the_last_parts
     environment = service.environment()
     command = [sys.executable, "-m", "relume_tools", "copy", "a", url]
     with subprocess.Popen(command, env=environment) as process:
-        was_reached = reached.wait(120)
-        process.kill()
+        try:
+            all_held.wait()
+        finally:
+            process.kill()
     killed.set()
-    assert was_reached and process.returncode == -signal.SIGKILL
+    assert process.returncode == -signal.SIGKILL
     with pytest.raises(relume.NotFoundError):
         relume.open(url)
 
     proxy.reset()
-    # Four parts go at once, so two were whole when the sixth began.
-    assert ok("copy", "a", url, "--json").json["bytes_found"] >= 16 * MIB
-    assert sum(map(service.is_part, proxy.requests)) <= 4
+    assert ok("copy", "a", url, "--json").json["bytes_found"] == 16 * MIB
+    assert sum(map(service.is_part, proxy.requests)) == 4
     assert service.open_uploads() == uploads
     ok("diff", "a", url)
 

@@ -28,7 +28,8 @@ def each_request_fails_once(faults):
     return rule
 
 
-def test_a_run_goes_on_though_every_request_fails_once(service, url, proxy):
+def test_a_run_goes_on_though_every_request_fails_once(service, url, proxy, monkeypatch):
+    monkeypatch.setattr("relume._storage.retries._FIRST_PAUSE", 0.001)
     proxy.rule = each_request_fails_once(PASSING)
     generator = random.getstate()
     with relume.Run(url, keep_last=1) as run:
@@ -42,8 +43,12 @@ def test_a_run_goes_on_though_every_request_fails_once(service, url, proxy):
     assert random.getstate() == generator
 
 
-def test_only_the_part_that_fails_is_sent_again_and_the_wait_is_logged(service, url, proxy, caplog):
-    # Five pauses come to more than the second after which it warns.
+def test_only_the_part_that_fails_is_sent_again_and_the_wait_is_logged(
+    service, url, proxy, caplog, monkeypatch
+):
+    # Five pauses come to more than the time after which it warns.
+    monkeypatch.setattr("relume._storage.retries._FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("relume._storage.retries._WARN_AFTER_SECONDS", 0.1)
     proxy.rule = failing(lambda r: service.part_number(r) == 2, (500, "InternalError"), times=6)
     with caplog.at_level(logging.WARNING, "relume"):
         relume.save(url, weights(9))

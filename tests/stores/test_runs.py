@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from functools import partialmethod
 
 import pytest
 
@@ -64,19 +63,11 @@ def test_a_folder_with_no_object_in_it_is_no_step(url):
     assert {step.step: step.status for step in run.history()} == {2: "complete", 5: "incomplete"}
 
 
-def test_the_newest_step_is_found_beyond_the_first_page_of_a_listing(
-    service, url, proxy, monkeypatch
-):
-    count = 1005
-    if service.protocol == "az":
-        from azure.storage.blob.aio import ContainerClient
-
-        # Its pages have 5,000 names, which would take the emulator minutes.
-        count, short = 12, partialmethod(ContainerClient.walk_blobs, results_per_page=5)
-        monkeypatch.setattr(ContainerClient, "walk_blobs", short)
-    service.put_all({f"{url}/log-{index}.txt": b"." for index in range(count)})
+def test_the_newest_step_is_found_beyond_the_first_page_of_a_listing(service, url, proxy):
+    service.put_all({f"{url}/log-{index}.txt": b"." for index in range(12)})
     relume.save(f"{url}/step-7", small(7))
-    assert relume.Run(url).resume(small(0))[0] == 7
+    with service.short_pages(5):
+        assert relume.Run(url).resume(small(0))[0] == 7
     assert any(re.search("(?i)token=|marker=", request.path) for request in proxy.requests)
 
 

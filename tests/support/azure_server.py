@@ -4,7 +4,9 @@ import base64
 import os
 from contextlib import contextmanager
 
-from loopback_server import HOST, free_ports, running
+import pytest
+
+from loopback_server import HOST, reserved_ports, running
 
 ACCOUNT, KEY = "tests", base64.b64encode(b"a made-up key").decode()
 
@@ -12,13 +14,15 @@ ACCOUNT, KEY = "tests", base64.b64encode(b"a made-up key").decode()
 @contextmanager
 def serve(folder):
     """Run the `azurite-blob` that RELUME_TEST_AZURITE names, and give the port."""
-    (port,) = free_ports(1)
-    command = [
-        *(os.environ["RELUME_TEST_AZURITE"], "--blobHost", HOST, "--blobPort", str(port)),
-        *("--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"),
-    ]
-    with running(command, port, folder, os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}):
-        yield port
+    if not (program := os.environ.get("RELUME_TEST_AZURITE")):
+        pytest.skip("RELUME_TEST_AZURITE does not name Azurite's program, as `make cluster` has it")
+    with reserved_ports(1) as (port,):
+        command = [
+            *(program, "--blobHost", HOST, "--blobPort", str(port)),
+            *("--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"),
+        ]
+        with running(command, port, folder, os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}):
+            yield port
 
 
 def client_options(port):

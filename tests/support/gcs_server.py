@@ -17,7 +17,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from loopback_server import HOST, Relay, ask, free_ports, running
+from loopback_server import HOST, Relay, ask, reserved_ports, running
 
 _PAGE = 1000
 _PARTS_PER_PAGE = 2
@@ -29,8 +29,10 @@ _NAMESPACE = "http://s3.amazonaws.com/doc/2006-03-01/"
 @contextmanager
 def serve(folder):
     """Run both in a process of their own, with a bucket named `bucket`. Give the gateway's port."""
-    ports = free_ports(2)
-    with running([sys.executable, __file__, *map(str, ports)], ports[0], folder):
+    with (
+        reserved_ports(2) as ports,
+        running([sys.executable, __file__, *map(str, ports)], ports[0], folder),
+    ):
         yield ports[0]
 
 
@@ -105,16 +107,17 @@ class _Gateway(Relay):
         if response.status == 206 and not data:
             return _error(416, "InvalidRange")
         if self.command == "GET" and path.endswith("/o") and response.status == 200:
-            data = self.page_of(json.loads(data), query.get("pageToken", ""))
+            size = int(query.get("maxResults", _PAGE))
+            data = self.page_of(json.loads(data), query.get("pageToken", ""), size)
         return response.status, response.getheaders(), data
 
-    def page_of(self, listing, after):
+    def page_of(self, listing, after, size):
         items = {item["name"]: item for item in listing["items"]}
         names = sorted(name for name in [*items, *listing["prefixes"]] if name > after)
         page = {
-            "items": [items[name] for name in names[:_PAGE] if name in items],
-            "prefixes": [name for name in names[:_PAGE] if name not in items],
-            "nextPageToken": names[_PAGE - 1] if len(names) > _PAGE else None,
+            "items": [items[name] for name in names[:size] if name in items],
+            "prefixes": [name for name in names[:size] if name not in items],
+            "nextPageToken": names[size - 1] if len(names) > size else None,
         }
         return json.dumps({name: value for name, value in page.items() if value}).encode()
 

@@ -5,17 +5,22 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HOST = "127.0.0.1"
 
 
-def free_ports(count):
+@contextmanager
+def reserved_ports(count):
+    """Give ports that a server can listen on, and that Linux hands to nobody else meanwhile."""
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind((HOST, 0))
+        yield [each.getsockname()[1] for each in sockets]
 
 
 @contextmanager
@@ -59,6 +64,10 @@ class Request:
     head: bytes
     """The start of the body."""
 
+    @property
+    def is_exclusive(self):
+        return self.headers.get("if-none-match") == "*" or "ifGenerationMatch=0" in self.path
+
 
 class Proxy(ThreadingHTTPServer):
     """Records requests, and breaks those that `rule(request)` picks.
@@ -72,6 +81,8 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, upstream):
         super().__init__((HOST, 0), Relay)
         self.upstream, self.port = upstream, self.server_address[1]
+        self.one_at_a_time = threading.Lock()
+        """The services check a condition and write in one step. Not every emulator does."""
         self.reset()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -87,7 +98,9 @@ class Relay(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(body) < length:
+            raise ConnectionError("the client has gone")
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.command, self.path, headers, len(body), body[:1000])
         self.server.requests.append(request)
@@ -104,7 +117,8 @@ class Relay(BaseHTTPRequestHandler):
         self.close_connection = fault is not None
         if fault == "drop":
             return
-        response, data = ask(self.server.upstream, self.command, self.path, body, self.headers)
+        with self.server.one_at_a_time if request.is_exclusive else nullcontext():
+            response, data = ask(self.server.upstream, self.command, self.path, body, self.headers)
         size = response.getheader("Content-Length", len(data))
         if callable(fault):
             fault()

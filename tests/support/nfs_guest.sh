@@ -5,7 +5,6 @@ set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 trap 'echo o > /proc/sysrq-trigger; sleep 60' EXIT
 
-echo "the guest has started"
 mount -t proc proc /proc
 mount -t tmpfs tmpfs /run
 ip link set lo up

@@ -8,50 +8,49 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from loopback_server import HOST, free_ports, running
+from loopback_server import HOST, reserved_ports, running
 
 KEY, SECRET = "dummy-key", "dummy-secret"
+_PORT_OPTIONS = [
+    f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+]
 
 
-def _seaweed(program, folder):
-    parts = ("s3", "master", "volume", "filer")
-    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
-    ports = free_ports(len(names))
+def _seaweed(program, folder, ports):
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [
+    return [
         *(program, "server", "-s3", "-dir=.", "-s3.config=s3.json"),
         *(f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.ip.bind={HOST}", "-s3.port.iceberg=0"),
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=256"),
         *("-volume.max=64", "-volume.minFreeSpace=0"),
-        *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
+        *(f"-{name}={port}" for name, port in zip(_PORT_OPTIONS, ports, strict=True)),
     ]
-    return command, ports
 
 
-def _moto():
-    ports = free_ports(1)
-    return [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(ports[0])], ports
+def _moto(port):
+    return [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
 
 
 @contextmanager
 def serve(folder):
     """Run SeaweedFS if `weed` is on PATH or in RELUME_TEST_WEED, or else moto. Give the port."""
     weed = os.environ.get("RELUME_TEST_WEED") or shutil.which("weed")
-    command, (port, *others) = _seaweed(weed, folder) if weed else _moto()
-    try:
-        with running(command, port, folder):
-            yield port
-    finally:
-        # SeaweedFS puts these here, whatever it is told.
-        for other in others:
-            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{other}.sock"):
-                leftover.unlink()
+    with reserved_ports(len(_PORT_OPTIONS)) as ports:
+        command = _seaweed(weed, folder, ports) if weed else _moto(ports[0])
+        try:
+            with running(command, ports[0], folder):
+                yield ports[0]
+        finally:
+            # SeaweedFS puts these here, whatever it is told.
+            for port in ports:
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                    leftover.unlink()
 
 
 def make_bucket(client, name):

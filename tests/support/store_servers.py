@@ -10,6 +10,8 @@ import os
 import re
 import threading
 from contextlib import contextmanager
+from functools import partialmethod
+from unittest import mock
 from urllib.parse import unquote_plus
 
 import fsspec
@@ -55,9 +57,6 @@ class _Service:
     def is_commit(self, request):
         return self.is_write(request, "manifest.json")
 
-    def is_exclusive(self, request):
-        return request.headers.get("if-none-match") == "*"
-
     def is_read(self, request, name=".safetensors"):
         return request.method == "GET" and self.name_in(request).endswith(name)
 
@@ -92,6 +91,18 @@ class S3(_Service):
         s3_server.make_bucket(client, "bucket")
         return client
 
+    def short_pages(self, size):
+        """Have relume ask for so many names in each page of a listing."""
+        from relume._storage.s3 import S3Place
+
+        call = S3Place.call
+
+        def asking(place, method, **arguments):
+            limit = {"MaxKeys": size} if method == "list_objects_v2" else {}
+            return call(place, method, **arguments, **limit)
+
+        return mock.patch.object(S3Place, "call", asking)
+
     def open_uploads(self):
         return len(
             self.client.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads", [])
@@ -112,6 +123,16 @@ class Gcs(_Service):
         fsspec.register_implementation("gs", GCSFileSystem, clobber=True)
         return GCSFileSystem(**options)
 
+    def short_pages(self, size):
+        from relume._storage.gcs import GcsPlace
+
+        get = GcsPlace._json
+        return mock.patch.object(
+            GcsPlace,
+            "_json",
+            lambda place, path, query: get(place, path, query | {"maxResults": size}),
+        )
+
     def name_in(self, request):
         if "uploadType=multipart" in request.path:
             return json.loads(re.search(rb"{.*}", request.head)[0])["name"]
@@ -128,9 +149,6 @@ class Gcs(_Service):
     def is_write(self, request, name=""):
         return request.method in ("PUT", "POST") and self.name_in(request).endswith(name)
 
-    def is_exclusive(self, request):
-        return "ifGenerationMatch=0" in request.path
-
     def is_read(self, request, name=".safetensors"):
         return "alt=media" in request.path and super().is_read(request, name)
 
@@ -145,6 +163,12 @@ class Azure(_Service):
         client = fsspec.filesystem("az", **options)
         client.mkdir("bucket")
         return client
+
+    def short_pages(self, size):
+        from azure.storage.blob.aio import ContainerClient
+
+        short = partialmethod(ContainerClient.walk_blobs, results_per_page=size)
+        return mock.patch.object(ContainerClient, "walk_blobs", short)
 
     def part_number(self, request):
         found = re.search(r"blockid=([^&]*)", request.path)

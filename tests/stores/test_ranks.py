@@ -1,33 +1,36 @@
-"""What a resume costs S3, as a proxy counts it."""
+"""Jobs of several ranks on an object store."""
 
 from collections import Counter
+from functools import partial
 
-import fsspec
 import numpy as np
 import pytest
-import s3fs
 
 import relume
-import s3_server
+import store_servers
 import toy_framework
-from loopback_server import Proxy
+from fsdp_job import assert_resumes_exactly
 from relume.plugin import register
 from thread_ranks import Job
 
 
+def test_an_fsdp2_job_is_killed_on_four_ranks_and_resumed_on_three(service, url, tmp_path):
+    prepare = partial(store_servers.configure, service.protocol, service.options())
+    assert_resumes_exactly([url] * 4, tmp_path, prepare)
+    # A manifest and three data files in each step, and nothing of the killed save.
+    assert service.entries(url) == ["step-5", "step-6"]
+    assert [len(service.names(f"{url}/step-{step}")) for step in (5, 6)] == [4, 4]
+
+
 @pytest.fixture
-def proxy(tmp_path, monkeypatch):
+def toy():
     unregister = register("toy", toy_framework)
-    with s3_server.serve(tmp_path) as port, Proxy(port) as proxy:
-        s3_server.make_bucket(s3fs.S3FileSystem(**s3_server.client_options(port)), "bucket")
-        monkeypatch.setitem(fsspec.config.conf, "s3", s3_server.client_options(proxy.port))
-        yield proxy
-        proxy.shutdown()
+    yield
     unregister()
 
 
-def requests_of_a_resume(proxy, size):
-    url, whole = f"s3://bucket/run-of-{size}", np.arange(48.0)
+def requests_of_a_resume(proxy, url, size):
+    whole = np.arange(48.0)
 
     def state(rank, scale):
         return {f"w{i}": toy_framework.shard(whole * scale, rank, size) for i in range(32)}
@@ -45,10 +48,12 @@ def requests_of_a_resume(proxy, size):
     return len(proxy.requests), on_data
 
 
-def test_requests_grow_with_the_ranks_and_not_with_their_square(proxy):
+@pytest.mark.only_on("s3")
+@pytest.mark.usefixtures("toy")
+def test_the_requests_of_a_resume_grow_with_the_ranks_and_not_with_their_square(proxy, url):
     totals = {}
     for size in (4, 16):
-        totals[size], on_data = requests_of_a_resume(proxy, size)
+        totals[size], on_data = requests_of_a_resume(proxy, f"{url}/run-of-{size}", size)
         # A rank reads its own file once, and restores from what it has verified.
         assert on_data == {"HEAD": size, "GET": size}
     assert totals[16] <= 4 * totals[4]
