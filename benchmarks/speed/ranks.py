@@ -7,9 +7,10 @@ TCPStore. Larger jobs meet in memory, where rank 0's processor time stands for w
 import gc
 import sys
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
-from threading import Event, Lock, Thread
+from threading import Semaphore, Thread
 
 import numpy as np
 from timing import emptied
@@ -47,29 +48,17 @@ def _state(rank: int, size: int, leaves: int) -> dict[str, object]:
 
 
 class _MemoryMailbox(Mailbox):
-    """A rank that waits for a key lets another have its turn, and is woken only for that key."""
-
     def __init__(self, rank: int, job: "MemoryJob") -> None:
         super().__init__(rank, job.size)
         self._job = job
 
     def post(self, key: str, data: bytes) -> None:
         self._count(sent=len(data))
-        self._job.store[key] = data
-        if posted := self._job.awaited.pop(key, None):
-            posted.set()
+        self._job.post(key, data)
 
     def collect(self, keys, timeout: float) -> list[bytes | None]:
-        job, deadline = self._job, time.monotonic() + timeout
-        # The last rank tends to come last, so rank 0 seldom waits twice.
-        for key in reversed(keys):
-            if key not in job.store:
-                posted = job.awaited[key] = job.awaited.get(key) or Event()
-                job.turn.release()
-                posted.wait(deadline - time.monotonic())
-                job.turn.acquire()
-        found = [job.store.get(key) for key in keys]
-        self._count(received=sum(len(data) for data in found if data))
+        found = [self._job.wait_for(key, self.rank) for key in keys]
+        self._count(received=sum(map(len, found)))
         return found
 
     def discard(self, key: str) -> None:
@@ -84,23 +73,46 @@ class _MemoryMailbox(Mailbox):
 
 
 class MemoryJob:
-    """One rank runs at a time, since thousands of threads would fight for the interpreter."""
+    """One rank runs until it must wait for a key, and then wakes the next that can go on.
+
+    Thousands of threads that were awake together would spend their time asking for the interpreter.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size, self.store, self.awaited, self.traffic = size, {}, {}, []
-        self.turn = Lock()
+        self.size, self.store, self.traffic = size, {}, []
         self.groups = [_MemoryMailbox(rank, self).group(3600) for rank in range(size)]
+        self._turns = [Semaphore(0) for _ in range(size)]
+        self._ready, self._waiting = deque(), defaultdict(list)
+
+    def post(self, key: str, data: bytes) -> None:
+        self.store[key] = data
+        self._ready.extend(self._waiting.pop(key, ()))
+
+    def wait_for(self, key: str, rank: int) -> bytes:
+        if key not in self.store:
+            self._waiting[key].append(rank)
+            self._pass_turn()
+            self._turns[rank].acquire()
+        return self.store[key]
+
+    def _pass_turn(self) -> None:
+        if self._ready:
+            self._turns[self._ready.popleft()].release()
 
     def run(self, work: Callable[[int, object], object]) -> None:
-        self.traffic = [Traffic() for _ in self.groups]
-
-        def in_turns(rank: int, group: object) -> None:
-            with self.turn:
+        def in_turn(rank: int, group: object) -> None:
+            self._turns[rank].acquire()
+            try:
                 work(rank, group)
+            finally:
+                self._pass_turn()
 
-        threads = [Thread(target=in_turns, args=pair) for pair in enumerate(self.groups)]
+        self.traffic = [Traffic() for _ in self.groups]
+        threads = [Thread(target=in_turn, args=pair) for pair in enumerate(self.groups)]
         for thread in threads:
             thread.start()
+        self._ready.extend(range(self.size))
+        self._pass_turn()
         for thread in threads:
             thread.join()
 
