@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import fsspec
 import numpy as np
@@ -66,6 +67,19 @@ def test_without_multipart_uploads_the_parts_are_composed(service, url, proxy, f
     relume.save(url, weights(9))
     assert not barrier.broken and len(service.names(url)) == 2
     assert np.array_equal(relume.load(url)["w"], weights(9)["w"])
+
+
+@pytest.mark.only_on("gs")
+def test_a_request_that_is_never_answered_is_made_again(service, url, proxy, monkeypatch):
+    relume.save(url, small(1))
+    monkeypatch.setitem(fsspec.config.conf, "gs", service.options() | {"requests_timeout": None})
+    monkeypatch.setattr("relume._storage.gcs._SILENCE_SECONDS", 1)
+    first, restored = failing(service.is_read, "drop"), threading.Event()
+    proxy.rule = lambda request: first(request) and restored.wait() and "drop"
+    try:
+        assert relume.restore(url, small(0))["w"][0] == 1
+    finally:
+        restored.set()
 
 
 @pytest.mark.only_on("gs")

@@ -23,6 +23,8 @@ from relume._storage.upload import RetriedUpload, Upload
 
 _OCTETS = "application/octet-stream"
 _JSON = "application/json"
+_SILENCE_SECONDS = 300.0
+"""gcsfs sets no limit unless it is told to, so a dead connection would hold a save for good."""
 
 
 class Reply(NamedTuple):
@@ -50,12 +52,15 @@ class GcsPlace(BucketPlace):
         payer = fs.project if fs.requester_pays is True else fs.requester_pays or None
         fields = {**(query or {}), "userProject": payer}
         params = {name: str(value) for name, value in fields.items() if value is not None}
+        limits = fs.requests_timeout or aiohttp.ClientTimeout(
+            sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS
+        )
 
         async def send() -> Reply:
             session = await fs._set_session()  # fsspec documents this name for async clients.
             body = io.BytesIO(data) if data else None
             async with session.request(
-                method, url, params=params, headers=sent, data=body, timeout=fs.requests_timeout
+                method, url, params=params, headers=sent, data=body, timeout=limits
             ) as response:
                 return Reply(response.status, response.headers, await response.read())
 
