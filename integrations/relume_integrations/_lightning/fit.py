@@ -178,7 +178,12 @@ class Fit:
 
     def _resume(self) -> None:
         def make_loaders(state: object, saved: object) -> object:
-            return {} if saved is None else self._position.make_loaders(self._position_notes)
+            if saved is None:
+                return {}
+            # The model has loaded, and the restore has yet to compare its plain attributes.
+            if self._callbacks(BaseFinetuning):
+                hooks.unfreeze_norms(self._trainer.lightning_module)
+            return self._position.make_loaders(self._position_notes)
 
         target = self._items() | {"loaders": relume.Build(make_loaders), HYPERPARAMETERS: None}
         options = dict(self._resume_options)
@@ -187,8 +192,6 @@ class Fit:
         step, restored = self._run.resume(target, keep=[*keep, HYPERPARAMETERS], **options)
         self._state.update({name: restored[name] for name in self._state})
         self._saved_step, self._asked_step = step, self._trainer.global_step
-        if step and self._callbacks(BaseFinetuning):
-            hooks.unfreeze_norms(self._trainer.lightning_module)
 
     def _finish_resume(self, *, with_data: bool = True) -> None:
         progress, target = self._progress, self._items()
