@@ -77,3 +77,12 @@ def test_orbax_may_have_boxed_each_variable():
     layer = {"kernel": np.zeros((3, 3)), "lora": {"lora_a": X.T, "lora_b": X}}
     boxed = jax.tree.map(lambda array: {"value": array}, layer)
     np.testing.assert_allclose(fuse_lora(boxed)["kernel"]["value"], X.T @ X, rtol=1e-6, atol=1e-6)
+
+
+def test_a_wrapper_that_is_itself_called_lora():
+    wrapper = nnx.LoRA(3, 2, 4, base_module=nnx.Linear(3, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    wrapper.lora_b[...] += 1
+    fused = fuse_lora(nnx.to_pure_dict(nnx.state(nnx.Dict(lora=wrapper))))
+    assert fused.keys() == {"lora"} and fused["lora"].keys() == {"kernel", "bias"}
+    found = np.ones(3) @ fused["lora"]["kernel"] + fused["lora"]["bias"]
+    np.testing.assert_allclose(found, wrapper(np.ones(3, "f4")), rtol=1e-5)

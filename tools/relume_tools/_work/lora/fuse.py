@@ -9,7 +9,7 @@ import numpy as np
 from relume import ContractError, Leaf, UnsupportedError
 from relume.plugin import Keys, materialise
 from relume_tools._state.arrays import as_leaf, read
-from relume_tools._state.names import label, segments
+from relume_tools._state.names import Segments, label, segments
 from relume_tools._state.trees import DROP, children, flatten, is_array, nested, rewrite
 from relume_tools._work.lora.bases import base_weights
 from relume_tools._work.lora.flax import Order
@@ -86,8 +86,9 @@ def fuse(
         raise ContractError("there are no LoRA adapters, such as lora/a, lora_a or lora_A")
     name = _choose_name(every, name)
     pairs = [pair for pair in every if pair.name in (None, name)]
-    paths = set(own)
-    own, source = _unwrapped(own, source, pairs)
+    wrapping = {pair.module for pair in pairs if pair.style == "nnx"}
+    has_wrappers = any(without_nnx_wrappers(keys, wrapping) != keys for keys in own)
+    own, source = _unwrapped(own, source, wrapping)
     bases = base_weights(own, pairs)
     is_peft = any(pair.is_peft for pair in pairs)
     whole = find_replacements(own, source, bases, name=name, is_peft=is_peft)
@@ -100,8 +101,9 @@ def fuse(
 
     fused = dict(zip(updates, lazy_leaves(list(updates.values())), strict=True))
     new = {keys: _like(own[keys], leaf) for keys, leaf in (whole.replaced | fused).items()}
-    if not is_peft and own.keys() != paths:
-        return nested({keys: value for keys, value in (own | new).items() if not is_adapter(keys)})
+    if not is_peft and has_wrappers:
+        kept = {keys: value for keys, value in (own | new).items() if not is_adapter(keys)}
+        return nested({without_nnx_wrappers(keys, wrapping): v for keys, v in kept.items()})
     if not is_peft:
         return rewrite(
             base.tree, lambda keys, value: DROP if is_adapter(keys) else new.get(keys, value)
@@ -116,10 +118,11 @@ def fuse(
 
 
 def _unwrapped(
-    own: dict[Keys, Any], source: dict[Keys, Any], pairs: list[Pair]
+    own: dict[Keys, Any], source: dict[Keys, Any], wrapping: set[Segments]
 ) -> tuple[dict[Keys, Any], dict[Keys, Any]]:
     """Name what an `nnx.LoRA` wraps as the plain model does. `source` may be `own` itself."""
-    adapted = {pair.module for pair in pairs if pair.style == "nnx"}
+    # One that is itself called `lora` stays for now, since `lora/kernel` would pass for an adapter.
+    adapted = {module for module in wrapping if module[-1:] != ("lora",)}
 
     def renamed(values: dict[Keys, Any]) -> dict[Keys, Any]:
         return {

@@ -119,13 +119,9 @@ def find_pairs(values: dict[Keys, Any]) -> list[Pair]:
         factors[factor] = keys
     pairs = []
     for (module, style, name), factors in adapters.items():
-        if "b" not in factors:
-            raise ContractError(
-                f"{label(factors['a'])} is half a pair: its second factor is missing"
-            )
-        if "a" not in factors:
-            raise ContractError(
-                f"{label(factors['b'])} is half a pair: its first factor is missing"
-            )
+        if len(factors) == 1:
+            ((factor, keys),) = factors.items()
+            other = "second" if factor == "a" else "first"
+            raise ContractError(f"{label(keys)} is half a pair: its {other} factor is missing")
         pairs.append(Pair(module, style, name, a=factors["a"], b=factors["b"]))
     return pairs
