@@ -40,6 +40,12 @@ def describe_optimizer(optimizer: Any) -> Branch:
             transfer = ForeignTransfer(optimizer, scope)
         else:
             transfer = _Transfer(optimizer, scope, scope.saved, outer=None)
+        if scope.restoring and is_from(optimizer, "tf_keras") and is_a(optimizer, "Nadam"):
+            # No value is right for that number: each trace of a step has built in another.
+            scope.warn(
+                "tf_keras's Nadam counts in a Python number that cannot be restored, so the run "
+                "drifts if its steps are eager, and may if they are traced; Keras 3's is exact"
+            )
         return transfer.content()
 
     def rebuild(restored: Any) -> object:

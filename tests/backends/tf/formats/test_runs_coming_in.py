@@ -139,9 +139,9 @@ def test_another_class_with_the_same_slots_is_known_by_its_name(tmp_path):
 def test_what_tf_keras_leaves_out_of_its_files_is_named(tmp_path):
     run, other = (new_run(tf_keras, optimizer=tf_keras.optimizers.Nadam()) for _ in "12")
     file = by_keras(trained(run), tmp_path)
-    with pytest.warns(relume.InexactWarning, match="position|lacks u_product") as warned:
+    with pytest.warns(relume.InexactWarning, match="position|lacks u_product|Nadam") as warned:
         relume.restore(file, other, sources={"model": ""})
-    assert len(warned) == 2
+    assert len(warned) == 3
 
 
 def test_slots_that_only_their_order_tells_apart_are_checked_by_name(tmp_path):

@@ -185,3 +185,14 @@ def test_what_cannot_be_bound_is_refused(path):
         relume.save(path, run(ByName(), [0]))
     with pytest.raises(relume.UnsupportedError, match="legacy"):
         relume.save(path, {"optimizer": tf_keras.optimizers.legacy.Adam()})
+
+
+def test_the_nadam_of_tf_keras_is_said_to_drift(path):
+    def make():
+        weight, optimizer = tf.Variable([1.0]), tf_keras.optimizers.Nadam()
+        optimizer.apply_gradients([(tf.ones(1), weight)])
+        return {"weight": weight, "optimizer": optimizer}
+
+    relume.save(path, make())
+    with pytest.warns(relume.InexactWarning, match="Nadam counts in a Python number"):
+        relume.restore(path, make())
