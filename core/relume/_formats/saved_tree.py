@@ -19,10 +19,6 @@ def loosen_foreign(path: str) -> str:
     return loosen(path.replace("%2F", "/"))
 
 
-def _without_private_fields(path: str) -> str:
-    return "/".join(key for key in loosen(path).split("/") if key not in _PRIVATE_FIELDS)
-
-
 class Entry(Struct):
     """A saved container, leaf or plain value, and its path."""
 
@@ -98,7 +94,7 @@ class SavedTree:
             for entry in self.entries.values():
                 self._by_loose_path.setdefault(loosen_foreign(entry.path), []).append(entry)
         found = self._by_loose_path.get(loosen_foreign(path), [])
-        if not found and (plain := _without_private_fields(path)) != loosen(path):
+        if not found and (plain := self._updated(path)) != loosen(path):
             return self.find_loosely(plain)
         if len(found) > 1:
             found = [entry for entry in found if loosen(entry.path) == loosen(path)] or found
@@ -112,16 +108,29 @@ class SavedTree:
         if entry := self.entries.get(prefix):
             return entry.value
         found = self._under(self.root, loosen(prefix)) or self._under_slashes(prefix)
-        found = found or self._under(self.root, _without_private_fields(prefix))
+        found = found or self._under(self.root, self._updated(prefix))
         if len(found) > 1:
             raise ContractError(f"the prefix {prefix!r} is ambiguous; give its exact path")
         return found[0] if found else ABSENT
 
     def loose_prefix(self, prefix: str) -> str:
         """Spell a prefix from `sources` as `loosen_foreign` spells the paths that are under it."""
-        plain = _without_private_fields(prefix)
+        plain = self._updated(prefix)
         is_former = plain != loosen(prefix) and not self._under(self.root, loosen(prefix))
         return loosen_foreign(plain if is_former else prefix)
+
+    def _updated(self, path: str) -> str:
+        """Give the present spelling of a path that the first release had into a pickled object."""
+        keys = [key for key in loosen(path).split("/") if key not in _PRIVATE_FIELDS]
+        if "_values" in keys[:-1]:
+            # It had the variables of an NNX `FlatState` by position.
+            at = keys.index("_values")
+            holder = self.entries.get("/".join(keys[:at]))
+            notes = getattr(holder and holder.value, "notes", None) or {}
+            by_position = {str(n): str(p) for n, p in enumerate(notes.get("flat_paths", ()))}
+            if keys[at + 1] in by_position:
+                keys[at : at + 2] = [loosen(by_position[keys[at + 1]])]
+        return "/".join(keys)
 
     def _under_slashes(self, prefix: str) -> list[Any]:
         """Give `{"mlp": x}` for the prefix `layer_0` of `{"layer_0/mlp": x}`."""

@@ -124,7 +124,9 @@ def _nnx(fields: Fields, flax_class: str) -> Any:
     if flax_class == "VariableState" or not {"_var_metadata", "_trace_state"}.isdisjoint(fields):
         return next((fields[name] for name in _NNX_VALUE if name in fields), fields)
     if flax_class == "FlatState":
-        return nest(zip(fields["_keys"], fields["_values"], strict=True))
+        state = nest(zip(fields["_keys"], fields["_values"], strict=True))
+        state.notes = {"flat_paths": ["/".join(map(str, keys)) for keys in fields["_keys"]]}
+        return state
     if flax_class and fields.keys() == {"_mapping"}:
         return fields["_mapping"]
     own = [name for name in fields if not str(name).startswith(_NNX_BOOKKEEPING)]

@@ -178,6 +178,14 @@ def test_pickled_nnx_objects_are_their_arrays(path, monkeypatch, part):
     assert_same(relume.restore(path, {"model": make(0)}), {"model": make(3)})
 
 
+@pytest.mark.parametrize("source", ["m/_values/1/_raw_value", "m/_values/1"])
+def test_the_first_releases_positions_in_a_pickled_flat_state_still_lead_there(path, source):
+    model = nnx.Dict(a=nnx.Param(jnp.zeros(2)), b=nnx.Dict(w=nnx.Param(jnp.ones(2))))
+    path.write_bytes(pickle.dumps({"m": nnx.to_flat_state(nnx.state(model))}))
+    state = relume.restore(path, {"x": np.zeros(2, "f4")}, sources={"x": source})
+    assert state["x"].tolist() == [1, 1]
+
+
 def test_the_first_releases_paths_into_a_pickled_state_still_lead_there(path):
     path.write_bytes(pickle.dumps(nnx.state(nnx.Dict(w=nnx.Param(jnp.ones(2))))))
     state = relume.restore(path, {"x": np.zeros(2, "f4")}, sources={"x": "_mapping/w/_raw_value"})
