@@ -4,10 +4,12 @@ import json
 import pickle
 import struct
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 
+import relume
 from format_support import run_without
 
 HUGE = struct.pack("<Q", 1 << 40)
@@ -69,7 +71,7 @@ FILES = {
     ),
     "deep lists": (b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".", "nested over 100"),
     "deep key": (b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.", "nested over 100"),
-    "long number as a key": (pickle.dumps({1 << 20_000: {}}), "damaged"),
+    "long number as a key": (pickle.dumps({1 << 20_000: {}}), "limit of 14,284 bits"),
     "unit of time": (pickle.dumps(np.ones(1, "M8[ms]"), 3).replace(b"\2ms", b"\3s/0"), "malformed"),
     "dtype": (ARRAY.replace(b"u1", b"08"), "malformed"),
     "no character": (pickle.dumps(np.str_("a"), 3).replace(b"a\0\0\0", b"\xff" * 4), "damaged"),
@@ -78,7 +80,7 @@ FILES = {
     "deep header": (safetensors(b'{"a":' + b"[" * 100_000), "damaged"),
     "large tensor": (tensor([1 << 40], 1 << 40), "should hold"),
     "large empty tensor": (tensor([0, 1 << 62, 1 << 62], 0), "impossible"),
-    "many axes": (tensor([1 << 62] * 100_000, 0), "damaged"),
+    "many axes": (tensor([1 << 62] * 100_000, 0), "axes, over the limit of 32"),
 }
 
 
@@ -102,3 +104,46 @@ def test_the_claim_is_not_believed(results, name):
 
 def test_a_header_has_a_limit(results):
     assert "over the limit of 100,000,000 bytes" in results["over the header limit"]
+
+
+def test_a_whole_header_past_the_limit_is_no_damage(path, monkeypatch):
+    monkeypatch.setattr("relume_safetensors._formats.safetensors.tensors.MAX_HEADER", 20)
+    path.write_bytes(tensor([1], 1) + b"\0")
+    with pytest.raises(relume.UnsupportedError, match="header is over the limit"):
+        relume.load(path)
+
+
+MANY_AXES = np.zeros((1,) * 33, np.uint8)
+WRITERS = {
+    "npy": lambda file: np.save(file, MANY_AXES),
+    "npy of text": lambda file: np.save(file, MANY_AXES.astype(str)),
+    "npz": lambda file: np.savez(file, a=MANY_AXES),
+    "pickle": lambda file: pickle.dump({"a": MANY_AXES}, file),
+    "safetensors": lambda file: file.write(tensor([1] * 33, 1) + b"\0"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_many_axes_are_no_damage(path, name):
+    with path.open("wb") as file:
+        WRITERS[name](file)
+    with pytest.raises(relume.UnsupportedError, match="33 axes, over the limit of 32"):
+        relume.load(path)
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [(zipfile.ZIP_BZIP2, "bzip2"), (zipfile.ZIP_LZMA, "LZMA")]
+)
+def test_another_compression_is_no_damage_unless_the_headers_disagree(tmp_path, method, name):
+    path = tmp_path / "a.npz"
+    with zipfile.ZipFile(path, "w", method) as archive, archive.open("a.npy", "w") as member:
+        np.save(member, np.arange(3))
+    assert np.load(path)["a"].tolist() == [0, 1, 2]
+    with pytest.raises(relume.UnsupportedError, match=f"compressed with {name}"):
+        relume.load(path)
+    np.savez(path, a=np.arange(3))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\x01\x02") + 10] = method
+    path.write_bytes(data)
+    with pytest.raises(relume.CorruptError):
+        relume.load(path)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relume.foreign._span import SpanArray
+from relume.foreign._span import SpanArray, check_axes
 from relume.plugin import Array, Box, tiles
 
 
@@ -26,8 +26,9 @@ class ChunkedArray(Array):
         chunks: Sequence[Box],
         open_chunk: Callable[[Box], SpanArray],
     ) -> None:
+        check_axes(shape, "the checkpoint")
         # NumPy's limit on the size holds for empty arrays too.
-        if len(shape) > 32 or min(shape, default=0) < 0 or prod(filter(None, shape)) >= 2**56:
+        if min(shape, default=0) < 0 or prod(filter(None, shape)) >= 2**56:
             raise ValueError("an array has an impossible shape")
         boxes = np.array(chunks, np.int64).reshape(len(chunks), 2, len(shape))
         if 0 not in shape and not tiles(shape, boxes[:, 0], boxes[:, 1]):

@@ -12,8 +12,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from relume import UnsupportedError
 from relume.foreign._opcodes import OLD_TEXT, Call
-from relume.foreign._span import Span, SpanArray
+from relume.foreign._span import Span, SpanArray, check_axes
 
 
 class Parts(Protocol):
@@ -25,6 +26,7 @@ class Parts(Protocol):
     def read(self, node: Any) -> Any: ...
 
 
+_MAX_EMPTY_ITEMS = 1 << 20
 _NUMBERS = {
     f"ml_dtypes.{name}": np.dtype(kind)
     for name, kind in vars(ml_dtypes).items()
@@ -69,7 +71,8 @@ def _data(node: Any, unpickler: Parts) -> Span:
 
 def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Parts) -> object:
     """Give an array whose axes lie in the data in this order, from the slowest to the fastest."""
-    is_possible = len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**58 for n in shape)
+    check_axes(shape, unpickler.where)
+    is_possible = all(type(n) is int and 0 <= n < 2**58 for n in shape)
     if not is_possible or sorted(axes) != [*range(len(shape))]:
         raise ValueError("an array has an impossible shape")
     if dtype.hasobject:
@@ -82,8 +85,11 @@ def _array(shape: Any, dtype: Any, data: Any, axes: Any, unpickler: Parts) -> ob
         for axis in range(len(shape))
     )
     if dtype.kind not in "biufc" and dtype not in _NUMBERS.values():
-        if not dtype.itemsize and prod(shape) > 1 << 20:
-            raise ValueError("an array has items with no size")
+        if not dtype.itemsize and prod(shape) > _MAX_EMPTY_ITEMS:
+            raise UnsupportedError(
+                f"{unpickler.where} holds an array whose items have no size, and are over the "
+                f"limit of {_MAX_EMPTY_ITEMS:,}"
+            )
         return _checked(np.ndarray(shape, dtype, unpickler.read(span), strides=strides).copy())
     array = SpanArray(span, shape, dtype, strides=strides)
     array.storage = object()

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 
-from relume.foreign._span import Span, SpanArray, check_crc
+from relume.foreign._span import Span, SpanArray, check_axes, check_crc
 from relume.foreign._unpickle import Rule, Unpickler
 
 _MAX_HEADER = 1 << 20
@@ -33,6 +33,7 @@ def read_npy(
     """
     # A part has no CRC, whose check would read all the data now.
     shape, is_fortran, dtype, start = _header(span.part(0, span.size))
+    check_axes(shape, span.where)
     if dtype.hasobject:
         check_crc(span)
         rest = span.part(start, span.size - start)

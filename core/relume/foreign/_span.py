@@ -29,6 +29,7 @@ Shape = tuple[int, ...]
 _BYTES_AT_ONCE = 16 << 20
 _THREADED_FROM = 1 << 20
 _THREADS = 4
+_MAX_AXES = 32
 _MAX_REPEATED_BYTES = 256 << 20
 """How much larger than its data an array may be, by repeating it with a stride of zero."""
 _MALFORMED = (
@@ -55,6 +56,14 @@ def parsing(where: object) -> Iterator[None]:
     except _MALFORMED as error:
         cause = ascii(str(error)[:300])[1:-1].replace("\\'", "'")
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
+
+
+def check_axes(shape: Shape, where: object) -> None:
+    if len(shape) > _MAX_AXES:
+        raise UnsupportedError(
+            f"{where} holds an array of {len(shape):,} axes, over the limit of {_MAX_AXES}; "
+            "reshape it, and save it again"
+        )
 
 
 def _slab_bytes(nbytes: int) -> int:
@@ -179,7 +188,8 @@ class _Cursor(io.RawIOBase):
 class SpanArray(Array):
     """An array in a span. `start` and `strides` count bytes, and the default order is C's.
 
-    It raises `ValueError` unless the span really holds such an array.
+    It raises `ValueError` unless the span really holds such an array, and `UnsupportedError` for
+    one with too many axes or repeats.
     """
 
     def __init__(
@@ -190,8 +200,9 @@ class SpanArray(Array):
         start: int = 0,
         strides: Shape | None = None,
     ) -> None:
+        check_axes(shape, span.where)
         numbers = (start, *shape, *(strides or ()))
-        if len(shape) > 32 or not all(type(n) is int and 0 <= n < 2**58 for n in numbers):
+        if not all(type(n) is int and 0 <= n < 2**58 for n in numbers):
             raise ValueError("an array has an impossible shape or position")
         super().__init__(tuple(shape), dtype)
         self.span, self._start = span, start
@@ -199,10 +210,15 @@ class SpanArray(Array):
         if (
             len(self._strides) != len(shape)
             or prod(filter(None, shape)) >= 2**56
-            or prod(shape) * dtype.itemsize > span.size + _MAX_REPEATED_BYTES
             or (0 not in shape and start + self._extent(shape) > span.size)
         ):
             raise ValueError(f"{span.size:,} bytes cannot hold an array {dtype}{list(shape)}")
+        if prod(shape) * dtype.itemsize > span.size + _MAX_REPEATED_BYTES:
+            raise UnsupportedError(
+                f"{span.where} holds an array {dtype}{list(shape)} that is expanded from "
+                f"{span.size:,} bytes, by over the limit of {_MAX_REPEATED_BYTES >> 20} MiB; save "
+                "its contiguous() instead"
+            )
 
     def _dense(self, shape: Shape) -> Shape:
         return tuple(prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))

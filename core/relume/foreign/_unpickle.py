@@ -18,6 +18,8 @@ from relume.plugin import Array, Fields
 Rule = Callable[[Call, "Unpickler"], Any]
 
 _MAX_DEPTH = 100
+_MAX_KEY_BITS = 14_284
+"""A key is spelt in a path, and Python spells no number of over 4,300 digits."""
 _SPARE_VALUES = 1_000_000
 """How many more values a pickle may stand for than it spells out, by referring to them again."""
 
@@ -144,7 +146,13 @@ class Unpickler:
 
     def key(self, node: Any) -> Any:
         """Give a value that can be hashed. An object becomes its class and fields, in a tuple."""
-        return self._hashable(self.read(node))
+        key = self.read(node)
+        if type(key) is int and key.bit_length() > _MAX_KEY_BITS:
+            raise UnsupportedError(
+                f"{self.where} has a number as a key that is over the limit of "
+                f"{_MAX_KEY_BITS:,} bits"
+            )
+        return self._hashable(key)
 
     def _hashable(self, key: Any) -> Any:
         if isinstance(key, Array):

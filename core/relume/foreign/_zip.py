@@ -4,12 +4,15 @@ import errno
 import shutil
 import struct
 import tempfile
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZIP_LZMA, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from relume import UnsupportedError
 from relume.foreign._span import Span
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
 _LOCAL_SIGNATURE = b"PK\x03\x04"
+_ENCRYPTED = 1
+_METHODS = {9: "Deflate64", ZIP_BZIP2: "bzip2", ZIP_LZMA: "LZMA", 93: "Zstandard"}
 
 
 class Zip:
@@ -37,18 +40,18 @@ class Zip:
     def start_of(self, entry: ZipInfo) -> int:
         """Give the position of a member's data in the archive."""
         header = self._file.part(entry.header_offset, _LOCAL_HEADER.size)
-        signature, name_size, extra_size = _LOCAL_HEADER.unpack(header.read())
-        if signature != _LOCAL_SIGNATURE:
+        signature, flags, method, name_size, extra_size = _LOCAL_HEADER.unpack(header.read())
+        is_encrypted_in_one = (flags ^ entry.flag_bits) & _ENCRYPTED
+        if signature != _LOCAL_SIGNATURE or method != entry.compress_type or is_encrypted_in_one:
             raise ValueError(f"the header of {entry.filename!r} is malformed")
         return int(entry.header_offset + header.size + name_size + extra_size)
 
     def member(self, entry: ZipInfo) -> Span:
         """Give a member's content. Its CRC is checked by the time that any of it is read."""
+        self._check_readable(entry)
         if entry.compress_type == ZIP_DEFLATED:
             self._unpacked = self._unpacked or self._unpack()
             return self._unpacked[entry]
-        if entry.compress_type != ZIP_STORED:
-            raise ValueError(f"the header of {entry.filename!r} is malformed")
         # torch can be told to leave the CRCs out, and it then writes zeros.
         return self._file.part(self.start_of(entry), entry.file_size, crc=entry.CRC or None)
 
@@ -56,6 +59,19 @@ class Zip:
         """Close the archive's file, and remove the temporary one."""
         for span in [self._file, *self._unpacked.values()]:
             span.close()
+
+    def _check_readable(self, entry: ZipInfo) -> None:
+        """Refuse the other methods, with which zipfile may unpack gigabytes in one read."""
+        method, is_encrypted = entry.compress_type, entry.flag_bits & _ENCRYPTED
+        if method in (ZIP_STORED, ZIP_DEFLATED) and not is_encrypted:
+            return
+        self.start_of(entry)  # It is damage unless the member's own header says the same.
+        name = _METHODS.get(method, f"method {method}")
+        how = "encrypted" if is_encrypted else f"compressed with {name}"
+        raise UnsupportedError(
+            f"{self._file.where} is {how}, and only a stored or deflated zip is read; unpack it, "
+            "and zip it again"
+        )
 
     def _unpack(self) -> dict[ZipInfo, Span]:
         file, places = tempfile.TemporaryFile(), {}

@@ -266,3 +266,12 @@ def test_the_versions_of_modules_pass_between_torch_and_relume(save, tmp_path, k
     relume.save(tmp_path / "own.pt", {"model": saved})
     by_torch.load_state_dict(torch.load(tmp_path / "own.pt")["model"])
     assert by_relume[0].weight == by_torch[0].weight == factor * saved[0].weight
+
+
+@pytest.mark.parametrize(
+    ("shape", "limit"), [((1 << 27,), "limit of 256 MiB"), ((1,) * 33, "limit of 32")]
+)
+def test_a_tensor_past_a_limit_is_no_damage(path, shape, limit):
+    torch.save({"a": torch.ones(1).expand(shape)}, path)
+    with pytest.raises(relume.UnsupportedError, match=limit):
+        relume.load(path)

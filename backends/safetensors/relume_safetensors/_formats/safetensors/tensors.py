@@ -8,6 +8,7 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
+from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, parsing
 from relume_safetensors._formats.header import MAX_HEADER, TAG_BY_NAME, Tensor
 
@@ -18,6 +19,7 @@ ALL_TAGS = {np.dtype(name): tag for name, tag in TAG_BY_NAME.items()} | {
     np.dtype(ml_dtypes.float8_e5m2fnuz): "F8_E5M2FNUZ",
     np.dtype(ml_dtypes.float8_e8m0fnu): "F8_E8M0",
 }
+_MAX_AXES = 32
 _DTYPES = {tag: dtype for dtype, tag in ALL_TAGS.items()}
 _PACKED = {"F4": "float4_e2m1fn_x2", "F6_E2M3": "float6_e2m3fn_x4", "F6_E3M2": "float6_e3m2fn_x4"}
 """The variant of each dtype that is narrower than a byte. The first is torch's name for it."""
@@ -39,7 +41,11 @@ def list_tensors(file: Span) -> Contents:
         size = int.from_bytes(file.part(0, 8).read(), "little")
         header = file.part(8, size)
         if size > MAX_HEADER:
-            raise ValueError(f"its header is over the limit of {MAX_HEADER:,} bytes")
+            problem = f"header is over the limit of {MAX_HEADER:,} bytes"
+            # A damaged size is unlikely to point at the end of a JSON object, or at its padding.
+            if header.part(size - 8, 8).read().rstrip().endswith(b"}"):
+                raise UnsupportedError(f"{file.where} cannot be read: its {problem}")
+            raise ValueError(f"its {problem}")
         entries = json.loads(header.read().decode(), object_pairs_hook=_without_repeats)
         metadata = msgspec.convert(entries.pop(METADATA, None) or {}, dict[str, str])
         tensors = msgspec.convert(entries, dict[str, Tensor])
@@ -60,8 +66,13 @@ def _array(data: Span, name: str, tensor: Tensor) -> SpanArray:
     if tensor.dtype not in _BITS:
         raise ValueError(f"{name!r} has the unknown dtype {tensor.dtype!r}")
     bits = _BITS[tensor.dtype]
-    if len(shape) > 32 or prod(shape) * bits != 8 * span.size:
-        raise ValueError(f"{name!r} has {span.size:,} bytes, and is {tensor.dtype}{[*shape[:33]]}")
+    if len(shape) > _MAX_AXES:
+        raise UnsupportedError(
+            f"{data.where} holds {name[:200]!a} with {len(shape):,} axes, over the limit of "
+            f"{_MAX_AXES}; reshape it, and save it again"
+        )
+    if prod(shape) * bits != 8 * span.size:
+        raise ValueError(f"{name!r} has {span.size:,} bytes, and is {tensor.dtype}{[*shape]}")
     if tensor.dtype in _DTYPES:
         return SpanArray(span, shape, _DTYPES[tensor.dtype])
     # NumPy has no packed dtype, so these are their bytes: in rows, if a row ends on a byte.

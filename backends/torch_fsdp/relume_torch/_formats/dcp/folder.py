@@ -154,7 +154,7 @@ class DcpFolder:
             for name, item in self.metadata.state_dict_metadata.items():
                 *parents, last = paths.get(name, [name])
                 if len(parents) > 100:
-                    raise ValueError("it is nested over 100 levels deep")
+                    raise UnsupportedError(f"{self.where} is nested over 100 levels deep")
                 node = root
                 for key in parents:
                     node = node.setdefault(key, _Nest())
