@@ -54,8 +54,95 @@ def test_keys_that_a_load_passed_over_are_named(path):
             return SimpleNamespace(missing_keys=[], unexpected_keys=list(state))
 
     relume.save(path, {"item": Lax({"scale": 2})})
-    with pytest.warns(relume.InexactWarning, match="item: .*unexpected keys scale"):
+    with pytest.warns(relume.InexactWarning) as told:
         relume.restore(path, {"item": Lax()})
+    assert "item: its load_state_dict reports the unexpected keys scale" in str(told[0].message)
+
+
+class Forgetful(Stateful):
+    def load_state_dict(self, state):
+        self.state["taken"] = state.pop("taken")
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"),
+    [(7, 0), ([1.5], []), (np.ones(2), np.zeros(2)), (np.ones(2), None), ({"a": np.ones(2)}, {})],
+    ids=["number", "list", "array", "array for none", "new entry"],
+)
+def test_what_a_load_ignores_is_named(path, saved, own):
+    relume.save(path, {"item": Stateful({"taken": 7, "rest": saved, "same": float("nan")})})
+
+    def target(kind):
+        return {"item": kind({"taken": 0, "rest": own, "same": float("nan")})}
+
+    with pytest.warns(relume.InexactWarning, match="item: its own load did not take rest(/a)?, to"):
+        relume.restore(path, target(Forgetful))
+    relume.restore(path, target(Forgetful), keep=["item/rest"])
+    relume.restore(path, target(Stateful))
+
+
+class Deferring:
+    """It takes up its position when it next starts, counts its restarts, and renames old keys."""
+
+    def __init__(self):
+        self.position, self.skip, self.restarts, self.rate = 0, None, 0, 0.0
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in ("position", "restarts", "rate")} | {
+            "version": 2
+        }
+
+    def load_state_dict(self, state):
+        self.skip, self.restarts, self.rate = state["position"], state["restarts"] + 1, state["lr"]
+
+
+def test_a_load_may_defer_convert_or_change_what_it_gets(path):
+    relume.save(path, Stateful({"position": 5, "restarts": 3, "lr": 0.5, "version": 1}))
+    assert vars(relume.restore(path, Deferring())) == {
+        "position": 0,
+        "skip": 5,
+        "restarts": 4,
+        "rate": 0.5,
+    }
+
+
+class Replay:
+    def __init__(self):
+        self.items, self.count, self.generator = [], 0, np.random.default_rng(0)
+        self.size, self.last, self.order = None, 0, random.Random()
+
+    def add(self, item):
+        self.items.append(item)
+        self.count += 1
+        self.last = self.generator.random()
+        self.order.seed(self.last)
+        if self.size is None:
+            self.size = 4
+        return self
+
+    def state_dict(self):
+        return {"items": self.items}
+
+    def load_state_dict(self, state):
+        self.items = state["items"]
+
+
+def test_what_a_state_dict_leaves_out_is_named(path):
+    class Whole(Replay):
+        def state_dict(self):
+            return super().state_dict() | {"count": self.count}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.count = state["count"]
+
+    with pytest.warns(relume.InexactWarning) as told:
+        relume.save(path, {"item": Replay().add(1)})
+    assert [str(each.message).partition(",")[0] for each in told] == [
+        f"item: its state_dict leaves out '{name}'" for name in ("count", "generator")
+    ]
+    whole = Whole().add(1)
+    relume.save(path, {"item": whole, "generator": whole.generator}, overwrite=True)
 
 
 def test_get_state_and_set_state_serve_too(path):

@@ -32,6 +32,11 @@ def attributes_of(value: object, declared: Container[object] = ()) -> dict[str, 
     }
 
 
+def apparatus_of(value: object) -> dict[str, Any]:
+    """Give those that `attributes_of` leaves out as no state."""
+    return {name: held for name, held in every_attribute(value) if _is_apparatus(held)}
+
+
 def set_attributes(value: object, attributes: dict[str, object]) -> object:
     for name, held in attributes.items():
         if isinstance(value, dict) and dataclasses.is_dataclass(value) and not is_frozen(value):

@@ -13,7 +13,7 @@ from relume._data.items import RNG, PerRank
 from relume._data.packed import is_records
 from relume._data.record import Fields
 from relume._data.values import COLLECTIONS, MAX_DEPTH, entries, is_atom, shallow_copy
-from relume._live.attributes import every_attribute, is_frozen, set_attributes
+from relume._live.attributes import apparatus_of, every_attribute, is_frozen, set_attributes
 from relume._live.constructors import has_member
 from relume._live.extras import with_extras
 from relume._live.members import has_member_keys
@@ -47,7 +47,12 @@ def describe_object(value: Any) -> Branch | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _named_tuple(value)
     if is_data_object(value):
-        return Branch(lambda scope: _data_content(value, scope), lambda got: _assign(value, got))
+        apparatus = apparatus_of(value)
+        return Branch(
+            lambda scope: _data_content(value, scope),
+            lambda got: _assign(value, got),
+            functions=apparatus.copy if apparatus else None,
+        )
     return describe_generator(value)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from relume._contracts.reconstruction import Stage
 from relume._data.errors import listing
 from relume._live.attributes import every_attribute
+from relume._live.left_out import left_out
 from relume._plugins.roles import Branch, Scope
 
 
@@ -37,8 +38,16 @@ def _describe(value: Any, getter: str, setter: str) -> Branch | None:
 
     def content(scope: Scope) -> object:
         nonlocal warn
-        warn = scope.warn
-        return getattr(value, getter)()
+        warn, give = scope.warn, getattr(value, getter)
+        holder = getattr(give, "__self__", value)
+        for name, held in left_out(holder, getter, setter).items() if not scope.restoring else ():
+            text = f"its {getter} leaves out {name!a}, which its methods change; add it there"
+            # A small number is one object wherever it stands.
+            if type(held) is int:
+                scope.warn(text)
+            else:
+                scope.expect(held, text)
+        return give()
 
     def rebuild(state: object) -> object:
         result = getattr(value, setter)(state)

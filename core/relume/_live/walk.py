@@ -27,6 +27,7 @@ from relume._data.values import (
     is_atom,
     is_plain,
 )
+from relume._live.functions import watching_functions
 from relume._live.limits import Sizes, too_deep
 from relume._live.members import has_member_keys
 from relume._live.ndarrays import NumpyArray, PackedArray
@@ -137,6 +138,8 @@ class Walk:
         elif isinstance(described := self._describe(node), Array):
             self._take_array(node, described)
         elif described:
+            if described.functions:
+                described = watching_functions(described, value, self.ask_frameworks)
             node.branch = described
             # What is inside a later object must be ready when that object loads.
             node.stage = described.stage if stage is Stage.MODEL else stage

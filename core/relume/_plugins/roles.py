@@ -1,6 +1,6 @@
 """What a framework's backend hands the core. The `Format` protocol is with the formats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -73,6 +73,12 @@ class Branch:
     """Keep it per rank. With another number of ranks: take the first's, ask, or always refuse."""
     role: Role | None = None
     """The role of the arrays inside that have none of their own."""
+    confirm: Callable[[], None] | None = None
+    """Called once the whole restore is loaded, if this was rebuilt, to warn of what is not back."""
+    functions: Callable[[], Mapping[str, object]] | None = None
+    """Gives by name the code that stays the target's. If the content is `Fields`, a save notes the
+    values that each function reads from outside itself, and a restore warns of those that differ.
+    """
 
 
 class Framework(Protocol):

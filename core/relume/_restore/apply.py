@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -47,6 +47,7 @@ class Applier:
         self._trainable_changes: list[trainable.Change] = []
         self._built: dict[Construct, _Progress] = {}
         self._routes: dict[Construct, _Route] = {}
+        self._confirmations: dict[Callable[[], None], None] = {}
         self._just_built: _Route = ()
         """Where the newest Build stands. The rest of the models are loaded already."""
         self._root = self._take(plan, ())
@@ -70,6 +71,9 @@ class Applier:
         self._filled |= transfer(self._reader, fills, self._donation)
         route, self._just_built = self._just_built, ()
         self._advance(self._root, stage, route)
+        if stage is max(Stage):
+            for confirm in self._confirmations:
+                confirm()
 
     def _take(self, plan: Plan, route: _Route) -> _Progress:
         if plan.builds:
@@ -136,6 +140,8 @@ class Applier:
 
     def _rebuild(self, progress: _Progress, step: Descend) -> bool:
         self.modified |= step.is_object or not isinstance(progress.value, tuple)
+        if step.confirm:
+            self._confirmations[step.confirm] = None
         before = progress.value
         progress.value = step.rebuild({key: part.value for key, part in progress.parts.items()})
         # A container that was refilled counts as changed, though it is the same object. It may be

@@ -1,19 +1,22 @@
 """Checks the arrays that are handed to an object's own load, against those that it has now.
 
 Such an object may grow, so another shape is refused only for a parameter of a model. Any other
-array that has no like in the target is listed as unchecked, and one of another shape is looked at
-again after the load.
+array that has no like in the target is listed as unchecked. After the load, the object is asked
+for its state again, which shows what it did not take.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from relume._contracts import trainable
 from relume._data.errors import about, listing
 from relume._data.leaf import Array, Leaf
+from relume._data.paths import spell
 from relume._live.node import Node
 from relume._restore.context import Context
+from relume._restore.ignored import Trace
 from relume._restore.plan import Findings
 
 
@@ -23,6 +26,10 @@ class LoadCheck:
     def __init__(self, context: Context, findings: Findings) -> None:
         self._context, self._findings = context, findings
         self._reshaped: dict[str, tuple[int, ...]] = {}
+        self._trace: Trace | None = None
+
+    def note_present(self, holder: object, present: Node) -> None:
+        self._trace = Trace(holder, present)
 
     def compare(self, place: Node, leaf: Leaf, present: Node | None) -> None:
         if present and present.parameter and not _may_be_replaced(present, leaf):
@@ -53,16 +60,31 @@ class LoadCheck:
         look: Callable[[Any], Node],
         warn: Callable[[str], None],
     ) -> Callable[[Any], object]:
-        """Give a load that warns if an array kept its shape, as it does when it is broadcast to."""
+        """Give a load that warns of what the object did not take."""
 
         def load_and_confirm(state: Any) -> object:
+            trace = self._trace if self._trace and self._trace.begin(state) else None
             loaded = load(state)
-            shapes = {part.path: part.array.shape for part in look(loaded).walk() if part.array}
-            if same := [path for path, old in self._reshaped.items() if shapes.get(path) == old]:
-                warn(f"{listing(same)} did not take the saved shape; build it as it was saved")
+            # The load has succeeded, whether or not the object can give its state so soon.
+            with suppress(Exception):
+                if trace or self._reshaped:
+                    present = look(loaded)
+                    self._confirm_shapes(present, warn)
+                if trace and (ignored := trace.passed_over(loaded, present)):
+                    names = listing((spell(keys) or "its state" for keys in ignored), 5)
+                    warn(
+                        f"its own load did not take {names}, to judge by the state that it gives "
+                        "now; have it load that, or name that in keep="
+                    )
             return loaded
 
-        return load_and_confirm if self._reshaped else load
+        return load_and_confirm
+
+    def _confirm_shapes(self, present: Node, warn: Callable[[str], None]) -> None:
+        """An array keeps its shape when it is broadcast to."""
+        shapes = {part.path: part.array.shape for part in present.walk() if part.array}
+        if same := [path for path, old in self._reshaped.items() if shapes.get(path) == old]:
+            warn(f"{listing(same)} did not take the saved shape; build it as it was saved")
 
     def _compare_parameter(self, place: Node, leaf: Leaf, parameter: Array) -> None:
         findings, options = self._findings, self._context.options

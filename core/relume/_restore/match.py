@@ -405,5 +405,6 @@ def _load_object(
         rebuild=lambda values: branch.rebuild(values[_ONLY]),
         always=always,
         is_object=True,
+        confirm=branch.confirm,
         is_copy=is_copy,
     )

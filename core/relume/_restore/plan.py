@@ -56,6 +56,8 @@ class Descend(Struct):
     """True for a branch, and false for a container."""
     is_copy: bool = False
     """True if `value` is a copy, which the parent must take in place of what it holds."""
+    confirm: Callable[[], None] | None = None
+    """Called after the last stage, if the value was rebuilt."""
 
 
 class Construct(Struct, eq=False):

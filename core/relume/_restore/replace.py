@@ -61,6 +61,8 @@ class Replacer:
 
     def replace(self, place: Node, entry: Entry, present: Node | None) -> Step:
         self.plan.findings.taken_whole.add(entry.path)
+        if self.check and present:
+            self.check.note_present(place.value, present)
         is_object = bool(present and present.branch) or was_saved_with_members(entry.value)
         if type(entry.value) is Fields and not self.in_place and not is_object:
             # These are the fields of the very object that is about to load them.

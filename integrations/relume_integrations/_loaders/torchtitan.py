@@ -41,7 +41,11 @@ def _describe_parts(wrapper: Any) -> Branch:
             part.rebuild(restored)
         return wrapper
 
-    return Branch(content, rebuild)
+    def confirm() -> None:
+        for part in parts:
+            part.confirm()
+
+    return Branch(content, rebuild, confirm=confirm)
 
 
 def _describe_optimizers(container: Any) -> Branch:

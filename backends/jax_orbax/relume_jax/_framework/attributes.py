@@ -1,6 +1,9 @@
 """What an object holds besides its pytree children: code, settings, and loose state."""
 
 import dataclasses
+import random
+import zlib
+from collections import deque
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
@@ -13,6 +16,7 @@ import numpy as np
 from relume_jax import _private
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, Enum)
+_LONGEST_NOTED = 100
 
 
 def attributes_of(node: object) -> dict[str, Any]:
@@ -38,11 +42,15 @@ def is_function(value: Any) -> bool:
     return callable(value) and type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
 
 
-def is_setting(value: object) -> bool:
+def is_setting(value: Any) -> bool:
     """Say whether this is a plain value whose text is the same in every process."""
-    if type(value) is tuple:
-        return all(map(is_setting, value))
+    if type(value) in (tuple, list, deque) or isinstance(value, dict):
+        return all(map(is_setting, value.items() if isinstance(value, dict) else value))
     return isinstance(value, _SCALARS)
+
+
+def is_generator(value: object) -> bool:
+    return type(value) in (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def notes_on(attributes: Mapping[Any, Any]) -> dict[str, Any] | None:
@@ -50,7 +58,13 @@ def notes_on(attributes: Mapping[Any, Any]) -> dict[str, Any] | None:
     settings = {}
     for name, value in attributes.items():
         if is_setting(value):
-            settings[str(name)] = repr(value)
+            settings[str(name)] = _shortened(repr(value))
         elif is_function(value) and hasattr(value, "__name__"):
             settings[str(name)] = str(value.__name__)
     return {"settings": settings} if settings else None
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_NOTED:
+        return text
+    return f"{text[:40]}... with the checksum {zlib.crc32(ascii(text).encode()):08x}"

@@ -1,6 +1,5 @@
 """Flax NNX: variables, and the modules, optimizers, `Rngs` and `State`s that hold them."""
 
-import random
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -12,15 +11,22 @@ from flax import nnx
 from relume.plugin import Branch, Fields, Scope, dig, nest
 from relume_jax import _private
 from relume_jax._framework.arrays import HeldArray, RefArray, require_values
-from relume_jax._framework.attributes import attributes_of, is_function, notes_on
+from relume_jax._framework.attributes import (
+    attributes_of,
+    is_function,
+    is_generator,
+    is_setting,
+    notes_on,
+)
 from relume_jax._framework.trees import describe_box, flatten
 from relume_jax._framework.wrt import CounterArray, ParamArray, is_left_to_optimizers, notes_on_wrt
 
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct)
 _FLAT_STATE = _private.flat_state_class()
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MODES = frozenset({"deterministic", "use_running_average", "decode", "train", "training"})
 """The attributes that tell training from evaluation, and so are no state."""
+_CONFIGURATION = frozenset({"args", "cfg", "config", "hparams"})
+"""The whole program shares these, with options that have nothing to do with the model."""
 _PLAIN_DEPTH = 3
 """How many plain objects deep a module's static attributes are searched for state."""
 
@@ -124,11 +130,8 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
             scope.warn(f"the checkpoint lacks the attributes {names}, which keep their values")
         fields = Fields(parts | hidden)
         fields.optional = frozenset(hidden)
-        if not _is_from_library(module):
-            numbers = {k: v for k, v in static.items() if isinstance(v, int | float)}
-            fields.notes = notes_on({k: v for k, v in numbers.items() if k not in _MODES})
-        elif isinstance(module, nnx.Optimizer):
-            fields.notes = notes_on_wrt(module)
+        is_optimizer = isinstance(module, nnx.Optimizer) and _is_from_library(module)
+        fields.notes = notes_on_wrt(module) if is_optimizer else notes_on(_settings(module, static))
         fields.kind = f"{type(module).__module__}:{type(module).__qualname__}"
         return fields
 
@@ -138,7 +141,25 @@ def _module(module: Any, ancestors: tuple[int, ...]) -> Branch:
                 _private.set_attribute(module, name, restored[name])
         return module
 
-    return Branch(content, rebuild, role="buffer")
+    functions = None if _is_from_library(module) else partial(_private.attributes, module)
+    return Branch(content, rebuild, role="buffer", functions=functions)
+
+
+def _settings(module: Any, static: dict[str, Any]) -> dict[str, object]:
+    """Give the plain values that training may have changed. In flax's layers those are rates."""
+    if _is_from_library(module):
+        return {name: value for name, value in static.items() if type(value) is float}
+    held = dict(static)
+    for name, value in static.items():
+        if name not in _CONFIGURATION and not (_is_from_library(value) or is_function(value)):
+            held |= {f"{name}.{key}": part for key, part in attributes_of(value).items()}
+    return {
+        name: value
+        for name, value in held.items()
+        if name not in _MODES | _CONFIGURATION and value is not None and is_setting(value)
+        # Paths and labels differ from job to job.
+        if not isinstance(value, str) or value.isidentifier()
+    }
 
 
 def _static_attributes(module: Any, data: dict[Any, Any]) -> dict[str, Any]:
@@ -164,7 +185,7 @@ def _hidden_parts(
             continue
         if isinstance(value, nnx.Pytree):
             found[name] = _module(value, ancestors)
-        elif isinstance(value, nnx.Variable) or type(value) in _GENERATORS:
+        elif isinstance(value, nnx.Variable) or is_generator(value):
             found[name] = value
         elif isinstance(value, jax.Array) and name in getattr(holder, "__dict__", ()):
             found[name] = _attribute_array(holder, name, value)

@@ -13,6 +13,7 @@ from relume_jax._framework.attributes import (
     attributes_of,
     is_array,
     is_function,
+    is_generator,
     is_setting,
     notes_on,
 )
@@ -43,7 +44,9 @@ def describe_node(node: Any) -> Branch | None:
         if sorted(map(id, held)) == sorted(map(id, children.values())):
             return None  # It is no more than a container, which the core fills by key.
     described = _Node(node)
-    return Branch(described.content, described.rebuild)
+    parts = attributes_of(node) | {str(name): child for name, child in children.items()}
+    code = {name: part for name, part in parts.items() if is_function(part)}
+    return Branch(described.content, described.rebuild, functions=code.copy if code else None)
 
 
 class _Node:
@@ -139,9 +142,18 @@ class _Node:
                 continue
             if id(value) in in_structure:
                 static[name] = value
-            elif id(value) not in in_children and (is_array(value) or is_setting(value)):
+            elif id(value) not in in_children and _is_storable(value, in_children):
                 loose[name] = value
         return static, loose
+
+
+def _is_storable(value: object, children: set[int]) -> bool:
+    """Say whether it is made of plain values, generators and arrays that are no children."""
+    return all(
+        is_setting(part) or is_generator(part) or (is_array(part) and id(part) not in children)
+        for part in _parts_of(value)
+        if type(part) not in (dict, list, tuple)
+    )
 
 
 def _parts_of(value: Any) -> Iterator[object]:

@@ -80,7 +80,11 @@ def is_trackable(value: Any) -> bool:
 
 def is_from_library(value: object) -> bool:
     """Say whether this object's own class is a framework's or Python's, and not the user's."""
-    library = str(type(value).__module__).partition(".")[0]
+    return is_library_class(type(value))
+
+
+def is_library_class(kind: type) -> bool:
+    library = str(kind.__module__).partition(".")[0]
     is_standard = library in sys.stdlib_module_names and library != "__main__"
     return is_standard or library in _FRAMEWORKS
 

@@ -9,7 +9,7 @@ from relume_tf._framework.foreign import foreign_content
 from relume_tf._framework.freezing import FROZEN_LAYERS, Freezer, frozen_layers
 from relume_tf._framework.kinds import Kind, is_a, is_from, kind_of
 from relume_tf._framework.routes import routes_of
-from relume_tf._framework.settings import settings_of
+from relume_tf._framework.settings import functions_of, settings_of
 from relume_tf._framework.structure import Part, parts_of
 from relume_tf._framework.variables import Role, VariableArray, variable_content
 from relume_tf._notes import ROUTES
@@ -42,7 +42,7 @@ def describe_model(model: Any) -> Branch:
                 part.value.finalize_state()
         return model
 
-    return Branch(content, rebuild)
+    return Branch(content, rebuild, functions=lambda: functions_of(parts))
 
 
 def _bring_up_to_date(model: Any) -> None:

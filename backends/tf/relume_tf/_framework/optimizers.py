@@ -10,7 +10,7 @@ from relume import ContractError, UnsupportedError
 from relume.plugin import Branch, Fields, Keys, Leaf, Scope, Stage, dig, nest, spell
 from relume_tf import _private
 from relume_tf._framework.foreign_optimizers import ForeignTransfer, is_foreign
-from relume_tf._framework.kinds import is_a, is_from
+from relume_tf._framework.kinds import is_a, is_from, is_from_library
 from relume_tf._framework.options import (
     options_of,
     schedule_for,
@@ -21,6 +21,7 @@ from relume_tf._framework.options import (
 )
 from relume_tf._framework.parameters import ParameterFinder
 from relume_tf._framework.routes import optimizer_routes
+from relume_tf._framework.settings import settings_in
 from relume_tf._framework.slots import ACCUMULATORS, Members, UnbuiltVariable, start_over
 from relume_tf._framework.variables import REPLICAS, replicas_of, variable_content
 from relume_tf._notes import OPTIMIZER_ROUTES
@@ -51,7 +52,23 @@ def describe_optimizer(optimizer: Any) -> Branch:
     def rebuild(restored: Any) -> object:
         return transfer.rebuild(restored)
 
-    return Branch(content, rebuild, Stage.OPTIMIZER)
+    def functions() -> dict[str, object]:
+        return {"learning_rate": _private.learning_rate(optimizer)}
+
+    return Branch(content, rebuild, Stage.OPTIMIZER, functions=functions)
+
+
+def _beside_options(optimizer: Any) -> dict[str, str]:
+    """Give what an optimizer or a schedule of the user's own holds, and `get_config` does not."""
+    owners = {(): optimizer, ("learning_rate",): _private.learning_rate(optimizer)}
+    return {
+        spell((*place, *keys)): text
+        for place, owner in owners.items()
+        if not is_from_library(owner) and hasattr(owner, "__dict__")
+        for options in [options_of(owner)]
+        for keys, text in settings_in(owner).items()
+        if keys[0] not in options
+    }
 
 
 class _Transfer:
@@ -105,6 +122,8 @@ class _Transfer:
         if self._inner:
             content["inner"] = [inner.content() for inner in self._inner]
         content.notes = {OPTIMIZER_ROUTES: optimizer_routes(optimizer, self._members)}
+        if settings := _beside_options(optimizer):
+            content.notes["settings"] = settings
         return content
 
     def rebuild(self, restored: Any) -> object:

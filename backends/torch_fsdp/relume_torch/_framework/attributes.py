@@ -33,7 +33,7 @@ _PLUMBING = (
     weakref.ref,
     *weakref.ProxyTypes,
 )
-_PLACE_IN_THE_JOB = re.compile(r"(^|_)(world_size|num_processes|num_replicas|(local|global)_rank)$")
+PLACE_IN_THE_JOB = re.compile(r"(^|_)(world_size|num_processes|num_replicas|(local|global)_rank)$")
 _CONFIGURATION = {"args", "cfg", "config", "hparams"}
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -52,7 +52,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 def state_attributes(value: object) -> dict[str, Any]:
     """Give the attributes that training may change, as far as their names tell."""
     found = attributes_of(value)
-    names = {name for name in found if _PLACE_IN_THE_JOB.search(name)}
+    names = {name for name in found if PLACE_IN_THE_JOB.search(name)}
     if names:
         # On its own, a `rank` may as well be that of a matrix.
         names |= {"rank", "_rank"}

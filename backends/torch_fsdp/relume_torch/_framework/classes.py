@@ -1,6 +1,10 @@
 """Recognises and names classes without importing their modules."""
 
 import sys
+import sysconfig
+from functools import cache
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -17,6 +21,19 @@ def class_name(optimizer: object) -> str:
 
 def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
+
+
+def is_installed(kind: type) -> bool:
+    """Say whether a class and its bases are Python's or a library's, and not the program's own."""
+    return all(_is_installed(base.__module__) for base in kind.__mro__)
+
+
+@cache
+def _is_installed(name: str) -> bool:
+    if name == "__main__" or name not in sys.modules:
+        return False
+    file = getattr(sys.modules[name], "__file__", None)
+    return not file or file.startswith(_STANDARD_LIBRARY) or "-packages" in file
 
 
 def full_name(kind: type) -> str:

@@ -5,9 +5,10 @@ the one that it holds. So the first batch after a restore is watched.
 """
 
 import random
+import re
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -16,13 +17,25 @@ import torch
 from torch.utils.data import get_worker_info
 
 from relume import InexactWarning
+from relume.plugin import parts_of
+from relume_torch._framework.assignments import named_by_own_state, reseeded
+from relume_torch._framework.own_state import has_own_state
 from relume_torch._private import loaders as private
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_DEPTH = 5
-"""Enough for a transform in a list, in a composition, in a dataset, in a subset."""
-_ITEMS_SEARCHED = 32
-"""A longer container holds data, and not transforms."""
+_SETTERS: dict[Any, list[tuple[ModuleType, str]]] = {
+    random: [(random, "seed"), (random, "setstate")],
+    np.random: [(np.random, "seed"), (np.random, "set_state")],
+    torch.default_generator: [
+        (module, name)
+        for module in (torch, torch.random)
+        for name in ("manual_seed", "set_rng_state")
+    ],
+}
+"""Each global generator, and the functions that set it."""
+_BY_ANY_NAME = {"__dict__", "__getstate__"}
+_NAME = re.compile(r"[^\W\d]\w*")
+_BY_STATE_DICT = ", or have the dataset's state_dict save the generators"
 
 
 def is_generator(value: object) -> bool:
@@ -35,7 +48,7 @@ def state_of(generator: Any) -> bytes:
             return generator.get_state().numpy().tobytes()
         case np.random.Generator():
             state = generator.bit_generator.state
-        case np.random.RandomState():
+        case _ if generator is np.random or isinstance(generator, np.random.RandomState):
             state = generator.get_state(legacy=False)
         case _:
             state = generator.getstate()
@@ -61,9 +74,8 @@ class DatasetDraws:
     """Made as a loader is restored, which is before any generator is. It starts one iterator."""
 
     def __init__(self, loader: Any) -> None:
-        # A dataset whose own state is saved answers for its generators.
-        self._is_saved = hasattr(loader, "state_dict") and hasattr(loader.dataset, "state_dict")
-        held = [] if self._is_saved or loader.num_workers else _generators_in(loader.dataset)
+        self._asks_dataset = hasattr(loader, "state_dict")
+        held = [] if loader.num_workers else _generators_in(loader.dataset, self._asks_dataset)
         self._held = [(generator, state_of(generator)) for generator in held]
 
     def start(self, loader: Any, start: Callable[[], Any], *, in_epoch: bool) -> Any:
@@ -71,9 +83,9 @@ class DatasetDraws:
             self._watch_next_batch(loader)
             return start()
         # The workers of a new epoch are seeded as they would have been, unless they persist.
-        if self._is_saved or not (in_epoch or loader.persistent_workers):
+        if not (in_epoch or loader.persistent_workers):
             return start()
-        watch = _WorkerWatch(loader.worker_init_fn, loader.collate_fn)
+        watch = _WorkerWatch(loader.worker_init_fn, loader.collate_fn, self._asks_dataset)
         with private.with_functions(loader, worker_init_fn=watch.begin, collate_fn=watch.collate):
             iterator = start()
         private.on_next_delivery(iterator, watch.report)
@@ -100,49 +112,64 @@ class DatasetDraws:
 
 
 class _WorkerWatch:
-    """Each worker has a copy, which compares its generators before and after its first batch."""
+    """Each worker has a copy, which compares its generators before and after its first batch.
 
-    def __init__(self, initialise: Callable[[int], object] | None, collate: Any) -> None:
-        self._initialise, self._collate = initialise, collate
+    A global one that is seeded or set meanwhile, as by the dataset's load, is in good hands.
+    """
+
+    def __init__(
+        self, initialise: Callable[[int], object] | None, collate: Any, asks_dataset: bool
+    ) -> None:
+        self._initialise, self._collate, self._asks_dataset = initialise, collate, asks_dataset
         self._has_drawn = torch.zeros((), dtype=torch.bool, device="cpu")
         self._has_drawn.share_memory_()  # type: ignore[no-untyped-call]
-        self._before: object = None
+        self._before: dict[Any, bytes] = {}
+        self._stand_ins = ExitStack()
 
     def begin(self, worker: int) -> None:
         if self._initialise:
             self._initialise(worker)
-        self._before = _states_of_worker()
+        info = get_worker_info()
+        assert info
+        generators = [*_SETTERS, *_generators_in(info.dataset, self._asks_dataset)]
+        self._before = {generator: state_of(generator) for generator in generators}
+        for generator, setters in _SETTERS.items():
+            for module, name in setters:
+                self._forget_on_call(generator, module, name)
 
     def collate(self, samples: object) -> object:
         batch = self._collate(samples)
-        if self._before and self._before != _states_of_worker():
+        self._stand_ins.close()
+        if any(state_of(generator) != state for generator, state in self._before.items()):
             self._has_drawn.fill_(True)
-        self._before = None
+        self._before.clear()
         return batch
 
     def report(self) -> None:
         """Runs in the loader's own process."""
         if self._has_drawn:
-            warn_of_draws("its workers draw random numbers, and what they draw")
+            cause = "its workers draw random numbers, and what they draw"
+            warn_of_draws(cause, _BY_STATE_DICT if self._asks_dataset else "")
+
+    def _forget_on_call(self, generator: object, module: ModuleType, name: str) -> None:
+        setter = getattr(module, name)
+
+        def set_and_forget(*arguments: Any, **options: Any) -> Any:
+            self._before.pop(generator, None)
+            return setter(*arguments, **options)
+
+        setattr(module, name, set_and_forget)
+        self._stand_ins.callback(setattr, module, name, setter)
 
 
-def _states_of_worker() -> object:
-    worker = get_worker_info()
-    assert worker
-    return global_states(), [state_of(generator) for generator in _generators_in(worker.dataset)]
-
-
-def _generators_in(dataset: object) -> list[Any]:
-    met, level = {id(dataset): dataset}, [dataset]
-    for _ in range(_DEPTH):
-        parts = {id(part): part for holder in level for part in _parts_of(holder)}
-        level = [part for key, part in parts.items() if key not in met]
-        met |= parts
-    return [part for part in met.values() if is_generator(part)]
-
-
-def _parts_of(holder: object) -> Iterator[object]:
-    if isinstance(holder, dict | list | tuple):
-        yield from islice(holder.values() if isinstance(holder, dict) else holder, _ITEMS_SEARCHED)
-    elif not isinstance(holder, ModuleType | type):
-        yield from getattr(holder, "__dict__", {}).values()
+def _generators_in(dataset: object, asks_dataset: bool) -> list[Any]:
+    """Give those that the dataset neither seeds as it goes nor saves, to judge by its code."""
+    parts = parts_of(dataset, "dataset")
+    generators = {path: part for path, part in parts.items() if is_generator(part)}
+    kinds: set[type] = set(map(type, parts.values())) if generators else set()
+    tended = {name for kind in kinds for name in reseeded(kind)}
+    if asks_dataset and has_own_state(dataset):
+        tended.update(name for kind in kinds for name in named_by_own_state(kind))
+    if not tended.isdisjoint(_BY_ANY_NAME):
+        return []
+    return [each for path, each in generators.items() if _NAME.findall(path)[-1] not in tended]

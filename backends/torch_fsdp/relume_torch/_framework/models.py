@@ -15,6 +15,7 @@ from relume_torch._framework.gradients import with_kept_gradients
 from relume_torch._framework.hooks import HookedModule
 from relume_torch._framework.members import index_flat_members, ordinary_parameters
 from relume_torch._framework.metrics import METRIC_STATE, MetricState, is_metric
+from relume_torch._framework.settings import rank
 from relume_torch._framework.subclasses import (
     describe_subclass,
     has_master,
@@ -45,7 +46,7 @@ from relume_torch._private.modules import (
 
 def describe_module(module: nn.Module) -> Branch:
     model = _Model(module)
-    return Branch(model.content, model.rebuild)
+    return Branch(model.content, model.rebuild, confirm=model.confirm, functions=model.functions)
 
 
 class _Model:
@@ -86,6 +87,7 @@ class _Model:
                 self._unsaved.notes(scope) | ({"aside": aside} if aside else {})
             ) or None
             return fields
+        self._live = dict(fields)
         self._warn_of_unsaved_metrics()
         if self._left_on_meta:
             scope.warn(
@@ -102,8 +104,14 @@ class _Model:
         for module in self._fully_sharded:
             fsdp2.adopt_parameters(module)
         self._clear_gradients()
-        self._unsaved.compare(self._scope)
         return self._root
+
+    def confirm(self) -> None:
+        self._unsaved.compare(self._scope, self._live)
+
+    def functions(self) -> dict[str, object]:
+        # What the checkpoint notes of a model is the first rank's.
+        return {} if self._scope.restoring and rank() else self._unsaved.functions()
 
     def _warn_of_unsaved_metrics(self) -> None:
         """Only the first release's checkpoints name a class and no versions. Others are weights."""

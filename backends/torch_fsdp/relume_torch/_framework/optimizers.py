@@ -89,7 +89,12 @@ def describe_optimizer(optimizer: Any, around: frozenset[int] = frozenset()) -> 
         load(restored)
         return optimizer
 
-    return Branch(content, rebuild, Stage.OPTIMIZER)
+    def functions() -> dict[str, object]:
+        """Its hooks are among its attributes."""
+        own = attributes_of(unwrap_optimizer(optimizer)[-1])
+        return {name: part for name, part in own.items() if name != "state"}
+
+    return Branch(content, rebuild, Stage.OPTIMIZER, functions=None if around else functions)
 
 
 def _needs_model(optimizer: Any) -> bool:

@@ -6,6 +6,7 @@ The saved tree is the scheduler's `state_dict`. What that leaves out is under on
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -29,7 +30,8 @@ _KIND = "torch.optim.lr_scheduler:"
 
 def describe_scheduler(scheduler: Any, around: frozenset[int] = frozenset()) -> Branch:
     live = _LiveScheduler(scheduler, around)
-    return Branch(live.content, live.rebuild, Stage.STATE, replaced=True)
+    functions = None if around else partial(_attributes_inside, scheduler)
+    return Branch(live.content, live.rebuild, Stage.STATE, replaced=True, functions=functions)
 
 
 class _LiveScheduler:
@@ -121,6 +123,20 @@ class _LiveScheduler:
 
         branch = Branch(lambda scope: parts, lambda got: Pending(lambda: load(got)), Stage.STATE)
         return branch if rest else None
+
+
+def _attributes_inside(scheduler: Any) -> dict[str, object]:
+    """Give its attributes and those of the schedulers in it, alike with and without wrappers."""
+    schedulers = [_unwrap(scheduler)[-1]]
+    for holder in schedulers:
+        schedulers += [
+            new for new in schedulers_in(holder) if all(new is not s for s in schedulers)
+        ]
+    return {
+        f"{number}.{name}" if number else name: value
+        for number, each in enumerate(schedulers)
+        for name, value in attributes_of(each).items()
+    }
 
 
 def _describe_inner(value: object, around: frozenset[int]) -> Branch | None:

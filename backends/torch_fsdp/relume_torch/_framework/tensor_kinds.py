@@ -3,6 +3,7 @@
 import torch
 
 from relume.plugin import Array, Branch, Scope
+from relume_torch._framework.settings import with_attributes_compared
 from relume_torch._framework.sparse import (
     SPARSE_LAYOUTS,
     describe_sparse,
@@ -27,7 +28,7 @@ def describe_tensor(tensor: torch.Tensor) -> Array | Branch:
         return describe_sparse(tensor)
     array = trains_as(dense_array(tensor), tensor)
     if not is_subclass or not (names := _attributes_with_values(tensor)):
-        return array
+        return with_attributes_compared(array, tensor) if tensor.__dict__ else array
 
     def content(scope: Scope) -> Array:
         scope.warn(

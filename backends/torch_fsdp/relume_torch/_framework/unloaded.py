@@ -12,8 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from relume.plugin import Array, Leaf
+from relume_torch._framework.digests import hash_of
 from relume_torch._framework.tensors import ORDINARY, CopiedArray
-from relume_torch._framework.unsaved import hash_of
 from relume_torch._private.modules import customises_loading
 from relume_torch._private.tensors import tree_leaves
 

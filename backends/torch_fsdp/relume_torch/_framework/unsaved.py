@@ -1,53 +1,52 @@
 """What a module holds and does not save: plain attributes, and buffers that are not persistent.
 
 Most are constants that the constructor computes, and some are state. A save cannot tell which, so
-it notes a digest of each. A restore names those that then differ in the target.
+it notes a digest of each. A restore names those that differ in the target once all is loaded.
+Flags and numbers that no call of the module changes are left to `settings`.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.weak import WeakIdKeyDictionary
 
-from relume import UnsupportedError
 from relume.plugin import Scope
 from relume_torch._framework.assignments import carried_over, left_by_forward
-from relume_torch._framework.attributes import attributes_of
-from relume_torch._framework.classes import package_of
+from relume_torch._framework.attributes import attributes_of, is_code
+from relume_torch._framework.classes import is_installed, package_of
 from relume_torch._framework.cuda import on_host
-from relume_torch._framework.draws import is_generator, state_of
-from relume_torch._framework.dtypes import name_of
+from relume_torch._framework.digests import (
+    MAX_ALWAYS_READ,
+    PLAIN,
+    Digest,
+    are_numbers,
+    as_tensor,
+    bytes_as_tensor,
+    digest_of,
+    items_of,
+)
 from relume_torch._framework.own_state import has_own_state
-from relume_torch._framework.tensors import dense_array
+from relume_torch._framework.settings import ModelSettings, rank
 from relume_torch._framework.wrappers import unwrap
 from relume_torch._private.fsdp1 import is_flattened
 from relume_torch._private.modules import (
     customises_saving,
+    gradient_hooks,
     holds_only,
+    hooks_of,
     module_parts,
     own_attributes,
 )
-from relume_torch._private.tensors import hides_its_values, write_count
+from relume_torch._private.tensors import hides_its_values
 
-_NUMBERS: frozenset[type] = frozenset({int, float})
-"""Flags are left out: most only note that something has been set up on first use."""
-_PLAIN = _NUMBERS | {type(None), bool, str}
-_USUAL = _PLAIN | {nn.Parameter}
+_USUAL = PLAIN | {nn.Parameter}
 _NAMES_SHOWN = 5
-_ELEMENTS_AT_ONCE = 1 << 22
-_MAX_ALWAYS_READ = 1 << 18
-_HASHES: Any = WeakIdKeyDictionary()
-"""For each large tensor, how it stood when it was last read, and its hash then."""
 
 
 class _Held(NamedTuple):
@@ -55,14 +54,6 @@ class _Held(NamedTuple):
 
     tensors: list[torch.Tensor]
     is_buffer: bool
-
-
-class _Digest(NamedTuple):
-    """What tells the tensors under one name from others."""
-
-    dtypes: str
-    shapes: str
-    values: str
 
 
 class UnsavedState:
@@ -79,7 +70,7 @@ class UnsavedState:
     def notes(self, scope: Scope) -> dict[str, Any]:
         for module, prefix in self._unusual:
             for name, value in own_attributes(module):
-                for part in _items(value):
+                for part in items_of(value):
                     if _needs_an_item(part, module):
                         scope.expect(
                             part,
@@ -89,15 +80,27 @@ class UnsavedState:
         digests = {
             name: list(digest)
             for name, held in _small_ones_on_host(dict(self._held())).items()
-            if held.tensors and (digest := _digest(held.tensors))
+            if held.tensors and (digest := digest_of(held.tensors))
         }
-        return {"unsaved": digests, "rank": _rank()} if digests else {}
+        notes = self._settings().notes()
+        return notes | {"unsaved": digests, "rank": rank()} if digests else notes
 
-    def compare(self, scope: Scope) -> None:
+    def functions(self) -> dict[str, object]:
+        """Give the code that the modules hold, with their hooks."""
+        found: dict[str, object] = {}
+        for module, prefix in self._unusual:
+            attributes = own_attributes(module)
+            found |= {prefix + name: value for name, value in attributes if is_code(value)}
+            if hooks := hooks_of(module):
+                found[f"{prefix}hooks"] = hooks
+        return found | {f"{name}.hooks": hooks for name, hooks in gradient_hooks(self.prefixes)}
+
+    def compare(self, scope: Scope, live: Mapping[str, object]) -> None:
         """Warn of those that differ from what they were. Only one rank's digests are saved."""
         notes = getattr(scope.saved, "notes", None) or {}
+        self._settings().compare(scope, live)
         saved = notes.get("unsaved")
-        if not isinstance(saved, dict) or notes.get("rank") != _rank():
+        if not isinstance(saved, dict) or notes.get("rank") != rank():
             return
         found = _small_ones_on_host(dict(self._held()))
         prefixes = {prefix.removesuffix(".") for prefix in self.prefixes.values()}
@@ -105,7 +108,7 @@ class UnsavedState:
             name
             for name, digest in saved.items()
             if (name in found or name.rpartition(".")[0] in prefixes)
-            and _is_lost(name, _Digest(*digest), found.get(name, _Held([], is_buffer=False)))
+            and _is_lost(name, Digest(*digest), found.get(name, _Held([], is_buffer=False)))
         ]
         if lost:
             more = f" and {len(lost) - _NAMES_SHOWN} more" if len(lost) > _NAMES_SHOWN else ""
@@ -114,6 +117,16 @@ class UnsavedState:
                 "checkpoint, being plain attributes or buffers that are not persistent; if they "
                 "are state, make them persistent buffers or return them from get_extra_state"
             )
+
+    def _settings(self) -> ModelSettings:
+        helpers = [
+            (f"{prefix}{name}.", value, module)
+            for module, prefix in self._unusual
+            if not is_installed(type(module))
+            for name, value in own_attributes(module)
+            if _is_helper(value, module) and not _is_cache(name)
+        ]
+        return ModelSettings(self.prefixes, helpers)
 
     @cached_property
     def _unusual(self) -> list[tuple[nn.Module, str]]:
@@ -150,7 +163,7 @@ class UnsavedState:
     ) -> Iterator[tuple[str, _Held]]:
         counters, no_state = carried_over(kind), left_by_forward(kind)
         for name, value in attributes:
-            if name in counters and _are_numbers(value) and not _is_cache(name):
+            if name in counters and are_numbers(value) and not _is_cache(name):
                 yield prefix + name, _Held([_numbers_as_tensor(value)], is_buffer=False)
             elif name not in no_state and (tensors := self._tensors_in(value)):
                 yield prefix + name, _Held(tensors, is_buffer=False)
@@ -158,10 +171,10 @@ class UnsavedState:
     def _tensors_in(self, value: object) -> list[torch.Tensor]:
         """Look into a container, which may hide modules too. Results of a forward pass are left."""
         found: list[torch.Tensor] = []
-        for item in _items(value):
+        for item in items_of(value):
             if isinstance(item, nn.Module) and unwrap(item) not in self.prefixes:
                 found += [*item.parameters(), *item.buffers()]
-            elif (tensor := _as_tensor(item)) is not None:
+            elif (tensor := as_tensor(item)) is not None:
                 found.append(tensor)
         return [
             tensor
@@ -189,7 +202,7 @@ def _small_ones_on_host(found: dict[str, _Held]) -> dict[str, _Held]:
         for held in found.values()
         for tensor in held.tensors
         if tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested
-        if tensor.numel() <= _MAX_ALWAYS_READ and not tensor.is_quantized
+        if tensor.numel() <= MAX_ALWAYS_READ and not tensor.is_quantized
     ]
     copies = dict(zip(map(id, small), on_host(small), strict=True))
     return {
@@ -198,39 +211,15 @@ def _small_ones_on_host(found: dict[str, _Held]) -> dict[str, _Held]:
     }
 
 
-def _items(value: object) -> Collection[object]:
-    """Give a container's items, or else the value. Plain ones alone are of no interest."""
-    items: Any = [value]
-    if isinstance(value, list | tuple | deque | dict):
-        items = value.values() if isinstance(value, dict) else value
-    return () if _PLAIN.issuperset(map(type, items)) else items
-
-
-def _as_tensor(value: object) -> torch.Tensor | None:
-    """Give a tensor that changes whenever a tensor, a generator or a small NumPy array does."""
-    if isinstance(value, torch.Tensor):
-        return value
-    if is_generator(value):
-        return _bytes_as_tensor(state_of(value))
-    if isinstance(value, np.ndarray) and value.size <= _MAX_ALWAYS_READ:
-        return None if value.dtype.hasobject else _bytes_as_tensor(value.tobytes())
-    return None
-
-
-def _are_numbers(value: object) -> bool:
-    if isinstance(value, list | deque | set):
-        return bool(value) and _NUMBERS.issuperset(map(type, value))
-    return type(value) in _NUMBERS
-
-
 def _numbers_as_tensor(value: object) -> torch.Tensor:
-    return _bytes_as_tensor(repr(sorted(value) if isinstance(value, set) else value).encode())
+    return bytes_as_tensor(repr(sorted(value) if isinstance(value, set) else value).encode())
 
 
 def _is_helper(value: object, module: nn.Module) -> bool:
-    """Say whether an object is a plain one of the module's own package, and so a part of it."""
+    """Say whether an object is a plain one that was written with the module, as a part of it."""
     package = package_of(type(value))
-    if package == "torch" or package != package_of(type(module)):
+    is_apart = is_installed(type(value)) or hasattr(type(value), "__len__")  # Such as a dataset.
+    if package == "torch" or (package != package_of(type(module)) and is_apart):
         return False
     return not isinstance(value, nn.Module) and not has_own_state(value)
 
@@ -250,10 +239,6 @@ def _has_saving_hook(module: nn.Module) -> bool:
     return sum("on_save_checkpoint" in vars(kind) for kind in type(module).__mro__) > 1
 
 
-def _bytes_as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(xxhash.xxh3_64_digest(data)), dtype=torch.uint8)
-
-
 def _is_cache(name: str) -> bool:
     return "cache" in name.rpartition(".")[2]
 
@@ -263,36 +248,8 @@ def _keeps_values(parameter: torch.Tensor) -> bool:
     return not hides_its_values(parameter) and not is_flattened(parameter)
 
 
-def _digest(tensors: list[torch.Tensor]) -> _Digest | None:
-    """Give None if they have no values that can be read."""
-    if any(tensor.is_meta for tensor in tensors):
-        return None
-    try:
-        values = xxhash.xxh3_64_hexdigest(b"".join(map(hash_of, tensors)))
-    except UnsupportedError:
-        return None
-    dtypes = " ".join(sorted({name_of(tensor.dtype) for tensor in tensors}))
-    shapes = repr([tuple(tensor.shape) for tensor in tensors])
-    return _Digest(dtypes, xxhash.xxh3_64_hexdigest(shapes.encode()), values)
-
-
-def hash_of(tensor: torch.Tensor) -> bytes:
-    """A large mask is not read again at each save, unless torch has seen a write to it."""
-    array = dense_array(tensor)
-    is_large = tensor.numel() > _MAX_ALWAYS_READ and not tensor.is_inference()
-    stamp = (array.storage, write_count(tensor)) if is_large else None
-    if stamp and (known := _HASHES.get(tensor)) and known[0] == stamp:
-        return bytes(known[1])
-    hashed = xxhash.xxh3_64()
-    for box in array.boxes[0].split(_ELEMENTS_AT_ONCE) if tensor.numel() else ():
-        hashed.update(np.ascontiguousarray(array.get(box)).reshape(-1).view(np.uint8).data)
-    if stamp:
-        _HASHES[tensor] = stamp, hashed.digest()
-    return hashed.digest()
-
-
-def _is_lost(name: str, saved: _Digest, held: _Held) -> bool:
-    own = _digest(held.tensors)
+def _is_lost(name: str, saved: Digest, held: _Held) -> bool:
+    own = digest_of(held.tensors)
     if own is None or own == saved:
         return False
     if own.shapes == saved.shapes:
@@ -301,10 +258,3 @@ def _is_lost(name: str, saved: _Digest, held: _Held) -> bool:
     # A table that was built for another length is no state, and neither is a cache yet to be built.
     is_table = held.is_buffer and any(tensor.numel() for tensor in held.tensors)
     return not is_table and not _is_cache(name)
-
-
-def _rank() -> int:
-    distributed = torch.distributed
-    return (
-        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-    )

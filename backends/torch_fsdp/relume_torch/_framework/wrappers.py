@@ -31,6 +31,7 @@ def is_ordinary(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Give the module inside any wrappers of `torch.compile`, DDP, FSDP1 and checkpointing."""
     while attribute := _wrapped_attribute(module):
         module = getattr(module, attribute)
     return module

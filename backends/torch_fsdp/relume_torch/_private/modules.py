@@ -57,13 +57,13 @@ def module_parts(module: nn.Module) -> ModuleParts:
     )
 
 
-_REGISTRIES = frozenset(vars(nn.Module()))
+REGISTRIES = frozenset(vars(nn.Module()))
 
 
 def own_attributes(module: nn.Module) -> list[tuple[str, object]]:
     """Give a module's attributes, apart from torch's registries and what torch itself derives."""
     attributes = vars(module)
-    names = attributes.keys() - _REGISTRIES
+    names = attributes.keys() - REGISTRIES
     # Pruning and the older norms compute a weight anew before each forward pass.
     for hook in module._forward_pre_hooks.values():
         names -= {getattr(hook, "name", None), getattr(hook, "_tensor_name", None)}
@@ -73,10 +73,41 @@ def own_attributes(module: nn.Module) -> list[tuple[str, object]]:
 def holds_only(module: nn.Module, kinds: frozenset[type]) -> bool:
     """Say whether all that a module keeps out of its `state_dict` is of these very types."""
     attributes = module.__dict__
-    own = map(attributes.__getitem__, filterfalse(_REGISTRIES.__contains__, attributes))
-    return not module._non_persistent_buffers_set and kinds.issuperset(
-        map(type, chain(own, module._parameters.values()))
-    )
+    own = map(attributes.__getitem__, filterfalse(REGISTRIES.__contains__, attributes))
+    has_hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
+    if has_hooks or module._non_persistent_buffers_set:
+        return False
+    return kinds.issuperset(map(type, chain(own, module._parameters.values())))
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    registries = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return [hook for hooks in registries for hook in hooks.values()]
+
+
+def gradient_hooks(prefixes: Mapping[nn.Module, str]) -> list[tuple[str, list[object]]]:
+    """Give the hooks of each parameter that has any, by its name."""
+    return [
+        (prefix + name, [*(before or {}).values(), *(after or {}).values()])
+        for module, prefix in prefixes.items()
+        if module._parameters
+        for name, tensor in module._parameters.items()
+        if type(tensor) is nn.Parameter
+        for before, after in [(tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
+        if before or after
+    ]
+
+
+def tensors_with_attributes(prefixes: Mapping[nn.Module, str]) -> list[tuple[str, torch.Tensor]]:
+    """Give by name the parameters and buffers of modules that have attributes of their own."""
+    return [
+        (prefix + name, tensor)
+        for module, prefix in prefixes.items()
+        for tensors in (module._parameters, module._buffers)
+        if tensors
+        for name, tensor in tensors.items()
+        if tensor is not None and tensor.__dict__
+    ]
 
 
 def version_of(module: nn.Module) -> int:

@@ -250,3 +250,29 @@ def test_the_saved_marks_can_be_taken(path):
     relume.save(path, {"model": saved})
     relume.restore(path, {"model": target}, check_trainable="saved")
     assert not target.kernel.trainable and target.bias.trainable
+
+
+class Heat:
+    def __init__(self, value):
+        self.value = value
+
+    def read(self):
+        return self.value
+
+
+@pytest.mark.filterwarnings("error::relume.InexactWarning")
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("rate", nnx.Dropout),
+        ("held", lambda value: Holder(held=[value])),
+        ("held.value", lambda value: Holder(held=Heat(value))),
+        ("read.value", lambda value: Holder(read=Heat(value).read)),
+    ],
+    ids=["flax's layer", "list", "helper", "method"],
+)
+def test_a_number_that_is_further_in_is_named(path, name, make):
+    relume.save(path, make(0.5))
+    relume.restore(path, make(0.5))
+    with pytest.warns(relume.InexactWarning, match=rf"{name} was \[?0.5"):
+        relume.restore(path, make(0.25))

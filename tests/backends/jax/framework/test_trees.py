@@ -199,10 +199,22 @@ def test_values_are_not_dropped_for_a_function(path):
 
 def test_attributes_that_flattening_loses_come_back(path):
     (saved := sealed(3.0)).seen = 1234
-    saved.mean = jnp.ones(2)
+    saved.mean, saved.best = jnp.ones(2), {"loss": [0.5]}
+    saved.noise = np.random.default_rng(1)
     relume.save(path, {"model": saved})
-    restored = relume.restore(path, {"model": sealed(0.0)})["model"]
+    (target := sealed(0.0)).noise = np.random.default_rng(0)
+    restored = relume.restore(path, {"model": target})["model"]
     assert restored.seen == 1234 and restored.mean.tolist() == [1, 1]
+    assert restored.best == saved.best and restored.noise.random() == saved.noise.random()
+
+
+def test_state_behind_a_function_among_the_leaves_is_named(path):
+    def make(gains):
+        return sealed(3.0, lambda x: x * gains[-1])
+
+    relume.save(path, make([0.5]))
+    with pytest.warns(relume.InexactWarning, match=r"activation.gains was \[0.5\], and is \[1\]"):
+        relume.restore(path, make([1]))
 
 
 def test_a_node_that_cannot_be_unflattened_fails_the_check(path):

@@ -116,3 +116,45 @@ def test_another_lora_alpha_is_warned_of(path):
     relume.save(path, make(4))
     with pytest.warns(relume.InexactWarning, match="layers/0/lora_alpha"):
         relume.restore(path, make(8))
+
+
+class Heat(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, step=0):
+        return self.value
+
+
+class Holding(keras.Layer):
+    def __init__(self, held):
+        super().__init__()
+        self._held = held
+
+
+class Damped(keras.optimizers.SGD):
+    def damp(self, value):
+        self.damping = value
+        return self
+
+
+FURTHER_IN = {
+    "rate": keras.layers.Dropout,
+    "kernel_regularizer/l2": lambda value: keras.layers.Dense(
+        1, kernel_regularizer=keras.regularizers.L2(value)
+    ),
+    "_held": lambda value: Holding([value]),
+    "_held/value": lambda value: Holding(Heat(value)),
+    "_held.value": lambda value: Holding(Heat(value).__call__),
+    "learning_rate/value": lambda value: keras.optimizers.SGD(Heat(value)),
+    "learning_rate.value": lambda value: keras.optimizers.SGD(Heat(value).__call__),
+    "damping": lambda value: Damped().damp(value),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_IN)
+def test_a_number_that_is_further_in_is_named(path, name):
+    relume.save(path, FURTHER_IN[name](0.5))
+    relume.restore(path, FURTHER_IN[name](0.5))
+    with pytest.warns(relume.InexactWarning, match=rf": {name} was \[?0.5"):
+        relume.restore(path, FURTHER_IN[name](0.25))

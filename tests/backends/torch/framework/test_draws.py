@@ -45,6 +45,7 @@ DRAWS = {
     "numpy": lambda data, index: np.random.rand(),
     "own": lambda data, index: data.generator.random(),
     "by index": lambda data, index: np.random.default_rng(index).random(),
+    "seeded": lambda data, index: random.seed(index) or random.random(),
 }
 
 
@@ -76,6 +77,38 @@ def test_the_advice_works_and_the_loader_keeps_its_functions(path):
 
 def test_a_dataset_may_save_its_workers_generators(path):
     assert warned_of(path, lambda: Saving(DRAWS["torch"]), [INSIDE], num_workers=1) == []
+
+
+class Counting(Augmented):
+    def state_dict(self):
+        return {"count": 0}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class SavingItsOwn(Augmented):
+    def state_dict(self):
+        return self.generator.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.generator.bit_generator.state = state
+
+
+@pytest.mark.parametrize(
+    ("data", "how", "workers", "warned"),
+    [
+        (Counting, "numpy", 1, [INSIDE]),
+        (Counting, "own", 1, [INSIDE]),
+        (Counting, "own", 0, [INSIDE]),
+        (Saving, "python", 1, [INSIDE]),
+        (SavingItsOwn, "own", 1, []),
+        (SavingItsOwn, "own", 0, []),
+        (Counting, "seeded", 1, []),
+    ],
+)
+def test_a_dataset_answers_only_for_what_it_saves_or_seeds(path, data, how, workers, warned):
+    assert warned_of(path, lambda: data(DRAWS[how]), [INSIDE], num_workers=workers) == warned
 
 
 def test_with_no_workers_only_a_generator_that_is_used_and_not_in_the_state_is_warned_of(path):

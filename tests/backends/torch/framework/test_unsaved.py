@@ -1,3 +1,4 @@
+import itertools
 import random
 import warnings
 from functools import partial
@@ -160,6 +161,7 @@ class Drawing(nn.Module):
         (lambda: np.random.RandomState(0), lambda source: source.rand()),
         (lambda: random.Random(0), lambda source: source.random()),
         (lambda: np.zeros(3), lambda source: source.fill(1)),
+        (itertools.count, next),
     ],
 )
 def test_a_generator_or_an_array_is_named_once_it_has_changed(path, make, draw):
@@ -173,9 +175,8 @@ def test_a_generator_or_an_array_is_named_once_it_has_changed(path, make, draw):
 
 def test_only_a_number_that_is_carried_over_is_named(path):
     relume.save(path, Drawing(int, None)([1, 2]))
-    (target := Drawing(int, None)).rate = 0.5
     with pytest.warns(relume.InexactWarning, match=r"\['calls'\] had other values"):
-        relume.restore(path, target)
+        relume.restore(path, Drawing(int, None))
 
 
 class Tally:

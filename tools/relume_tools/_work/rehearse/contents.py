@@ -226,14 +226,14 @@ def _of_object(value: Any) -> Contents:
     try:
         described = describe(value)
         if isinstance(described, Array):
-            return Contents(array_value(described), _gradient(value))
+            return Contents(array_value(described), _beside_values(value))
         if isinstance(described, Branch) and described.stage is Stage.RANDOM:
             if kind is relume.RNG:
                 return Contents()
             return Contents(Value(tree_digest(saved_tree(value)), "a generator", "generator"))
         if isinstance(described, Branch) and hasattr(kind, "grad"):
             whole = Value(tree_digest(saved_tree(value)), kind.__name__, "array")
-            return Contents(whole, _gradient(value))
+            return Contents(whole, _beside_values(value))
     except relume.Error:
         # What relume cannot store may still be looked into.
         described = None
@@ -258,9 +258,13 @@ def _is_librarys_iterable(kind: type) -> bool:
     return _is_installed(file) and (hasattr(kind, "__iter__") or hasattr(kind, "__next__"))
 
 
-def _gradient(array: Any) -> list[Part]:
-    has_gradient = hasattr(type(array), "grad") and array.grad is not None
-    return [(Label("attribute", "grad"), array.grad)] if has_gradient else []
+def _beside_values(array: Any) -> list[Part]:
+    """Give a tensor's gradient, and the public attributes that have been set on it."""
+    if not hasattr(type(array), "grad"):
+        return []
+    parts = {"grad": array.grad} | vars(array)
+    public = {name: part for name, part in parts.items() if not name.startswith("_")}
+    return [(Label("attribute", name), part) for name, part in public.items() if part is not None]
 
 
 def _attributes(value: object) -> list[tuple[Label, object]]:
