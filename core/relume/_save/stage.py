@@ -152,7 +152,7 @@ class Staging:
         Of the leaves in `whole` it takes every box that this rank holds. `digests` are of all the
         bytes of some of its arrays.
         """
-        wanted = [
+        wanted: list[_Wanted] = [
             (leaf, leaf.array, leaf.array.boxes if leaf in whole else leaf.boxes)
             for leaf in record.stored
             if leaf.array and (leaf.boxes or leaf in whole)
