@@ -12,7 +12,7 @@ LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo transformers4 cuda gpu mlx mutants cluster oldest exchange lint wheel bench faults
+.PHONY: demo test zoo transformers4 cuda gpu mlx mutants cluster oldest exchange docs manual lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -60,6 +60,13 @@ mlx: .venv/ready build/mlx/ready
 
 mutants: build/mlx/ready build/mutmut/ready
 	PYTHONPATH=$(CURDIR)/build/mlx:$(CURDIR)/build/mutmut $(BIN)/python conformance/mutants.py $(ARGS)
+
+# The site is build/site/index.html. A broken link is a warning, and a warning is a failure.
+docs: .venv/docs-ready
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/site
+
+manual: .venv/ready
+	$(BIN)/pytest $(PARALLEL) tests/manual $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -122,6 +129,10 @@ build/mutmut/ready: .venv/ready
 .venv/zoo-ready: .venv/ready tests/zoo/requirements.txt
 	DS_ACCELERATOR=cpu $(BIN)/python $(INSTALL) --requirement tests/zoo/requirements.txt
 	$(BIN)/python $(INSTALL) --no-deps timm torchtitan spmd_types torch_checkpointing
+	touch $@
+
+.venv/docs-ready: .venv/ready docs/requirements.txt
+	$(BIN)/python $(INSTALL) --requirement docs/requirements.txt
 	touch $@
 
 .venv/cluster-ready: .venv/ready tests/cluster/requirements.txt Makefile

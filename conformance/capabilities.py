@@ -1,4 +1,4 @@
-"""Prints docs/capabilities.md from what the backends declare."""
+"""Prints docs/reference/capabilities.md from what the backends declare."""
 
 from relume_conformance._harness.subject import CAPABILITIES, roles
 
@@ -10,7 +10,7 @@ What each built-in backend declares, and `hdf5`, which is the [example](backends
 [contract](contract.md#capabilities) defines each column. The conformance suite checks that what is
 marked works, and that what is not marked is withheld. `relume backends` shows what you have.
 
-This page is generated: `python conformance/capabilities.py > docs/capabilities.md`."""
+This page is generated: `python conformance/capabilities.py > docs/reference/capabilities.md`."""
 
 
 def table(role: str) -> list[list[str]]:

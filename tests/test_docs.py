@@ -1,29 +1,13 @@
-"""The manual is true: its code runs, and its links lead somewhere."""
+"""Links lead somewhere. `make docs` checks their anchors too, and `make manual` runs the code."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)^```", re.M | re.S)
+from manual_pages import PAGES, ROOT, name_of
 
 
-def code_of(page):
-    return "\n".join(code for excused, code in BLOCK.findall(page.read_text()) if not excused)
-
-
-@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_of_a_page_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
@@ -32,4 +16,5 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+    pages = [name_of(page) for page in PAGES if page.parent.parent == ROOT / "docs"]
+    assert [page for page in pages if f"({page})" not in readme] == []

@@ -19,7 +19,7 @@ def page(name):
 
 
 def test_the_contract_and_the_suite_have_the_same_clauses():
-    written = re.findall(r"^\*\*(\d+\.\d+) (.+?)\.\*\*", page("contract"), re.MULTILINE)
+    written = re.findall(r"^\*\*(\d+\.\d+) (.+?)\.\*\*", page("reference/contract"), re.MULTILINE)
     assert written == [(clause.number, clause.title) for clause in CLAUSES.values()]
 
 
@@ -29,20 +29,22 @@ def test_a_released_clause_keeps_its_number():
 
 
 def test_the_contract_defines_each_capability():
-    defined = re.findall(r"^\| `(\w+)` \|", page("contract"), re.MULTILINE)
+    defined = re.findall(r"^\| `(\w+)` \|", page("reference/contract"), re.MULTILINE)
     assert defined == [name for names in CAPABILITIES.values() for name in names]
 
 
 def test_the_capability_table_is_fresh():
     script = ROOT / "conformance" / "capabilities.py"
-    assert page("capabilities") == subprocess.check_output([sys.executable, script], text=True)
+    assert page("reference/capabilities") == subprocess.check_output(
+        [sys.executable, script], text=True
+    )
 
 
 def test_the_tutorial_quotes_the_example_as_it_is():
     files = [*EXAMPLES.glob("relume-*/**/*.py"), *EXAMPLES.glob("relume-*/pyproject.toml")]
     sources = [file.read_text() for file in files]
     pattern = r"(?:<!-- not run: part of the example -->\n```python|```toml)\n(.*?)```"
-    quotes = re.findall(pattern, page("backends"), re.DOTALL)
+    quotes = re.findall(pattern, page("tutorial/writing-a-backend"), re.DOTALL)
     assert len(quotes) >= 4
     assert [quote for quote in quotes if not any(quote in source for source in sources)] == []
 
@@ -50,4 +52,6 @@ def test_the_tutorial_quotes_the_example_as_it_is():
 def test_the_tutorial_covers_the_public_names():
     methods = [name for name in vars(Kit) if not name.startswith("_")]
     names = [*relume.plugin.__all__, *strategies.__all__, *methods]
-    assert [name for name in names if not re.search(rf"`{name}\b", page("backends"))] == []
+    assert [
+        name for name in names if not re.search(rf"`{name}\b", page("tutorial/writing-a-backend"))
+    ] == []

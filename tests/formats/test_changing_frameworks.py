@@ -14,7 +14,7 @@ import torch
 
 from exact_trees import assert_exact
 
-PAGE = Path(__file__).parents[2] / "docs/changing-frameworks.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/changing-frameworks.md"
 
 
 def in_torch(run):

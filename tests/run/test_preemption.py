@@ -79,7 +79,7 @@ def test_a_signal_to_torchrun(tmp_path):
 
 
 def test_a_signal_to_every_process_under_torchrun_with_the_manuals_options(tmp_path):
-    page = (ROOT / "docs" / "preemption.md").read_text()
+    page = (ROOT / "docs/how-to/preemption.md").read_text()
     options = re.search(r"^torchrun (.*) train.py$", page, re.M)[1].split()
     assert len(options) == 2
     with training(tmp_path, "spawn", "persistent", torchrun(*options)) as job:
@@ -131,7 +131,7 @@ echo $$ > step; mv step step-id; while :; do sleep 0.05; done""",
 
 
 def test_the_manuals_slurm_script_requeues_only_after_the_save(tmp_path):
-    page = (ROOT / "docs" / "preemption.md").read_text()
+    page = (ROOT / "docs/how-to/preemption.md").read_text()
     [script] = re.findall(r"^#!/bin/bash.*?(?=^```)", page, re.M | re.S)
     for name, text in SLURM.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")

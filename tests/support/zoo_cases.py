@@ -1,4 +1,4 @@
-"""The zoo's cases, and the manual's table of them. Run this file to write docs/libraries.md.
+"""The zoo's cases, and the manual's table of them. Run this file to write docs/evidence/libraries.md.
 
 Each module of tests/zoo/cases/ has a list `CASES`. It imports its libraries inside its functions
 where it can, since every worker and the table's command import them all.
@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs" / "libraries.md"
+PAGE = ROOT / "docs/evidence/libraries.md"
 TABLE_HEAD = "| Library | Objects | Outcome |\n|---|---|---|\n"
 
 

@@ -1,1 +1,1 @@
-"""One check for each clause of docs/contract.md. `catalogue` lists them."""
+"""One check for each clause of docs/reference/contract.md. `catalogue` lists them."""

@@ -1,4 +1,4 @@
-"""The clauses of docs/contract.md, in its order. Their numbers and titles are public.
+"""The clauses of docs/reference/contract.md, in its order. Their numbers and titles are public.
 
 A new clause takes the next number of its role, and no number is ever changed or used again.
 """

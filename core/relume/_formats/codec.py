@@ -1,4 +1,4 @@
-"""A saved tree as JSON, and back. docs/format.md is the specification."""
+"""A saved tree as JSON, and back. docs/reference/format.md is the specification."""
 
 import struct
 from base64 import b64decode, b64encode

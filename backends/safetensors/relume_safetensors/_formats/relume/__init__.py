@@ -1,1 +1,1 @@
-"""The default format, `relume`. docs/format.md is its specification."""
+"""The default format, `relume`. docs/reference/format.md is its specification."""
