@@ -1,4 +1,4 @@
-"""Tests a backend against each clause of docs/reference/contract.md. `strategies` holds the inputs."""
+"""Tests a backend against docs/reference/contract.md. `strategies` holds the inputs."""
 
 from relume_conformance._entry import main, tests
 from relume_conformance._kits import FormatKit, GroupKit, Kit

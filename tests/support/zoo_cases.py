@@ -1,4 +1,4 @@
-"""The zoo's cases, and the manual's table of them. Run this file to write docs/evidence/libraries.md.
+"""The zoo's cases, and their table. Run this file to write docs/evidence/libraries.md.
 
 Each module of tests/zoo/cases/ has a list `CASES`. It imports its libraries inside its functions
 where it can, since every worker and the table's command import them all.

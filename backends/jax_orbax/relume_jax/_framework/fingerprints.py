@@ -1,4 +1,4 @@
-"""The fingerprint that docs/reference/format.md defines, taken on an accelerator so that 8 bytes cross."""
+"""The fingerprint of docs/reference/format.md, taken on an accelerator so that 8 bytes cross."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The fingerprint that docs/reference/format.md defines, taken on a CUDA device so that 8 bytes cross.
+"""The fingerprint of docs/reference/format.md, taken on a CUDA device so that 8 bytes cross.
 
 torch has no unsigned 64-bit arithmetic. Signed sums and products wrap around to the same bits.
 """
