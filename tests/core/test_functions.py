@@ -97,3 +97,11 @@ def test_what_a_function_cannot_change_or_never_reads_is_not_named(path):
     relume.save(path, make(1))
     random.random()
     relume.restore(path, make(2))
+
+
+@pytest.mark.parametrize("hold", [str, lambda text: [text]], ids=["alone", "in a list"])
+def test_a_string_behind_a_function_is_compared_and_not_stored(path, hold):
+    relume.save(path, Holder().holding(over(hold("hf_secret"), len)))
+    assert not any(b"secret" in file.read_bytes() for file in path.iterdir())
+    with pytest.warns(relume.InexactWarning, match="function.value was"):
+        relume.restore(path, Holder().holding(over(hold("hf_other"), len)))

@@ -120,7 +120,9 @@ class _Search:
         """Give what tells a value from others, in every process alike. None if it has parts."""
         if _is_plain(value):
             text = ascii(sorted(value, key=repr) if isinstance(value, set) else value)
-            return text if len(text) <= _LONGEST_SHOWN else _checksum("values", text.encode())
+            # The user has not handed these values over, and a string may be an access token.
+            is_shown = len(text) <= _LONGEST_SHOWN and "'" not in text
+            return text if is_shown else _checksum("values", text.encode())
         if isinstance(value, np.ndarray):
             is_read = value.size <= _MAX_ELEMENTS and not value.dtype.hasobject
             return _checksum("an array", value.tobytes()) if is_read else None
