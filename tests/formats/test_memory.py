@@ -1,9 +1,11 @@
-"""A reshaping restore takes less memory than the largest leaf that it reads, from any format."""
+"""A reshaping restore takes about as much memory as the largest leaf that it reads, or less."""
 
 import pickle
 import tracemalloc
 from functools import partial
 
+import flax.serialization
+import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -32,6 +34,16 @@ def tensors():
 def by_numpy(path):
     with path.open("wb") as file:
         np.savez(file, **SAVED)
+
+
+def by_flax(path):
+    path.write_bytes(flax.serialization.to_bytes(SAVED))
+
+
+def as_keras_weights(path):
+    with h5py.File(path, "w") as file:
+        file.create_group("vars")
+        file.update(SAVED)
 
 
 OWN = ["pickle", "safetensors", "torch", "dcp"]
@@ -64,6 +76,12 @@ def restore_and_measure(path, steps, dtype):
 def test_extra_memory_stays_within_the_largest_leaf(path, writer):
     WRITERS[writer](path)
     assert max(restore_and_measure(path, *case) for case in STEPS) < LEAF_BYTES
+
+
+@pytest.mark.parametrize("write", [by_flax, as_keras_weights])
+def test_a_leaf_that_is_read_whole_takes_an_eighth_more(path, write):
+    write(path)
+    assert max(restore_and_measure(path, *case) for case in STEPS) < LEAF_BYTES * 9 / 8
 
 
 @pytest.mark.parametrize("format", OWN)
