@@ -80,6 +80,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._omit = [omit] if isinstance(omit, str) else list(omit)
 
     def on_train_begin(self, logs: object = None) -> None:
+        """Resume from the run's newest checkpoint, if it has one."""
         if not self.model.built:
             # It would only show after the first crash, when there are no variables to fill.
             raise relume.ContractError(
@@ -107,6 +108,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._place.by_batches |= self._run.is_scheduled
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        """Note where the epoch starts, or take up one that was saved before its end."""
         private.start_fit_at(self.model, None)
         self._place.epochs = epoch
         self._data_draws = take_draws(own_generators(self._feed))
@@ -118,9 +120,11 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._place.batch, self._epoch_draws = 0, take_draws()
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        """Note that a batch is under way."""
         self._open_batch = batch
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
+        """Save if the step is due, and end `fit` if a stop was requested."""
         self._open_batch = None
         if self._so_far:
             return
@@ -142,6 +146,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             model.stop_training = self._is_cut_short = self._run.stop_requested()
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        """Save if the epoch is due or the last, with its logs as metrics."""
         if self._is_cut_short or self._has_own_loop_left_early():
             return
         model, place = self.model, self._place
@@ -153,6 +158,7 @@ class RunCallback(keras.callbacks.Callback):  # type: ignore[misc]
             model.stop_training = self._run.stop_requested() or model.stop_training
 
     def on_train_end(self, logs: object = None) -> None:
+        """Wait for the last save, and raise its failure."""
         private.start_fit_at(self.model, None)
         self._run.wait()
 

@@ -68,6 +68,7 @@ class RunCallback(Callback):  # type: ignore[misc]
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Attach to the trainer as `fit` begins. It does nothing in other stages."""
         if stage != "fit" or trainer.fast_dev_run:
             return
         if isinstance(trainer.strategy, DeepSpeedStrategy):
@@ -87,9 +88,11 @@ class RunCallback(Callback):  # type: ignore[misc]
         self._run.stop_requested()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Detach from the trainer."""
         self._release()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Detach from the trainer, since an error has ended `fit`."""
         self._release()
 
     def _release(self) -> None:
@@ -116,6 +119,7 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _Path, storage_options: object = None
     ) -> None:
+        """Write Lightning's checkpoint, in place of any at the path, and check that it loads."""
         self._saves += 1
         if storage_options is not None:
             raise relume.UnsupportedError(
@@ -138,6 +142,7 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
     def load_checkpoint(
         self, path: _Path, map_location: object = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Read a checkpoint: a folder of this plugin's, or a file that Lightning itself wrote."""
         trust = self._trust if weights_only is None else not weights_only
         if (place := Location(path)).size() is not None:
             # A run that began without relume. Before 2.6, Lightning's own plugin always trusts.
@@ -155,6 +160,7 @@ class RelumeCheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         return checkpoint
 
     def remove_checkpoint(self, path: _Path) -> None:
+        """Remove a checkpoint of either kind, if it is there."""
         place = Location(path)
         if place.size() is not None or os.path.islink(path):
             place.remove()

@@ -9,9 +9,10 @@ T = TypeVar("T")
 
 
 class Pickled(Generic[T]):
-    """Opts one object, kept in `.value`, into pickle, in any format.
+    """Has one object saved with pickle, in any format. It is for what relume cannot store itself.
 
-    Restoring it can run any code, so it needs `trust=True`. `load` gives its bytes, unopened.
+    The object is in `value`. Restoring it can run any code, so that needs `trust=True`.
+    `relume.load` gives its bytes, unopened.
     """
 
     def __init__(self, value: T = None) -> None:  # type: ignore[assignment]

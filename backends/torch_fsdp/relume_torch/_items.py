@@ -14,13 +14,17 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Gradients:
-    """A model's pending gradients, with those hidden inside FSDP, as an item of a state.
+    """Stands in a state for a model's gradients, to save in the middle of gradient accumulation.
 
-    The other attributes are the caller's record of the accumulation window. They come back
-    exactly, and are never applied to the gradients.
+    It includes those hidden inside FSDP. The other attributes are yours, to record how far the
+    accumulation has come. They come back exactly, and are never applied to the gradients.
     """
 
     model: nn.Module = field(repr=False)
+    """The model whose gradients these are."""
     microbatches: int = 0
+    """How many microbatches have been accumulated."""
     weight: float = 0.0
+    """Their total weight, such as a count of tokens."""
     scale: float = 1.0
+    """The scale of the loss that they were computed with."""

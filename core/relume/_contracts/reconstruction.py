@@ -25,22 +25,30 @@ Place = TypeVar("Place")
 
 @dataclass(frozen=True)
 class Build:
-    """A part of a target that is made during the restore, as `f(state, saved)`, and then loaded.
+    """Stands in a target for an object that can only be made once the checkpoint is open.
 
-    `state` is the target as restored so far. `saved` is a lazy `Checkpoint` of this part alone.
+    An example is a model whose depth was saved. The restore calls `f(state, saved)`, and loads the
+    checkpoint into what that returns. `state` is the target as restored so far. `saved` is a
+    `Checkpoint` of this part alone, or None when `Run.resume` finds no checkpoint.
     """
 
     f: Callable[[Any, Any], object]
+    """The function that makes the object."""
 
 
 class Stage(IntEnum):
     """When an object is loaded. Models and plain values come first, and then each `Build`."""
 
     MODEL = 0
+    """Models, which give their parameters the IDs that later stages ask for."""
     OPTIMIZER = 1
+    """Optimizers."""
     STATE = 2
+    """Schedulers, data loaders and other objects with a state."""
     GRADIENTS = 3
+    """Pending gradients."""
     RANDOM = 4
+    """Random generators. They are last, since the other stages may draw from them."""
 
 
 class Restoration(Protocol[Place]):

@@ -15,7 +15,9 @@ class Box(NamedTuple):
     """A part of an array, in the coordinates of the whole."""
 
     offset: Shape
+    """The index of its first element."""
     shape: Shape
+    """Its length on each axis."""
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":

@@ -11,9 +11,10 @@ _COMPARED_CLOSELY = 100
 
 
 class Error(Exception):
-    """Base of relume's errors. `modified` says whether a restore had touched its target."""
+    """The base of relume's errors. A failure of the storage itself is an `OSError`."""
 
     modified: bool = False
+    """Whether the restore that raised this had already changed its target."""
 
 
 class NotFoundError(Error):
@@ -29,7 +30,7 @@ class VersionError(Error):
 
 
 class ContractError(Error):
-    """The checkpoint, the state and the options do not fit together."""
+    """The checkpoint, the state and the options do not fit together, as when a shape differs."""
 
 
 class CorruptError(Error):

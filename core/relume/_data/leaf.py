@@ -24,21 +24,30 @@ class Leaf:
     """One saved array, described without its data."""
 
     keys: Keys
+    """The keys that lead to it in the saved tree, such as `("model", "head.weight")`."""
     path: str
+    """Those keys as text, such as `model/head.weight`."""
     name: str
-    """Unique in a record: the path, with a suffix for the values of later ranks."""
+    """The path, with a suffix for the values of later ranks. It is unique in a record."""
     shape: Shape
+    """The shape of the whole array, across all ranks."""
     dtype: np.dtype[Any]
     role: Role = "value"
+    """What it is for, which is "parameter", "buffer", "slot", "gradient" or "value"."""
     trainable: bool | None = None
+    """Whether it was being trained, or None if that is not known."""
     framework: str = "numpy"
+    """The name of the framework whose array it was."""
     variant: str = ""
+    """The `variant` of the array that was saved."""
     tied_to: str | None = None
     """The name of the leaf that stores this one's data."""
     fingerprint: str | None = None
-    """Set if the leaf was omitted."""
+    """What stands for its values if `omit=` left them out, or else None."""
     shards: int = 1
+    """In how many parts the array was held when it was saved."""
     checksum: str | None = None
+    """The checksum of its values, if the manifest has one."""
     array: Array | None = None
     """Where the values can be had."""
     boxes: Sequence[Box] = ()
@@ -125,17 +134,21 @@ class Array:
     value: Any = None
     """The native object, or None for an array that is yet to be made."""
     framework: str = "numpy"
+    """The name of the `FrameworkSpec` that makes such an array where a target has none."""
     variant: str = ""
     """What else the framework needs to make the array again, such as a key's algorithm."""
     notes: dict[str, Any] | None = None
     """JSON that the framework gets back with the leaf. A reader may ignore it, unlike `variant`."""
     role: Role = "value"
-    """Unless an array is `distributed`, the ranks' copies are compared in full, and kept per rank
-    where they differ. Buffers then resize to the first rank's, and gradients never."""
+    """What it is for, which is "parameter", "buffer", "slot", "gradient" or "value".
+
+    Unless an array is `distributed`, the ranks' copies are compared in full, and kept per rank
+    where they differ. Buffers then resize to the first rank's, and gradients never.
+    """
     sampled: bool = True
-    """Has no effect: no array is judged by a sample."""
+    """It has no effect, since no array is judged by a sample."""
     trainable: bool | None = None
-    """None if the framework does not know."""
+    """Whether it is being trained, or None if the framework does not know."""
     distributed: bool = False
     """True if the framework knows this as one array across ranks, sharded or replicated."""
     storage: Hashable | None = None
@@ -145,6 +158,7 @@ class Array:
     abstract: bool = False
     """True if there is a shape but no values, as on torch's meta device."""
     staging: Literal["none", "whole", "chunks"] = "none"
+    """What `buffer` gives, which is "none", "whole" or "chunks", as described above."""
     constant_source: object | None = None
     """An object that has this array's values, can never change, and can be weakly referenced.
     A run need not look again at an array that had the same one at the last save."""

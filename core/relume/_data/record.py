@@ -22,7 +22,10 @@ class Fields(dict[Any, Any]):
     """The named parts of an object. They are matched by key, and united across ranks."""
 
     kind: str = ""
-    """The object's class as `module:name`. The core fills it in for a `Branch`'s content."""
+    """The module and name of the object's class. The core sets it on a `Branch`'s content.
+
+    It is spelt `module:name`.
+    """
     optional: frozenset[str] = frozenset()
     """The keys that only one side of a restore may have, such as those that an older release did
     not store. One that the checkpoint lacks keeps the target's value, and is listed as kept. One
@@ -49,8 +52,10 @@ class Ranked:
     """A part of the tree that is kept for each rank of a job of `size` ranks."""
 
     values: dict[int, Any]
+    """The tree that each rank saved here, by rank."""
     size: int
     resize: Resize
+    """What another number of ranks gets, as in `Branch.per_rank`."""
 
     @property
     def first(self) -> Any:
@@ -119,9 +124,11 @@ class Record:
     """All that a checkpoint says, apart from the values of its arrays."""
 
     tree: Any
+    """The saved state, with a `Leaf` for each array and `Fields` for each object."""
     leaves: dict[str, Leaf]
     """Every leaf by name, those of all ranks included."""
     metadata: Any = field(default_factory=dict)
+    """What was saved as `metadata=`."""
     foreign: bool = False
     """True if the file does not keep the contract, so that its names are matched loosely."""
     identity: str = ""

@@ -7,24 +7,32 @@ from relume._data.errors import listing
 
 @dataclass
 class Report:
-    """The outcome of comparing a checkpoint with a target. `str()` gives the readable diff."""
+    """What `check` found. It is true if the checkpoint fits, and `str()` gives the differences."""
 
     path: str
+    """Where the checkpoint is."""
     problems: list[str] = field(default_factory=list)
+    """A message for each difference that would stop the restore."""
     warnings: list[str] = field(default_factory=list)
+    """A message for each thing that the restore would warn of, and go on."""
     unchecked: list[str] = field(default_factory=list)
     """Each `Build`, which a dry run does not call, and what only an object's own load can judge."""
     kept: list[str] = field(default_factory=list)
+    """The paths in the target that keep their present values."""
     cast: list[str] = field(default_factory=list)
+    """The paths of the arrays that are converted to another dtype."""
     redirected: dict[str, str] = field(default_factory=dict)
+    """For each path in the target that is read from another place, that place."""
     skipped: list[str] = field(default_factory=list)
     """The saved paths that `unexpected` let pass."""
     nbytes: int = 0
+    """The size of the arrays that are restored."""
     _sources: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     """The saved paths in `redirected`, where a `Source` is only spelt out."""
 
     @property
     def ok(self) -> bool:
+        """Whether there are no `problems`."""
         return not self.problems
 
     def __bool__(self) -> bool:

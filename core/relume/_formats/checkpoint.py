@@ -26,12 +26,18 @@ _DAMAGE_SHOWN = 100
 
 
 class Checkpoint:
-    """A lazy view of a checkpoint, or of the part of one that a `Build` stands for."""
+    """An open checkpoint, which reads arrays only when they are asked for.
+
+    `relume.open` gives one. The function of a `Build` gets one that shows only its own part.
+    """
 
     def __init__(self, path: str, format: str, reader: Reader, tree: Any) -> None:
         self.path = path
+        """Where the checkpoint is."""
         self.format = format
+        """The name of its format, such as `relume` or `torch`."""
         self.metadata: Any = reader.record.metadata
+        """What was saved as `metadata=`."""
         self._reader, self._tree = reader, tree
         self._owns_reader = True
 
@@ -45,6 +51,7 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
+        """Release the checkpoint's files. Leaving a `with` block does so too."""
         if self._owns_reader:
             self._reader.close()
 
@@ -56,7 +63,7 @@ class Checkpoint:
 
     @cached_property
     def leaves(self) -> dict[str, Leaf]:
-        """Every array by path, without its data. A per-rank one is the first rank's."""
+        """A `Leaf` for each array, by path. Of a per-rank array, it is the first rank's."""
         return dict(_leaves(self._tree, ""))
 
     @cached_property
@@ -73,8 +80,9 @@ class Checkpoint:
     def read(self, prefix: str | Source = "") -> Any:
         """Give what is under a prefix, as NumPy arrays, plain values and built-in containers.
 
-        Tied leaves are one array. An omitted leaf stays a `Leaf`. A `Source` gives one array, and
-        reads only what that needs: `read(Source("w")[:8])`.
+        A prefix is a path or the start of one, such as `model`. The default is everything. Tied
+        weights are one array. An array that `omit=` left out stays a `Leaf`. A `Source` gives one
+        array, and reads only what that needs: `read(Source("w")[:8])`.
         """
         if isinstance(prefix, Source):
             return self._read_source(prefix)
@@ -137,9 +145,14 @@ def _leaves(node: Any, path: str | None) -> Iterator[tuple[str, Leaf]]:
 
 
 def open(path: PathLike, *, trust: bool = False) -> Checkpoint:
-    """Open a checkpoint of any format. No code that it names runs, unless `trust` is set.
+    """Open a checkpoint of any format, to look inside it or read a part.
 
-    A run's folder stands for its newest step.
+    Args:
+        path: A checkpoint, or a run's folder for its newest step.
+        trust: Allow code that the file names to run, as unpickling does. Without it, none runs.
+
+    Returns:
+        A `Checkpoint`, which reads arrays when they are asked for. Close it, or use `with`.
     """
     location = newest_step(Location(path))
     spec = format_to_read(location)
@@ -149,6 +162,10 @@ def open(path: PathLike, *, trust: bool = False) -> Checkpoint:
 
 
 def load(path: PathLike, *, trust: bool = False) -> Any:
-    """Read a whole checkpoint as NumPy arrays, plain values and built-in containers."""
+    """Read a whole checkpoint as NumPy arrays, plain values and built-in containers.
+
+    It needs no model to fill: a saved model comes back as a dict of its arrays. `path` and `trust`
+    are as for `open`.
+    """
     with collecting(False), open(path, trust=trust) as checkpoint:
         return checkpoint.read()

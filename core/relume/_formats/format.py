@@ -23,7 +23,8 @@ class Format(Protocol):
 class LifeCycle(Protocol):
     """The optional methods of a `Format` whose checkpoint is a folder. It has all four, or none.
 
-    They let others manage checkpoints without knowing the names of the files.
+    They let others manage checkpoints without knowing the names of the files. `relume.remove` needs
+    them for a folder, and removes a single file without.
     """
 
     def is_committed(self, location: Location) -> bool:
@@ -52,7 +53,10 @@ class LifeCycle(Protocol):
 
 @runtime_checkable
 class HoldsFiles(Protocol):
-    """The optional methods of a `Format` that takes `files=`. Its `Reader` gives them back."""
+    """The optional methods of a `Format` that takes `files=`. Without them, that is refused.
+
+    Its `Reader` gives the files back: it sets `files`, and overrides `verify_files`.
+    """
 
     def check_file_names(self, names: Collection[str]) -> None:
         """Raise `UnsupportedError` unless files with these names can stand in one checkpoint."""

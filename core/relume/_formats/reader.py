@@ -26,6 +26,9 @@ class Reader:
     class verifies it. It gives all the values, or an `Array` that reads them on demand, of which
     only a slab is then in memory at a time. For a record from `foreign_record`, pass nothing. A
     format that can verify a part of a leaf by itself overrides `read`.
+
+    A subclass may add `verify_share(rank, ranks)`, which describes the damage in one rank's share
+    of the data. The shares must cover it all. Without it, `Run.resume` divides the work by leaf.
     """
 
     concurrent: bool = False
@@ -40,6 +43,7 @@ class Reader:
         where: object = "the checkpoint",
     ) -> None:
         self.record = record
+        """What the checkpoint holds."""
         self.checksummed = not record.foreign
         """Whether `verify` would notice a changed bit."""
         self._fetch, self._where = fetch, where

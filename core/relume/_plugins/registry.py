@@ -115,12 +115,18 @@ def _registry() -> _Registry:
 
 
 def backends() -> dict[str, Backend]:
-    """Give the installed plugins by name, with their roles. It imports no framework."""
+    """Give the installed plugins, as a dict from each name to its `relume.plugin.Backend`.
+
+    It imports no framework. A plugin that cannot be used has the reason in its `error`.
+    """
     return dict(_registry().backends)
 
 
 def register(name: str, plugin: object) -> Callable[[], None]:
-    """Add a plugin to this process, and give the function that takes it out again."""
+    """Add a plugin to this process, and give the function that takes it out again.
+
+    `plugin` is a module or an object whose hooks are marked with `hookimpl`.
+    """
     _registry().add(name, plugin)
     return lambda: _registry().remove(name)
 

@@ -70,7 +70,10 @@ class Branch:
     replaced: bool = False
     """Rebuild from what was saved, whatever its structure. The content only guides placement."""
     per_rank: Resize | None = None
-    """Keep it per rank. With another number of ranks: take the first's, ask, or always refuse."""
+    """Keep it per rank, and say what becomes of it with another number of ranks.
+
+    "first" takes the first rank's, "ask" leaves it to `on_resize`, and "never" always refuses.
+    """
     role: Role | None = None
     """The role of the arrays inside that have none of their own."""
     confirm: Callable[[], None] | None = None
@@ -93,7 +96,10 @@ class Framework(Protocol):
         """Describe an object, or give None to pass it on."""
 
     def create(self, leaf: Leaf) -> Array:
-        """Give an array yet to be made, on the default device, for a leaf that this saved."""
+        """Give an array yet to be made, on the default device, for a leaf that this saved.
+
+        It raises `UnsupportedError` for one that the library cannot hold.
+        """
 
     def random_state(self) -> object | None:
         """Give a tree that stands for the global generators. It must initialise no device."""

@@ -15,9 +15,14 @@ class Spec:
     """What the core knows of a role before it is loaded."""
 
     name: str
+    """What users and messages call the role, as in `format="hdf5"`."""
     factory: str | Callable[[], Any]
-    """A class that implements the role, or its `module:name`, which is imported on first use."""
+    """A class that implements the role, or its name as text, to be imported on first use.
+
+    The text is spelt `module:name`.
+    """
     capabilities: frozenset[str] = frozenset()
+    """What it promises beyond the least. The conformance suite tests each of them."""
     requires: tuple[str, ...] = ()
     """The top-level modules that the role needs."""
     extra: str = ""
@@ -68,7 +73,7 @@ class FormatSpec(Spec):
     """
 
     recognise: Callable[[Location], int]
-    """How sure it is, by content, that a path is in this format. The highest above 0 wins."""
+    """Says from a path's content how sure it is of this format. The highest above 0 wins."""
     suffixes: tuple[str, ...] = ()
     """The suffixes that choose it in a save with no `format`, in lower case."""
     packs: bool = False

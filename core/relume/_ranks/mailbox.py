@@ -12,6 +12,10 @@ class Mailbox:
 
     `post`, `collect` and `discard` must be thread-safe, and raise `GroupError` if the store is
     lost. A rank posts only keys that are absent, and discards only its own.
+
+    Attributes:
+        rank: The number of this process, from 0.
+        size: The number of processes.
     """
 
     def __init__(self, rank: int, size: int) -> None:

@@ -44,7 +44,16 @@ _decode_parts = msgspec.msgpack.Decoder(list[bytes | None]).decode
 
 
 class Team:
-    """One operation's use of a group. `group` is what `save` and `restore` take."""
+    """The ranks that take part in one save or restore. `Format.write` is given one.
+
+    `group` and `timeout` are as for `relume.save`. `tag` keeps this team's messages apart from
+    those of any other that is in use at the same time.
+
+    Attributes:
+        group: The `Group`, or None for a process that acts alone.
+        rank: The number of this process, from 0.
+        size: The number of processes.
+    """
 
     def __init__(self, group: object, timeout: float, tag: str) -> None:
         self.group = connect(group, timeout)

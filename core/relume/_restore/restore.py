@@ -45,26 +45,44 @@ def restore(
     group: object = None,
     timeout: float = 600,
 ) -> Any:
-    """Fill the target in place, and return it with new values for what is immutable.
+    """Load a checkpoint into objects that you have made, and give them back.
+
+    Models, optimizers and mutable arrays are filled in place. Numbers, tuples and JAX arrays cannot
+    be, so always use the result. In a distributed job, every rank makes the same call.
 
     Args:
-        path: A checkpoint in any format.
-        target: A tree like the one saved. Any part of it may be a `Build`.
-        sources: `{target prefix: saved prefix}`, or `f(target_path, saved_paths)` that gives a
-            saved path, or None for the default. For one leaf, a `Source` may stand for the path.
-        keep: Patterns of target leaves that keep their values and are not read.
-        grow: Patterns of target leaves that may be larger than the saved ones, which fill their
-            leading corner. The rest of a weight keeps its values, and that of its slots is zero.
-        unexpected: What to do about saved leaves, under the items in use, that nothing takes.
+        path: A checkpoint in any format, or a run's folder for its newest step.
+        target: The objects to fill, laid out as the saved state was. A top-level item that it
+            leaves out is not read. Any part of it may be a `Build`.
+        sources: Where to find what was saved under another name, as `{target prefix: saved
+            prefix}`. Or a function `f(target_path, saved_paths)` that gives a saved path, or None
+            for the default. For one array, a `Source` may stand for the saved path.
+        keep: Patterns of what keeps its present value and is not read, such as `["model/head"]` for
+            a new head.
+        grow: Patterns of arrays that may be larger than the saved ones, such as an embedding with
+            new rows. The saved values fill the leading corner. The rest of a weight keeps its
+            values, and the rest of its optimizer state is zero.
+        unexpected: "error", "warn" or "ignore", for saved values that the target has no place for.
+            Only the top-level items in use are looked at.
         cast: True converts to the target's dtype. "saved" gives immutable targets the saved one.
-        trainable: Patterns that say which leaves train, for trees that do not know.
-        check_trainable: Refuse a change in which leaves train. Turn it off to fine-tune.
-            "saved" freezes and unfreezes the target as it was saved.
-        on_resize: What per-rank values become when the number of ranks has changed.
-        donate: Free each immutable array of the target as its replacement arrives.
-        trust: Allow code that the file names to run.
+        trainable: Patterns of the arrays that train, as for `save`.
+        check_trainable: True refuses a change in which parameters are frozen. False allows it, to
+            fine-tune. "saved" freezes and unfreezes the target as it was saved.
+        on_resize: What per-rank values become when the number of ranks has changed: an "error",
+            "keep" the target's, take the "first" rank's, or `{pattern: one of those}`.
+        donate: Free each immutable array of the target as its replacement arrives, to save memory.
+        trust: Allow code that the file names to run, as unpickling does.
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
+
+    Returns:
+        The restored state, laid out as the target is.
+
+    Raises:
+        NotFoundError: There is no checkpoint at the path.
+        ContractError: The checkpoint does not fit the target. The message lists the differences.
+        CorruptError: The checkpoint is damaged. The error's `modified` says whether the target has
+            been touched.
     """
     team, began = Team(group, timeout, "restore"), time.perf_counter()
     with team.failing_together():
@@ -113,7 +131,13 @@ def _restore(
 
 
 def check(path: PathLike, target: Any, **options: Any) -> Report:
-    """Say what `restore` would find, given its options. It changes nothing and calls no Build."""
+    """Say whether a checkpoint fits a target: a dry run of `restore`, with the same options.
+
+    It changes nothing and calls no `Build`.
+
+    Returns:
+        A `Report`. Its `ok` is the answer, and `print(report)` shows the differences.
+    """
     timeout = options.pop("timeout", 600)
     team = Team(options.pop("group", None), timeout, "restore")
     with team.failing_together(), retrying_for(timeout):
@@ -127,7 +151,10 @@ def check(path: PathLike, target: Any, **options: Any) -> Report:
 
 
 def build_fresh(target: Any) -> Any:
-    """Call each `Build` of a target in order, with `saved=None`, and change nothing else."""
+    """Start a run that has no checkpoint: give the target with each `Build` in it called.
+
+    They are called in order, with `saved=None`, and nothing else changes.
+    """
     nothing = Checkpoint("nothing", "", Reader(Record(Fields(), {})), Fields())
     keep_all, alone = Options(keep=[""]), Team(False, 0, "")
     with closing(Job(nothing, target, keep_all, alone, gc.isenabled())) as job:

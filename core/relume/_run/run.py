@@ -119,7 +119,10 @@ class Run:
             raised.add_note(f"The last save to {self._folder} failed as well: {error!r}")
 
     def close(self) -> None:
-        """Wait for the save in flight, free the host copy and put the signal handlers back."""
+        """Wait for the save in flight, free the host copy and put the signal handlers back.
+
+        Leaving a `with` block does so too.
+        """
         with self._turn:
             try:
                 self.wait()
@@ -155,7 +158,7 @@ class Run:
             return live_steps(self._folder)
 
     def latest(self) -> int | None:
-        """Give the newest sound step, or None. This process alone reads it through to make sure."""
+        """Give the newest undamaged step, or None. This process alone reads it all to make sure."""
         self.wait()
         with self._retrying():
             choice = choose(self._folder, Team(False, 0, "run"), skipped=self._ledger.noticed)
@@ -202,11 +205,19 @@ class Run:
         timeout: float | None = None,
         **options: Any,
     ) -> tuple[int, Any]:
-        """Restore the newest sound checkpoint, and give its step and the state.
+        """Restore the newest undamaged checkpoint, or start afresh if the folder is empty.
 
-        An empty folder gives step 0, and the target with each `Build` called. With `step`, it is
-        that step or an error. The other options are those of `relume.restore`. Nothing changes on
-        disk, so to train on from an earlier step, `rewind` to it.
+        Nothing changes on disk, so to train on from an earlier step, `rewind` to it.
+
+        Args:
+            target: The objects to fill, as for `relume.restore`.
+            step: Restore this very step, or raise an error.
+            group: In place of the run's own.
+            timeout: In place of the run's own.
+            options: Those of `relume.restore`, such as `keep` and `sources`.
+
+        Returns:
+            `(step, state)`. An empty folder gives step 0, and the target with each `Build` called.
         """
         with self._turn, self._retrying(timeout):
             self.wait()
@@ -282,11 +293,17 @@ class Run:
         group: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Save a step, and then prune. It first waits for the save before, and raises its failure.
+        """Save the state as a step, and then remove the steps that no `keep_` option keeps.
 
-        `metrics` are numbers for `keep_best` and `history`, and rank 0's are kept. `overwrite`
-        allows a step at or below one that exists. The other options are those of `relume.save`.
-        Paths in `files` are read before it returns.
+        It first waits for the save before, and raises its failure. With `background`, it returns
+        once it has a copy of the state, and training may go on. The options that are not listed
+        here are those of `relume.save`. Paths in `files` are read before it returns.
+
+        Args:
+            step: The number of the checkpoint, usually how many steps have been trained.
+            state: What to save.
+            metrics: Numbers by name, for `keep_best` and `history`. Rank 0's are kept.
+            overwrite: Allow a step at or below one that exists.
 
         Raises:
             SystemExit: This is the second save since a signal, in a program that does not call

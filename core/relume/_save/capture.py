@@ -36,9 +36,11 @@ from relume._save.snapshot import Snapshot
 def capture(
     state: object, *, trainable: Iterable[str] | None = None, omit: Iterable[str] = ()
 ) -> Snapshot:
-    """Take the first step of a save: all that needs the live objects, apart from array data.
+    """Give a `Snapshot` of a state, which `relume.save` takes in place of the state.
 
-    The state may be or hold a `Snapshot`, which then stands for what it was captured from.
+    It is the first step of a save: all that needs the live objects, apart from array data. The
+    options are those of `relume.save`. The state may be or hold a `Snapshot`, which then stands for
+    what it was captured from.
     """
     with collecting(False):
         return _Capture(Walk(), Trainable(trainable)).run(state, Patterns("omit", omit))

@@ -39,19 +39,28 @@ def save(
     group: object = None,
     timeout: float = 600,
 ) -> None:
-    """Write a checkpoint, durably and atomically. Nothing in the run changes.
+    """Write a checkpoint, durably and atomically. The state itself does not change.
+
+    In a distributed job, every rank makes the same call.
 
     Args:
-        path: A local path or an fsspec URL.
-        state: Any tree, usually a dict of items.
-        format: The default is `relume`, unless the path has another format's suffix.
-        metadata: Plain values to keep beside the state.
-        files: Bytes, or the path of a file, for each name that is to stand in the folder.
+        path: Where to write: a local path, or an fsspec URL such as `s3://bucket/name`.
+        state: What to save. It is usually a dict of models, optimizers, arrays and plain values.
+        format: The name of a format. The default is `relume`, unless the path has another format's
+            suffix, such as `.safetensors`.
+        metadata: A dict of plain values, which `open(path).metadata` gives back.
+        files: More files for the checkpoint's folder, as `{name: bytes or the path of a file}`.
         overwrite: Replace the checkpoint that is there, in one atomic step.
-        trainable: Patterns that say which leaves train, for trees that do not know.
-        omit: Patterns under which frozen parameters are stored as a fingerprint only.
+        trainable: Patterns of the arrays that train, such as `["model/head"]`. It is for NumPy and
+            plain JAX, whose arrays do not say so themselves.
+        omit: Patterns of frozen parameters to leave out, such as the base model under LoRA. Only a
+            fingerprint of each is stored, which a restore compares with its target.
         group: None for the job's own processes, False to act alone, or a process group.
         timeout: Seconds to wait for the other ranks at each step, and to retry a failing store.
+
+    Raises:
+        ExistsError: Something is at the path already, and may not be replaced.
+        UnsupportedError: The state holds an object that cannot be saved. The message names it.
     """
     team = Team(group, timeout, "save")
     with team.failing_together():

@@ -16,6 +16,7 @@ class Snapshot:
     """
 
     record: Record
+    """The state's structure and plain values, with a `Leaf` for each live array."""
     partials: dict[str, list[int]] = field(default_factory=dict)
     """For each omitted leaf, the fingerprint of each of this rank's boxes."""
     _indivisible: set[int] = field(default_factory=set)

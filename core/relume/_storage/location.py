@@ -24,13 +24,15 @@ _TAKEN = {errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR}
 
 
 class Location:
-    """A local path or an fsspec URL. `fs` is None for a local one. No name is read as a glob.
+    """A local path or an fsspec URL, with the same methods for both.
 
-    It does what is the same everywhere, and leaves the rest to a class for each kind of store.
+    `location / name` gives a place inside a folder. No name is read as a glob.
     """
 
     fs: Any
+    """The fsspec file system, or None for a local path."""
     path: str
+    """The absolute local path, or the path inside `fs`."""
     # Cached by hand: on Python 3.11 cached_property holds one lock for all instances during I/O.
     _head: bytes | None = None
     _names: list[str] | None = None

@@ -44,7 +44,7 @@ class Upload(Protocol):
     """A large object on its way to a store, from `Location.start_upload`."""
 
     part_size: int
-    """Of every part but the last."""
+    """The size in bytes of every part but the last."""
 
     def missing(self) -> list[int]:
         """Give the first byte of each part that the store lacks."""

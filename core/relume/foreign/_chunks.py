@@ -37,6 +37,7 @@ class ChunkedArray(Array):
         self._chunks, self._open_chunk = chunks, open_chunk
 
     def get(self, box: Box) -> NDArray[Any]:
+        """Read a box into a new array."""
         out = np.empty(box.shape, self.dtype)
         self.fill(box, out)
         return out

@@ -31,13 +31,18 @@ class Call:
     """A step that a pickle asks for. Its parts are plain values, tuples, spans and other calls."""
 
     name: str
-    """What is called, as `module:name`."""
+    """The module and name of what is called.
+
+    It is spelt `module:name`.
+    """
     args: Any = None
-    """None if the name is only mentioned."""
+    """The arguments, or None if the name is only mentioned."""
     state: Any = None
+    """What the pickle sets as the result's state, or None."""
     items: list[Any] = field(default_factory=list)
+    """What the pickle appends to the result."""
     pairs: list[Any] = field(default_factory=list)
-    """Keys and values, in turn."""
+    """The keys and values that the pickle sets on the result, in turn."""
     is_new: bool = False
     """True if the name is known to be that of a class."""
 

@@ -99,7 +99,14 @@ class _File:
 
 
 class Span:
-    """A range of an open file. Any thread may read it. The file closes with its last span."""
+    """A range of an open file. Any thread may read it. The file closes with its last span.
+
+    Make one with `open`, `of` or `spool`.
+
+    Attributes:
+        size: Its length in bytes.
+        where: What messages call the file.
+    """
 
     def __init__(self, file: _File, start: int, size: int, crc: int | None = None) -> None:
         self._file, self._start, self._crc = file, start, crc
@@ -107,10 +114,12 @@ class Span:
 
     @classmethod
     def open(cls, location: Location) -> Span:
+        """Open a file, and give the span of all of it."""
         return cls.of(location.open(), location)
 
     @classmethod
     def of(cls, file: IO[bytes], where: object) -> Span:
+        """Give the span of a whole file that is open and can seek. Messages call it `where`."""
         return cls(_File(file, where), 0, file.seek(0, os.SEEK_END))
 
     @classmethod
@@ -131,6 +140,7 @@ class Span:
         return Span(self._file, self._start + start, size, crc)
 
     def fill(self, start: int, buffer: memoryview) -> None:
+        """Fill a buffer with the bytes from `start` on, counted from the start of this span."""
         self._file.fill(self._start + start, buffer)
         if (expected := self._crc) is None:
             return
@@ -146,13 +156,16 @@ class Span:
         self._crc = None
 
     def read(self) -> bytes:
+        """Give all its bytes."""
         self.fill(0, memoryview(data := bytearray(self.size)))
         return bytes(data)
 
     def stream(self) -> io.BufferedReader:
+        """Give a file object that reads this span, for a library that wants one."""
         return io.BufferedReader(_Cursor(self))
 
     def close(self) -> None:
+        """Close the file now, for all its spans."""
         self._file.close()
 
 
@@ -190,6 +203,9 @@ class SpanArray(Array):
 
     It raises `ValueError` unless the span really holds such an array, and `UnsupportedError` for
     one with too many axes or repeats.
+
+    Attributes:
+        span: The span that holds the values.
     """
 
     def __init__(
@@ -229,12 +245,14 @@ class SpanArray(Array):
         return self.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
 
     def get(self, box: Box) -> NDArray[Any]:
+        """Read a box into a new array."""
         out = np.empty(box.shape, self.dtype)
         if out.size:
             self.fill(box, out)
         return out
 
     def fill(self, box: Box, out: NDArray[Any]) -> None:
+        """Read a box straight into `out`, which may have any strides."""
         start = self._start + sum(
             n * step for n, step in zip(box.offset, self._strides, strict=True)
         )
@@ -286,7 +304,10 @@ class _Closable(Protocol):
 
 
 class SpanReader(Reader):
-    """Reads a foreign record's arrays straight into their targets, if they have a `fill`."""
+    """The `Reader` of a `foreign_record`. It reads arrays that have `fill` straight into place.
+
+    `files` are what `close` closes, such as a `Span` or a `Zip`.
+    """
 
     concurrent = True
 
@@ -299,11 +320,13 @@ class SpanReader(Reader):
                 leaf.array = Unreadable.shard(leaf.shape, leaf.dtype)
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        """Refuse a leaf that is listed and cannot be read, before a target changes."""
         for leaf, _ in wanted:
             if isinstance(leaf.array, Unreadable):
                 raise UnsupportedError(f"{leaf.path or 'the root'} {leaf.array.reason}")
 
     def read(self, requests: Sequence[Request]) -> None:
+        """Fill each buffer with its box. Large ones are read on several threads."""
         # A thread is worth it only for a large array, so the small ones are one task.
         small = [request for request in requests if request[2].nbytes < _THREADED_FROM]
         large = [[request] for request in requests if request[2].nbytes >= _THREADED_FROM]
@@ -325,5 +348,6 @@ class SpanReader(Reader):
             raise CorruptError(f"{leaf.path or 'the root'}: {error}") from error
 
     def close(self) -> None:
+        """Close each of the files that it was given."""
         for file in self._files:
             file.close()

@@ -46,6 +46,10 @@ class Unpickler:
     `rules` maps a `module:name` to a function of the `Call` and this unpickler, which gives the
     value, or `NotImplemented` to have the call read as one that has no rule. It calls `read` for
     the parts that it needs. `persistent` resolves persistent IDs.
+
+    Attributes:
+        size: How many bytes of the span the pickle takes.
+        where: What messages call the file.
     """
 
     def __init__(

@@ -13,9 +13,10 @@ _INPUTS_SHOWN = 3
 
 
 class Source:
-    """A saved leaf, and the steps that make a target's array of it. Each works as in NumPy.
+    """A saved array, to be transposed, reshaped, sliced or joined as it is restored.
 
-    It stands wherever a saved path does in `sources`, and never changes.
+    `Source(path)` names the array, and stands wherever a saved path does in `sources`. Indexing and
+    the methods work as in NumPy, but each gives a new `Source` and reads nothing.
 
     >>> Source.stack([Source(f"h.{i}.weight").T for i in range(2)])[:, :8]
     Source.stack([Source('h.0.weight').T, Source('h.1.weight').T])[:, :8]
@@ -37,6 +38,7 @@ class Source:
 
     @property
     def T(self) -> Source:
+        """The array with its axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: SupportsIndex | Iterable[SupportsIndex]) -> Source:

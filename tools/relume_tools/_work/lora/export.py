@@ -36,10 +36,23 @@ def export_lora(
     order: Order = None,
     trust: bool = False,
 ) -> list[str]:
-    """Write `original_params_STEP`, `lora_params_STEP` and `fused_lora_params_STEP` in a folder.
+    """Write a LoRA model's base weights, its adapters and the two fused, as three checkpoints.
 
-    A complete one that is there already is skipped, and the last two are written only if there
-    are adapters. The result is the paths that were written. The other options are `fuse_lora`'s.
+    They are `original_params_STEP`, `lora_params_STEP` and `fused_lora_params_STEP`. A complete one
+    that is there already is skipped, and the last two are written only if there are adapters. The
+    options that are not listed here are those of `fuse_lora`.
+
+    Args:
+        tree: The weights with their adapters, as for `fuse_lora`.
+        folder: Where the checkpoints go.
+        step: The number at the end of their names.
+        format: The name of the format to write.
+        original: Whether to write the base weights.
+        lora: Whether to write the adapters.
+        fused: Whether to write the fused weights.
+
+    Returns:
+        The paths that were written.
     """
     with ExitStack() as stack:
         source = open_source(tree, stack, trust=trust)
