@@ -32,9 +32,7 @@ def values():
 
 
 def is_code(value):
-    return (inspect.isfunction(value) or inspect.isclass(value)) and not hasattr(
-        value, "__origin__"
-    )
+    return inspect.isfunction(value) or inspect.isclass(value)
 
 
 def members_of(values):
@@ -74,11 +72,10 @@ def test_each_member_is_shown(values):
             shown.update(kind.__mro__ if ":inherited-members:" in options else [kind])
 
     def is_shown(kind, member):
-        source = inspect.getsource(kind)
         return (
             member in {*vars(kind), *inspect.get_annotations(kind)}
             or re.search(rf"`{member}`|^ +{member}: ", kind.__doc__, re.MULTILINE)
-            or re.search(rf'self\.{member}\b.* = .*\n +"""', source)
+            or re.search(rf'self\.{member}\b.* = .*\n +"""', inspect.getsource(kind))
         )
 
     def bases(kind):
