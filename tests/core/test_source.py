@@ -272,6 +272,7 @@ def test_each_rank_reads_its_own_per_rank_leaf(path):
     assert np.stack(Job(2).run(work)).tolist() == [[7, 0], [7, 1]]
     target = {"x": np.int64([9, 9])}
     assert "number of ranks changed" in refusal(path, target, sources=sources)
+    assert "kept" not in refusal(path, {"own": np.int64([9])})
     assert relume.restore(path, target, sources=sources, on_resize="first")["x"].tolist() == [7, 0]
 
 

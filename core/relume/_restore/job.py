@@ -96,3 +96,10 @@ class Job:
         for text in self.report.warnings[self._warned :]:
             warn(f"{self.report.path}: {text}")
         self._warned = len(self.report.warnings)
+
+
+class FreshJob(Job):
+    """Only calls a target's Builds. Nothing is loaded, so nothing can have been left behind."""
+
+    def _warn(self) -> None:
+        pass

@@ -14,7 +14,7 @@ from relume._formats.checkpoint import Checkpoint, open
 from relume._formats.reader import Reader
 from relume._plugins import registry
 from relume._ranks.team import Team
-from relume._restore.job import Job
+from relume._restore.job import FreshJob, Job
 from relume._restore.options import Options, Policy, SourcesOption, Unexpected
 from relume._storage.location import Location, PathLike
 from relume._storage.retries import retrying_for
@@ -157,6 +157,6 @@ def build_fresh(target: Any) -> Any:
     """
     nothing = Checkpoint("nothing", "", Reader(Record(Fields(), {})), Fields())
     keep_all, alone = Options(keep=[""]), Team(False, 0, "")
-    with closing(Job(nothing, target, keep_all, alone, gc.isenabled())) as job:
+    with closing(FreshJob(nothing, target, keep_all, alone, gc.isenabled())) as job:
         reconstruct(job)
     return job.state

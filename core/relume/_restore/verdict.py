@@ -72,7 +72,9 @@ class Verdict:
         report.warnings += findings.warnings
         report.warnings += factory_warnings(findings.without_factory)
         report.unchecked += findings.unchecked
-        report.kept += findings.kept
+        # What `on_resize` has yet to settle stays only because the restore is refused.
+        unsettled = {item.label for item in findings.resized}
+        report.kept += [path for path in findings.kept if path not in unsettled]
         report.cast += findings.cast
         report.problems += findings.problems
         report.problems += missing_problems(findings.missing, self._context.saved)

@@ -288,3 +288,10 @@ def test_a_module_that_may_be_offloaded_is_named(path):
     model.forward = lambda x: x
     with pytest.warns(relume.InexactWarning, match="weight is on the meta.*offload"):
         relume.restore(path, model)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_run_says_nothing_of_a_model_on_the_meta_device(path):
+    model = nn.Linear(2, 2, device="meta")
+    model.register_buffer("table", torch.ones(2, device="meta"), persistent=False)
+    assert relume.Run(path).resume({"model": model}) == (0, {"model": model})
