@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import relume.plugin
 from relume.plugin import Scope, Team
-from relume_conformance import Kit
+from relume_conformance import Kit, strategies
 from relume_conformance._clauses.catalogue import CLAUSES
 from relume_conformance._harness.subject import CAPABILITIES
 
@@ -49,8 +50,14 @@ def test_the_tutorial_quotes_the_example_as_it_is():
     assert [quote for quote in quotes if not any(quote in source for source in sources)] == []
 
 
+def test_the_reference_covers_the_public_names():
+    text = "".join(file.read_text() for file in ROOT.glob("docs/reference/api/*.md"))
+    modules = (relume.plugin, strategies)
+    names = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"(:: |`){name}\b", text)] == []
+
+
 def test_the_manual_explains_what_an_author_must_choose():
-    """tests/manual/test_reference.py finds every other public name in the API's pages."""
     members = [name for kind in (Kit, Scope, Team) for name in vars(kind) if name[0] != "_"]
     names = [*members, "staging", "replaces", "role", "replaced"]
     text = page("reference/backends")

@@ -54,6 +54,7 @@ class Ranked:
     values: dict[int, Any]
     """The tree that each rank saved here, by rank."""
     size: int
+    """The number of ranks that the job had."""
     resize: Resize
     """What another number of ranks gets, as in `Branch.per_rank`."""
 
@@ -136,7 +137,7 @@ class Record:
 
     @property
     def stored(self) -> list[Leaf]:
-        """The leaves that have data of their own: neither tied to another nor omitted."""
+        """The leaves that have data of their own, being neither tied to another nor omitted."""
         leaves = self.leaves.values()
         return [leaf for leaf in leaves if leaf.tied_to is None and leaf.fingerprint is None]
 

@@ -63,7 +63,7 @@ class Checkpoint:
 
     @cached_property
     def leaves(self) -> dict[str, Leaf]:
-        """A `Leaf` for each array, by path. Of a per-rank array, it is the first rank's."""
+        """Every array by path, as a `Leaf` without its data. A per-rank one is the first rank's."""
         return dict(_leaves(self._tree, ""))
 
     @cached_property

@@ -65,8 +65,11 @@ class Branch:
     """
 
     content: Callable[[Scope], object]
+    """`content(scope)` gives the tree of what the object holds."""
     rebuild: Callable[[Any], object]
+    """`rebuild(tree)` takes that tree as restored, and gives the restored object."""
     stage: Stage = Stage.MODEL
+    """When it is loaded."""
     replaced: bool = False
     """Rebuild from what was saved, whatever its structure. The content only guides placement."""
     per_rank: Resize | None = None

@@ -293,7 +293,7 @@ class Run:
         group: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Save the state as a step, and then remove the steps that no `keep_` option keeps.
+        """Save the state as a step, and then prune the old steps if there is a `keep_` option.
 
         It first waits for the save before, and raises its failure. With `background`, it returns
         once it has a copy of the state, and training may go on. The options that are not listed

@@ -36,7 +36,7 @@ class LoaderPosition:
 
     @property
     def in_epoch(self) -> bool:
-        """Whether the loader knows that it is inside an epoch: a plain one only after a restore."""
+        """Whether the loader knows that it is in an epoch. A plain one does only once restored."""
         if self._is_stateful:
             return private.is_in_epoch(self._loader) and not private.is_primed(self._loader)
         pending = private.pending_start(self._loader)
