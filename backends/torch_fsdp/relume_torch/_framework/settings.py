@@ -96,7 +96,7 @@ class ModelSettings:
             for change in _changes(prefix, holder, texts, notes.get("ranks"))
         ]
         # Whoever restores into another architecture does not expect the same settings.
-        if changes and all(_fits(part, scope.saved.get(name)) for name, part in live.items()):
+        if changes and has_saved_shapes(live, scope.saved):
             _warn(scope, changes, "have get_extra_state and set_extra_state carry them")
 
     def _texts(self) -> Iterator[tuple[str, Texts]]:
@@ -135,6 +135,14 @@ def with_attributes_compared(array: Array, tensor: torch.Tensor) -> Array | Bran
     return Branch(content, lambda restored: tensor, confirm=confirm)
 
 
+def has_saved_shapes(live: Mapping[str, object], saved: Mapping[str, object]) -> bool:
+    return all(_fits(part, saved.get(name)) for name, part in live.items())
+
+
+def names_a_size(name: str) -> bool:
+    return bool(_OF_A_SHAPE.search(name.rpartition(".")[2]))
+
+
 def rank() -> int:
     return torch.distributed.get_rank() if _is_distributed() else 0
 
@@ -158,7 +166,7 @@ def _compared(kind: type, names: tuple[str, ...], user: type | None) -> list[_Co
             continue
         if name not in read and (user or not is_public):
             continue
-        if is_own and package_of(kind) == "torch" and _OF_A_SHAPE.search(name):
+        if is_own and package_of(kind) == "torch" and names_a_size(name):
             continue
         types: tuple[type, ...] = (int, float, np.number)
         if is_public:

@@ -32,7 +32,7 @@ from relume_torch._framework.digests import (
     items_of,
 )
 from relume_torch._framework.own_state import has_own_state
-from relume_torch._framework.settings import ModelSettings, rank
+from relume_torch._framework.settings import ModelSettings, has_saved_shapes, names_a_size, rank
 from relume_torch._framework.wrappers import unwrap
 from relume_torch._private.fsdp1 import is_flattened
 from relume_torch._private.modules import (
@@ -110,6 +110,9 @@ class UnsavedState:
             if (name in found or name.rpartition(".")[0] in prefixes)
             and _is_lost(name, Digest(*digest), found.get(name, _Held([], is_buffer=False)))
         ]
+        if lost and not has_saved_shapes(live, scope.saved):
+            # The user has resized the model, and such a number with it.
+            lost = [name for name in lost if not names_a_size(name)]
         if lost:
             more = f" and {len(lost) - _NAMES_SHOWN} more" if len(lost) > _NAMES_SHOWN else ""
             scope.warn(

@@ -177,3 +177,19 @@ def test_the_object_of_a_method_is_named_unless_the_state_has_it(path, place):
     with pytest.warns(relume.InexactWarning, match="factor was 0.5, and is 1.0; .* in the state"):
         relume.restore(path, make(Plateau()))
     relume.restore(path, make(fresh := Plateau()) | {"plateau": fresh})
+
+
+def test_a_size_that_grew_with_the_weights_is_not_named(path):
+    class Resizable(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vocab_size, self.embed = 3, nn.Embedding(3, 2)
+
+        def add_token(self):
+            self.vocab_size += 1
+            self.embed = nn.Embedding(self.vocab_size, 2)
+            return self
+
+    relume.save(path, saved := Resizable())
+    grown = relume.restore(path, Resizable().add_token(), grow=["embed"])
+    assert torch.equal(grown.embed.weight[:3], saved.embed.weight)
