@@ -10,6 +10,7 @@ import pytest
 import relume
 from exact_trees import files_in
 from run_support import fill, leave_debris, resumed, state_of
+from thread_ranks import Job
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
 
@@ -246,3 +247,18 @@ def test_a_run_stands_for_its_newest_step_and_not_for_a_loose_file(folder):
     with pytest.raises(relume.Error):
         relume.remove(folder)
     assert run.steps() == [9, 10]
+
+
+def test_another_formats_reader_verifies_a_share_on_each_rank(path, monkeypatch):
+    by_orbax(path, [5])
+    shares = []
+
+    def verify_share(self, rank, ranks):
+        shares.append((rank, ranks))
+        return []
+
+    def work(rank, group):
+        return relume.Run(path, group=group).resume({"w": np.zeros(100, int)})[0]
+
+    monkeypatch.setattr(relume.plugin.Reader, "verify_share", verify_share, raising=False)
+    assert Job(2).run(work) == [5, 5] and sorted(shares) == [(0, 2), (1, 2)]

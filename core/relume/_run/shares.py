@@ -14,9 +14,12 @@ Reserve = Callable[[int], memoryview | None]
 
 @runtime_checkable
 class _SharesByFile(Protocol):
-    """A reader that knows where its data lies. Shared by leaf, each rank would read every file."""
+    """A reader that knows where its data lies. Shared by leaf, each rank would read every file.
 
-    def verify_share(self, rank: int, ranks: int, reserve: Reserve | None) -> list[str]: ...
+    Only the default format's takes `reserve`, and only its steps are read with one.
+    """
+
+    def verify_share(self, rank: int, ranks: int, reserve: Reserve = ...) -> list[str]: ...
 
 
 def verify_share(checkpoint: relume.Checkpoint, team: Team, reserve: Reserve | None) -> None:
@@ -24,7 +27,9 @@ def verify_share(checkpoint: relume.Checkpoint, team: Team, reserve: Reserve | N
     reader = checkpoint._reader
     leaves = reader.record.stored
     if isinstance(reader, _SharesByFile) and (reserve or team.size > 1):
-        if damage := list(dict.fromkeys(reader.verify_share(team.rank, team.size, reserve))):
+        share = team.rank, team.size
+        found = reader.verify_share(*share, reserve) if reserve else reader.verify_share(*share)
+        if damage := list(dict.fromkeys(found)):
             raise relume.CorruptError("\n".join(damage[:_DAMAGE_SHOWN]))
     elif team.size == 1:
         checkpoint.verify(leaves)
