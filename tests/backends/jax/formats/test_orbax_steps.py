@@ -47,9 +47,6 @@ def test_each_key_is_an_item_and_the_manager_goes_on(path):
         assert_same(found[name], state[name])
     assert (found["config"], found["epoch"]) == (CONFIG, 4)
     assert restore(path)["config"] == CONFIG
-    by_version_1 = v1.load_checkpointables(path / "10", {"state": train_state(0), "config": None})
-    assert_same(by_version_1["state"].params, state["state"].params)
-    assert by_version_1["config"] == v1.load_checkpointables(path / "10")["config"] == CONFIG
     assert_same(relume.load(path / "10" / "state")["params"], {"w": GRID})
     assert relume.load(path)["config"] == CONFIG and relume.open(path).verify()
     stored = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
@@ -65,7 +62,17 @@ def test_each_key_is_an_item_and_the_manager_goes_on(path):
 def test_one_tree_is_the_unnamed_item(path, make):
     relume.save(path / "3", make(1), format="orbax")
     assert_same(restore(path, args.StandardRestore(make(0))), make(1))
-    assert_same(v1.load(path / "3", make(0)), make(1))
+
+
+@pytest.mark.skipif(not hasattr(v1, "load"), reason="this Orbax has only a draft of its version 1")
+def test_version_1_of_orbax_loads_steps(path):
+    relume.save(path / "10", {"state": train_state(1), "config": CONFIG}, format="orbax")
+    found = v1.load_checkpointables(path / "10", {"state": train_state(0), "config": None})
+    assert_same(found["state"].params, train_state(1).params)
+    assert found["config"] == v1.load_checkpointables(path / "10")["config"] == CONFIG
+    for name, make in {"a": train_state, "b": lambda n: {"w": GRID * n, "n": n}}.items():
+        relume.save(path / name / "3", make(1), format="orbax")
+        assert_same(v1.load(path / name / "3", make(0)), make(1))
 
 
 def test_the_user_or_the_earlier_steps_say_that_a_dict_is_one_item(path):
