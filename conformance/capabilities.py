@@ -6,9 +6,10 @@ BACKENDS = ("safetensors", "torch_fsdp", "jax_orbax", "tf", "pickle", "hdf5")
 INTRODUCTION = """\
 # Capabilities
 
-What each built-in backend declares, and `hdf5`, which is the [example](backends.md). The
-[contract](contract.md#capabilities) defines each column. The conformance suite checks that what is
-marked works, and that what is not marked is withheld. `relume backends` shows what you have.
+What each built-in backend declares, and `hdf5`, which is the
+[example](../tutorial/writing-a-backend.md). The [contract](contract.md#capabilities) defines each
+column. The conformance suite checks that what is marked works, and that what is not marked is
+withheld. `relume backends` shows what you have.
 
 This page is generated: `python conformance/capabilities.py > docs/reference/capabilities.md`."""
 
