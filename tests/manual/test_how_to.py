@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import warnings
 from contextlib import chdir
 from pathlib import Path
 from unittest.mock import patch
@@ -256,7 +257,7 @@ def test_an_export_loads_as_it_is_and_after_its_vocabulary_has_grown(shell):
     model.resize_token_embeddings(20, mean_resizing=False)
     state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
     with relume.Run("runs/tune") as job:
-        with pytest.warns(relume.InexactWarning, match="vocab_size"):
+        with warnings.catch_warnings(action="error", category=relume.InexactWarning):
             job.resume(state, grow=["**/embed_tokens", "**/lm_head"])
         job.save(4, state)
     model.config.save_pretrained("changed")
