@@ -1,6 +1,7 @@
 """Variants of the toy framework whose faults need size, threads, repetition or structure."""
 
 import threading
+import time
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import ClassVar
@@ -328,6 +329,7 @@ class RemembersAParametersBox(ToyFramework):
     class parameter(ParameterArray):
         def get(self, box):
             self.box = box
+            time.sleep(0.005)  # A real library lets other threads run as it copies.
             return super().get(self.box)
 
 
