@@ -106,6 +106,7 @@ class RemembersTheBox(ToyFramework):
     class tensor(TensorArray):
         def get(self, box):
             self.box = box
+            time.sleep(0.005)  # A real library lets other threads run as it copies.
             return super().get(self.box)
 
 
