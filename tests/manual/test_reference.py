@@ -3,15 +3,16 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 from functools import cached_property
 from pkgutil import resolve_name
 
 import pytest
 
-from manual_pages import ROOT, code_of
+from manual_pages import API_PAGES, ROOT, code_of, name_of
 
-PAGES = sorted(ROOT.glob("docs/reference/api/*.md"))
-TEXT = "\n".join(page.read_text() for page in PAGES)
+TEXT = "\n".join(page.read_text() for page in API_PAGES)
 INTERFACE = (ROOT / "tests" / "interface.txt").read_text().splitlines()
 
 ENTRY = "relume.Run.history[]."
@@ -57,6 +58,41 @@ def names_used(page):
             yield imports.get(first, first) + dot + rest
 
 
+def watch(code, members, folder):
+    """Run some code in a process of its own, which fails if it does not run each method."""
+    (folder / "page.py").write_text(code)
+    command = [sys.executable, ROOT / "tests" / "manual" / "watch_calls.py", *members]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("page", API_PAGES, ids=name_of)
+def test_a_page_runs_each_method_of_its_classes(page, tmp_path):
+    shown = [name for name, _ in DIRECTIVE.findall(page.read_text())]
+    members = [name for name in MEMBERS if name.rpartition(".")[0] in shown]
+    done = watch(code_of(page), members, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_method_that_is_only_mentioned_or_used_inside_relume_has_no_example(tmp_path):
+    code = """
+from relume.plugin import Array, Location
+
+class Lazy(Array):
+    def get(self, box): ...
+    def put(self, box, buffer): ...
+
+Lazy((), None).get(None)
+Location("here").exists()  # It calls `size`.
+if False:
+    Location("here").remove()
+"""
+    run = ["Array.get", "Location.exists"]
+    others = ["Array.put", "Location.size", "Location.remove"]
+    done = watch(code, [f"relume.plugin.{name}" for name in run + others], tmp_path)
+    assert done.returncode == 1
+    assert re.findall(r"relume\.plugin\.(\S+)", done.stderr) == others
+
+
 def test_each_name_is_on_a_page(values):
     shown = [name for name, _ in DIRECTIVE.findall(TEXT)]
     aliases = re.findall(r"`([\w.]+)` is the same class", TEXT)
@@ -96,7 +132,7 @@ def test_each_hook_and_each_attribute_of_a_history_entry_has_a_row():
 
 
 def test_each_function_and_class_is_used_in_an_example(values):
-    used = [values[name] for page in PAGES for name in names_used(page) if name in values]
+    used = [values[name] for page in API_PAGES for name in names_used(page) if name in values]
     assert [name for name, value in values.items() if is_code(value) and value not in used] == []
 
 
@@ -119,4 +155,4 @@ def test_each_function_class_and_method_has_a_docstring(values):
 
 def test_the_index_links_each_page():
     index = (ROOT / "docs" / "reference" / "api.md").read_text()
-    assert [page.name for page in PAGES if f"(api/{page.name})" not in index] == []
+    assert [page.name for page in API_PAGES if f"(api/{page.name})" not in index] == []
