@@ -9,6 +9,7 @@ import signal
 import sys
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -157,6 +158,25 @@ def a_signal_to_one_rank_stops_both_in_the_same_call(folder, rank):
         assert not run.stop_requested()
 
 
+def a_quiet_step_costs_two_requests(folder, rank):
+    from jax._src.distributed import global_state
+
+    kind, requests = type(global_state.client), []
+
+    def noted(name, call):
+        return lambda *arguments, **options: requests.append(name) or call(*arguments, **options)
+
+    calls = {name: noted(name, getattr(kind, name)) for name in dir(kind) if name[0] != "_"}
+    run = relume.Run(folder / "quiet", every=1000, every_seconds=1e6, timeout=200)
+    with run, mock.patch.multiple(kind, **calls):
+        for step in range(1, 6):
+            assert not run.stop_requested()
+            assert len(requests) == 2 * step, requests
+        for step in range(6, 11):
+            assert not (run.due(step) or run.stop_requested())
+            assert len(requests) == 2 * step, requests
+
+
 def an_unbroken_run(folder, rank):
     example()(folder / "unbroken")
     relume.save(folder / "at_6", example()(folder / "short", steps=6))
@@ -190,6 +210,7 @@ CHECKS = [
     a_rank_that_never_calls_is_named,
     a_message_may_be_large,
     a_signal_to_one_rank_stops_both_in_the_same_call,
+    a_quiet_step_costs_two_requests,
 ]
 LAUNCHES = {
     "first": [*CHECKS, an_unbroken_run, a_killed_run],
