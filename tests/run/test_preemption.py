@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import relume
+from loopback import loopback_only
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = ROOT / "tests" / "support" / "preempted_training.py"
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 PATIENCE = 200
 
 
@@ -59,10 +58,8 @@ def training(folder, context, scene, launcher=(sys.executable,)):
 
 def torchrun(*options):
     """Its store listens on every interface, so it gets a network that has only loopback."""
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
-        pytest.skip("it needs unshare and ip, to keep torchrun's store off the network")
     address = "--master-addr=127.0.0.1", "--master-port=29500", "--local-addr=127.0.0.1"
-    return *LOOPBACK_ONLY, sys.executable, "-m", "torch.distributed.run", *address, *options
+    return *loopback_only(), sys.executable, "-m", "torch.distributed.run", *address, *options
 
 
 def assert_saved(folder):

@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import tensorflow as tf
 
-from relume import GroupError
 from relume.plugin import Group, Mailbox
 from relume_tf import _private
 from relume_tf._errors import first_line
+from relume_tf._group_tally import Tally, service_lost
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 5.0
 
@@ -51,6 +51,15 @@ def _place_in_cluster() -> tuple[int, int] | None:
     return (tasks.index(own), len(tasks)) if own in tasks else None
 
 
+def _service_address() -> str | None:
+    """Give the address of the task that hosts the service, if it is reached by plain gRPC."""
+    server = _private.collective_server()
+    if server.protocol != "grpc":
+        return None
+    host = tf.DeviceSpec.from_string(_private.eager_context().coordination_service.service_leader)
+    return next((job.tasks[host.task] for job in server.cluster.job if job.name == host.job), None)
+
+
 class _Alone:
     """The group of a strategy that has one process, such as a MirroredStrategy."""
 
@@ -66,6 +75,7 @@ class TensorFlowMailbox(Mailbox):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._context: Any = _private.eager_context()
+        self._tally: Tally | None = None
 
     def post(self, key: str, data: bytes) -> None:
         with self._reaching():
@@ -79,6 +89,11 @@ class TensorFlowMailbox(Mailbox):
     def discard(self, key: str) -> None:
         with self._reaching():
             self._context.delete_config_key_value(_name(key))
+
+    def all_quiet(self, tag: str, is_quiet: bool, timeout: float) -> bool:
+        if self._tally is None and (address := _service_address()):
+            self._tally = Tally(address, self.size)
+        return self._tally is not None and self._tally.all_quiet(tag, is_quiet, timeout)
 
     def _wait_for(self, key: str, deadline: float) -> bytes | None:
         while True:
@@ -95,10 +110,7 @@ class TensorFlowMailbox(Mailbox):
         try:
             yield
         except tf.errors.OpError as error:
-            raise GroupError(
-                "the job's coordination service, which rank 0 hosts, is lost: a worker has "
-                f"probably died. Restart the job ({first_line(error)})"
-            ) from error
+            raise service_lost(first_line(error)) from error
 
 
 def _name(key: str) -> str:

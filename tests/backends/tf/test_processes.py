@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +8,9 @@ import pytest
 
 import relume
 from keras_support import sequential
+from loopback import loopback_only
 
 JOBS = Path(__file__).parents[2] / "support" / "tf_jobs.py"
-# TensorFlow's server listens on every interface, so it gets a network that has only loopback.
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def launch(job, folder, *prefix, **environment):
@@ -34,6 +32,4 @@ def test_mirrored_strategy_and_logical_devices(tmp_path):
 
 
 def test_multi_worker_mirrored_strategy(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
-        pytest.skip("it needs unshare and ip, to keep TensorFlow's servers off the network")
-    launch("workers", tmp_path, *LOOPBACK_ONLY)
+    launch("workers", tmp_path, *loopback_only())
