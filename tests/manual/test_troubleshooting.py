@@ -3,17 +3,19 @@
 import builtins
 import contextlib
 import dataclasses
+import os
 import re
 import shutil
 import sys
 from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, StepLR
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import relume
@@ -22,6 +24,7 @@ from manual_pages import ROOT
 from relume_pickle import Pickled
 from relume_tools import rehearse
 from thread_ranks import Job
+from torch_support import launch
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
 
@@ -184,6 +187,38 @@ def a_new_tie(entry):
     assert torch.equal(new.head.weight, old.body.weight)
 
 
+@case("were tied")
+def a_lost_tie(entry):
+    def tied():
+        model = net()
+        model.head.weight = model.body.weight
+        return training(model)
+
+    old, new = saved(train(tied())), training()
+    with entry.provoked():
+        restore(new)
+    assert restore(tied())["optimizer"].state
+    restore(new, **entry.options('keep=["optimizer"]'))
+    assert same(new["model"].head, old["model"].head)
+
+
+@case("are not persistent")
+def a_buffer_on_the_meta_device(entry):
+    def make_model():
+        model = net()
+        model.register_buffer("frequencies", torch.ones(4), persistent=False)
+        return model
+
+    old = saved({"model": make_model()})["model"]
+    with torch.device("meta"):
+        new = make_model()
+    with entry.provoked():
+        restore({"model": new})
+    assert same(new, old) and new.frequencies.is_meta
+    new.frequencies = torch.ones(4)
+    restore({"model": new})
+
+
 @case("omitted from")
 def another_base(entry):
     old, new = net(), net()
@@ -254,6 +289,21 @@ def another_scheduler(entry):
     assert new["optimizer"].param_groups[0]["lr"] == 0.25
 
 
+@case("keep= spares")
+def a_rate_that_the_scheduler_overwrites(entry):
+    def scheduled(rate):
+        state = training(lr=rate)
+        return state | {"scheduler": LambdaLR(state["optimizer"], lambda step: 0.5)}
+
+    saved(train(scheduled(1.0)))
+    with entry.provoked():
+        restore(scheduled(0.5), keep=["optimizer/param_groups/*/lr"])
+    both = entry.options('keep=["scheduler", "optimizer/param_groups/*/*lr"]')
+    new = restore(scheduled(0.5), **both)
+    train(new)["scheduler"].step()
+    assert new["optimizer"].param_groups[0]["lr"] == 0.25
+
+
 @case("the file names no")
 def an_optimizer_by_position(entry):
     torch.save({name: item.state_dict() for name, item in train(training()).items()}, "old.pt")
@@ -310,6 +360,40 @@ def a_scaler_in_mid_step(entry):
     saved(state)
 
 
+@case("has a shape but")
+def an_abstract_array(entry):
+    saved({"model": net()})
+    with torch.device("meta"):
+        state = {"model": net()}
+    with entry.provoked():
+        saved(state)
+    saved(restore(state))
+
+
+@case("has been deleted")
+def a_donated_array(entry):
+    import jax
+
+    old = saved({"w": jax.numpy.ones(4)})
+    stepped = jax.jit(lambda state: {"w": state["w"] + 1}, donate_argnums=0)(old)
+    with entry.provoked():
+        saved(old)
+    restored = restore(dict(saved(stepped)), **entry.options("donate=True"))
+    with entry.provoked():
+        saved(stepped)
+    assert saved(restored)["w"][0] == 2
+
+
+@case("omit= leaves out")
+def nothing_known_to_be_frozen(entry):
+    state = {"model": {"base": np.ones(4), "lora": np.ones(2)}}
+    with entry.provoked():
+        relume.save("saved", state, omit=["model"])
+    relume.save("saved", state, omit=["model"], **entry.options('trainable=["model/lora"]'))
+    with relume.open("saved") as checkpoint:
+        assert [path for path, leaf in checkpoint.leaves.items() if leaf.omitted] == ["model/base"]
+
+
 @case("already holds a checkpoint")
 def a_path_that_is_taken(entry):
     saved({"step": 1})
@@ -359,6 +443,39 @@ def loose_files(entry):
         assert run.resume(blank())[0] == 500
 
 
+@case("may have diverged")
+def a_loss_that_is_nan(entry):
+    with entry.provoked(), relume.Run("run", keep_last=1) as run:
+        for step, loss in enumerate([0.5, np.nan, np.nan], 1):
+            run.save(step, blank(), metrics={"loss": loss})
+    with relume.Run("run") as run:
+        run.rewind(1)
+        assert run.resume(blank())[0] == 1
+
+
+@case("omitted, but changed")
+def a_base_that_changes(entry):
+    state = {"model": net().requires_grad_(False)}
+    with relume.Run("run", background=False) as run:
+        run.save(1, state, omit=["model"])
+        state["model"].body.weight += 1
+        with entry.provoked():
+            run.save(2, state, omit=["model"])
+        run.save(2, state)
+        assert same(run.resume({"model": net().requires_grad_(False)})[1]["model"], state["model"])
+
+
+@case("have data and no")
+def a_partial_copy(entry):
+    run_with(1, 2)
+    shutil.copytree("run", "copy", ignore=shutil.ignore_patterns("*.json"))
+    with relume.Run("copy") as run:
+        with entry.provoked():
+            run.resume(blank())
+        shutil.copytree("run", "copy", dirs_exist_ok=True)
+        assert run.resume(blank())[0] == 2
+
+
 @case("a newer job")
 def two_jobs(entry):
     with relume.Run("run", background=False) as old, relume.Run("run", background=False) as new:
@@ -397,6 +514,17 @@ def a_damaged_step(entry):
             assert run.resume(blank())[0] == 1
         run.save(2, blank())
         assert run.latest() == 2
+
+
+@case("is sound")
+def only_damaged_steps(entry):
+    with run_with(1) as run:
+        shutil.copytree(run.path(1), "backup")
+        damage(run.path(1), torch.ones(4).numpy())
+        with pytest.warns(UserWarning, match="skips"), entry.provoked():
+            run.resume(blank())
+        shutil.copytree("backup", run.path(1), dirs_exist_ok=True)
+        assert run.resume(blank())[0] == 1
 
 
 @case("is a Git LFS")
@@ -465,6 +593,25 @@ def a_path_for_each_rank(entry):
     with entry.provoked():
         Job(2).run(lambda rank, group: relume.save(f"at-{rank}", blank(), group=group))
     Job(2).run(lambda rank, group: relume.save("one-name", blank(), group=group))
+
+
+def save_to_each_ranks_disk(folder):
+    """One path leads to another folder on each rank, as a local disk does on each machine."""
+    (disk := folder / f"disk-{torch.distributed.get_rank()}").mkdir()
+    with contextlib.chdir(disk), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os.path, "realpath", os.fspath)
+        with pytest.raises(relume.Error) as caught:
+            relume.save("/proc/self/cwd/saved", blank() | {"rank": relume.PerRank(torch.ones(4))})
+    relume.save(folder / "shared", blank())
+    return caught.value
+
+
+@case("do not share")
+def a_disk_for_each_rank(entry):
+    errors = launch(2, save_to_each_ranks_disk, Path.cwd())
+    with entry.provoked():
+        raise errors[0]
+    assert list(relume.load("shared")) == ["w"]
 
 
 class Counting(nn.Module):
@@ -545,15 +692,31 @@ def a_forgetful_sampler(entry):
     assert round_trip(**entry.options("shuffle=True"))
 
 
+def provoke_and_keep_a_loader(entry, old, new):
+    next(iter(old))
+    saved({"loader": old, "step": 1})
+    with entry.provoked():
+        restore({"loader": new, "step": 0})
+    assert restore({"loader": new, "step": 0}, **entry.options('keep=["loader"]'))["step"] == 1
+
+
+@case("in mid-epoch over")
+def other_data(entry):
+    loaders = (StatefulDataLoader(range(size), shuffle=True) for size in (8, 9))
+    provoke_and_keep_a_loader(entry, *loaders)
+
+
+@case("with its data split")
+def another_split(entry):
+    samplers = (DistributedSampler(range(8), num_replicas=ranks, rank=0) for ranks in (2, 4))
+    loaders = (StatefulDataLoader(range(8), sampler=sampler) for sampler in samplers)
+    provoke_and_keep_a_loader(entry, *loaders)
+
+
 @case("it was saved with ... workers")
 def other_workers(entry):
-    loader = StatefulDataLoader(range(8))
-    next(iter(loader))
-    saved({"loader": loader, "step": 1})
-    target = {"loader": StatefulDataLoader(range(8), num_workers=1), "step": 0}
-    with entry.provoked():
-        restore(target)
-    assert restore(target, **entry.options('keep=["loader"]'))["step"] == 1
+    loaders = (StatefulDataLoader(range(8), num_workers=count) for count in (0, 1))
+    provoke_and_keep_a_loader(entry, *loaders)
 
 
 @case("The loss differs")
