@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,7 +44,8 @@ def fsdp_modules(model: nn.Module, name: str) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
-class UnshardedGradients(NamedTuple):
+@dataclass(frozen=True)
+class UnshardedGradients:
     """A view of the two places where FSDP2 keeps one parameter's gradient until it is reduced.
 
     `unsharded` is the `grad` of the gathered parameter. `accumulated` is the sum of earlier
@@ -67,18 +69,28 @@ class UnshardedGradients(NamedTuple):
     def is_half_reduced(self) -> bool:
         return self.group._partial_reduce_output is not None
 
+    @property
+    def _gathered_gradient(self) -> torch.Tensor | None:
+        gathered = getattr(self.record, "_unsharded_param", None)
+        return None if gathered is None else gathered.grad
+
+    @property
+    def _gathered_dtype(self) -> torch.dtype:
+        record = self.record
+        return record.mp_policy.param_dtype or record.sharded_param.dtype  # type: ignore[no-any-return]
+
     def gradients(self) -> dict[str, torch.Tensor]:
-        unsharded = getattr(self.record, "_unsharded_param", None)
         found = {
-            "unsharded": None if unsharded is None else unsharded.grad,
+            "unsharded": self._gathered_gradient,
             "accumulated": self.record.unsharded_accumulated_grad,
         }
         return {place: grad for place, grad in found.items() if grad is not None}
 
-    def dtype(self, place: str) -> torch.dtype:
-        policy = self.group.mp_policy
-        chosen = policy.reduce_dtype if place == "accumulated" else policy.param_dtype
-        return chosen or self.record.sharded_param.dtype  # type: ignore[no-any-return]
+    def dtype(self, place: str) -> torch.dtype | None:
+        """Give the dtype of a gradient in this place, or None if any will do."""
+        if place == "unsharded":
+            return self._gathered_dtype
+        return self.record.mp_policy.reduce_dtype or self.record.sharded_param.dtype  # type: ignore[no-any-return]
 
     def template(self) -> Any:
         """Give an empty DTensor like the unsharded parameter under tensor parallelism, or None."""
@@ -90,34 +102,70 @@ class UnshardedGradients(NamedTuple):
         return assemble(torch.empty(0, device="meta"), spec.mesh, spec.placements, spec.shape)
 
     def put(self, place: str, gradient: torch.Tensor) -> None:
-        record, group = self.record, self.group
+        gathered = self._gathered_parameter()
+        if place == "accumulated":
+            self.record.unsharded_accumulated_grad = gradient
+        else:
+            gathered.grad = gradient
+
+    def clear(self) -> None:
+        self.record.unsharded_accumulated_grad = None
+        self._clear_gathered()
+
+    def _gathered_parameter(self) -> Any:
+        record = self.record
         if not hasattr(record, "_unsharded_param"):
             # The first gather makes this parameter. Its values are not needed, so none is run.
             sizes = [prod(record.padded_sharded_param_size)]
             ranks = getattr(record.mesh_info, "shard_mesh_size", 1)
-            record.init_all_gather_outputs(sizes, [self.dtype("unsharded")], ranks, group.device)
+            record.init_dtype_attrs(record.mp_policy)
+            record.init_all_gather_outputs(sizes, [self._gathered_dtype], ranks, self.device)
             record.init_unsharded_param()
             record.free_unsharded_param()
-        if place == "accumulated":
-            record.unsharded_accumulated_grad = gradient
-        else:
-            record._unsharded_param.grad = gradient
+        return record._unsharded_param
+
+    def _clear_gathered(self) -> None:
+        self.group._partial_reduce_output = None
+        if self._gathered_gradient is not None:
+            self.record._unsharded_param.grad = None
+
+
+class _SummedInPlace(UnshardedGradients):
+    """From torch 2.15 on, the gathered parameter's `grad` is the sum too, in the wider dtype.
+
+    It is saved under the name of the place where an older torch would hold it.
+    """
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        if (gradient := self._gathered_gradient) is None:
+            return {}
+        return {"unsharded" if gradient.dtype == self._gathered_dtype else "accumulated": gradient}
+
+    def dtype(self, place: str) -> torch.dtype | None:
+        return self.record.mp_policy.reduce_dtype or self.record.sharded_param.grad_dtype  # type: ignore[no-any-return]
+
+    def put(self, place: str, gradient: torch.Tensor) -> None:
+        self._gathered_parameter().grad = gradient
+        # `finalize_backward` reduces only the groups that are marked so.
+        self.group._post_backward_pending = True
 
     def clear(self) -> None:
-        self.group._partial_reduce_output = None
-        self.record.unsharded_accumulated_grad = None
-        if hasattr(self.record, "_unsharded_param"):
-            self.record._unsharded_param.grad = None
+        self._clear_gathered()
 
 
 def unsharded_gradients(model: nn.Module) -> dict[int, UnshardedGradients]:
     """Give the places of each of FSDP2's sharded parameters, by its id."""
     return {
-        id(record.sharded_param): UnshardedGradients(group, record)
+        id(record.sharded_param): _places_of(group, record)
         for module in fsdp_modules(model, "FSDPModule")
         for group in _parameter_groups(module._get_fsdp_state())
         for record in group.fsdp_params
     }
+
+
+def _places_of(group: Any, record: Any) -> UnshardedGradients:
+    sums_in_place = hasattr(type(record), "unsharded_grad_dtype")
+    return (_SummedInPlace if sums_in_place else UnshardedGradients)(group, record)
 
 
 def offloaded_parameters(model: nn.Module) -> list[torch.Tensor]:

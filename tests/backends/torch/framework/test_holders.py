@@ -238,7 +238,7 @@ def test_other_parameters_inside_are_refused(path, name):
 
 
 @pytest.mark.parametrize(
-    "names", itertools.permutations(["plain", "no subclass", "subclass"], 2), ids=" to ".join
+    "names", [*itertools.permutations(["plain", "no subclass", "subclass"], 2)], ids=" to ".join
 )
 def test_a_wrapper_with_no_state_comes_and_goes(path, names):
     before, now = ((ALL | {"plain": adam})[name] for name in names)

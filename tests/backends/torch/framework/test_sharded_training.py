@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import (
+    FSDPModule,
     MixedPrecision,
     MixedPrecisionPolicy,
     ShardingStrategy,
     StateDictType,
     fully_shard,
 )
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -306,6 +307,28 @@ def expert_used_once(path):
 def test_ddp_reduces_a_gradient_that_only_one_rank_had_before_the_save(path):
     (unbroken, first), (_, second) = launch(2, expert_used_once, path)
     assert unbroken == first == second
+
+
+def finalized_by_hand(path):
+    saved, fresh = build("fsdp2-bf16-fp32", 0), build("fsdp2-bf16-fp32", 1)
+    for state in (saved, fresh):
+        state["model"].set_manual_backward_finalization(True)
+    train(saved, 0, 2, "uur")
+    relume.save(path, saved)
+    relume.restore(path, fresh)
+    with torch.no_grad():
+        fresh["model"](torch.ones(1, 5))
+    for state in (saved, fresh):
+        state["model"].set_requires_gradient_sync(True)
+        state["model"].finalize_backward()
+    return [[bits(p.grad) for p in state["model"].parameters()] for state in (saved, fresh)]
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="it needs torch 2.15")
+def test_restored_gradients_are_reduced_by_finalize_backward(path):
+    unbroken, resumed = launch(2, finalized_by_hand, path)[0]
+    assert resumed == unbroken
+    assert unbroken.count(bits(None)) == 1  # the unused parameter
 
 
 def special_cases(folder):
