@@ -4,6 +4,9 @@ INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 OVERLAY = $(PYTHON) -m pip install --quiet --no-compile --no-deps --upgrade --root-user-action ignore \
 	--target $(@D)
 PARALLEL = --numprocesses auto --maxprocesses 4 --dist worksteal
+TORCH_AND_JAX = -k 'not test_examples' tests/backends/torch tests/backends/jax \
+	tests/test_version1.py::test_torch tests/test_version1.py::test_jax
+FOR_THEIR_TESTS = --editable '.[torch,jax,conformance]' pytest pytest-timeout pytest-xdist safetensors torchdata
 AZURITE = azurite@3.35.0
 # A network that has only loopback. Root needs no user namespace, in which it could not mount.
 LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
@@ -12,7 +15,7 @@ LOOPBACK_ONLY = unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) \
 # Packages are compiled as they are first imported, which is worth it only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test zoo transformers4 cuda gpu mlx mutants cluster oldest exchange docs manual lint wheel bench faults
+.PHONY: demo test zoo transformers4 cuda gpu mlx mutants cluster oldest newest exchange docs manual lint wheel bench faults
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/demo.py
@@ -30,9 +33,11 @@ cluster: .venv/cluster-ready
 
 # The tests that touch torch and JAX, at their lower bounds. The examples are too slow.
 oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest $(PARALLEL) \
-		-k 'not test_examples' tests/backends/torch tests/backends/jax \
-		tests/test_version1.py::test_torch tests/test_version1.py::test_jax $(ARGS)
+	.venv-oldest/bin/pytest $(PARALLEL) $(TORCH_AND_JAX) $(ARGS)
+
+# The same on whatever is newest today, so CI leaves it out.
+newest: .venv-newest/ready
+	.venv-newest/bin/pytest $(PARALLEL) $(TORCH_AND_JAX) $(ARGS)
 
 exchange: .venv/ready .venv-oldest/ready
 	$(BIN)/pytest --numprocesses 2 tests/oldest $(ARGS)
@@ -102,8 +107,12 @@ faults: .venv/ready
 			--channel conda-forge --file tests/oldest/conda.txt; \
 	else $(PYTHON) -m venv .venv-oldest; fi
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --root-user-action ignore \
-		--constraint tests/oldest/constraints.txt --editable '.[torch,jax,conformance]' \
-		pytest pytest-timeout pytest-xdist safetensors torchdata
+		--constraint tests/oldest/constraints.txt $(FOR_THEIR_TESTS)
+	touch $@
+
+.venv-newest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --no-compile $(FOR_THEIR_TESTS)
 	touch $@
 
 build/transformers4/ready: Makefile
