@@ -68,7 +68,7 @@ def _is_orbax(location: Location) -> int:
 
 def _is_unmarked_step(folder: Location) -> bool:
     """Know an older manager's step by the trees in it, such as `x/default` or `100/params`."""
-    is_numbered = folder.name.isdigit()
+    is_numbered = folder.name.removeprefix("checkpoint_").isdigit()  # T5X's have that prefix.
     names = [name for name in folder.names if name == "default" or (is_numbered and name.isalpha())]
     items = [folder / name for name in names]
     return any(holds_tree(item) and STEP_METADATA not in item.names for item in items)

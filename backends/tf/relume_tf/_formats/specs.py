@@ -10,7 +10,8 @@ KERAS_WEIGHTS = "model.weights.h5"
 
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _DATA_FILE = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
-_STEP_INDEX = re.compile(r"(.*-)([0-9]+)\.index")
+_STEP_INDEX = re.compile(r"(.*-)(?<![0-9]-of-)([0-9]+)\.index")
+"""A name such as T5X's `train_ds-000-of-004.index` counts hosts, and not steps."""
 _LATEST = re.compile(rb'model_checkpoint_path: "(?:.*[/\\])?([^/\\"]*-)([0-9]+)"')
 """The first line of the file `checkpoint`, in which a manager names its latest save."""
 

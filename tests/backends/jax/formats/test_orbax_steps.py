@@ -1,6 +1,7 @@
 """Steps that go out to a `CheckpointManager`, and folders that come in from Orbax's neighbours."""
 
 import pickle
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ import relume
 from jax_support import assert_same
 
 GRID = np.arange(4096, dtype=np.float32).reshape(64, 64)
+HALF = GRID.astype(jnp.bfloat16)
+T5X_STATE = {"param_states": {"empty": {}, "frozen": None}, "step": np.array(9, np.int32)}
 CONFIG = {"depth": 2, "paths": {"a/b": "c"}, "seed": 2**100}
 TX = optax.adam(0.1)
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
@@ -139,26 +142,39 @@ def write_t5x(folder, spec_of):
     name = "target.encoder.kernel"
     metadata = {"shape": [64, 64], "chunks": [32, 64], "compressor": {"id": "gzip"}}
     kvstore = {"driver": "file", "path": str(folder / name)}
-    spec = {"driver": "zarr", "dtype": "float32", "kvstore": kvstore, "metadata": metadata}
-    ts.open(spec, create=True).result().write(GRID).result()
-    optimizer = {"state": {"step": np.array(9)}, "target": {"kernel": spec_of(spec, name)}}
+    spec = {"driver": "zarr", "dtype": "bfloat16", "kvstore": kvstore, "metadata": metadata}
+    ts.open(spec, create=True).result().write(HALF).result()
+    optimizer = {"state": T5X_STATE, "target": {"kernel": spec_of(spec, name)}}
     index = serialization.msgpack_serialize({"version": 3, "optimizer": optimizer})
     (folder / "checkpoint").write_bytes(index)
+    for suffix in ("index", "data-00000-of-00001"):
+        (folder / f"train_ds-000-of-001.{suffix}").write_bytes(b"an iterator")
 
 
-@pytest.mark.parametrize(
-    "spec_of",
-    [
-        lambda spec, name: spec | {"kvstore": {"driver": "gcs", "bucket": "t5x", "path": name}},
-        lambda spec, name: spec | {"kvstore": {"driver": "gfile"}, "path": name},
-    ],
-)
-def test_a_t5x_folder(path, spec_of):
-    write_t5x(step := path / "checkpoint_9", spec_of)
-    expected = {"state": {"step": np.array(9)}, "target": {"kernel": GRID}}
-    assert_same(relume.load(path)["optimizer"], expected)
+IN_A_BUCKET = {"driver": "gcs", "bucket": "t5x-dummy-bucket"}
+T5X_SPECS = {
+    "on a disk": lambda spec, name: ts.Spec(
+        spec | {"kvstore": {"driver": "file", "path": name}}
+    ).to_json(),
+    "in a bucket": lambda spec, name: spec | {"kvstore": IN_A_BUCKET | {"path": f"{name}/"}},
+    "older": lambda spec, name: spec | {"kvstore": {"driver": "gfile"}, "path": name},
+}
+
+
+@pytest.mark.parametrize("spec", T5X_SPECS)
+def test_a_t5x_folder(path, spec):
+    write_t5x(step := path / "checkpoint_9", T5X_SPECS[spec])
+    shutil.copytree(step, path / "checkpoint_10.tmp-1700000000", ignore=lambda *_: ["checkpoint"])
+    expected = {"state": T5X_STATE, "target": {"kernel": HALF}}
+    for folder in (path, step):
+        assert_same(relume.load(folder), {"optimizer": expected, "version": 3})
     with pytest.raises(relume.NotFoundError, match="name its folder"):
         relume.open(step / "checkpoint")
+
+
+def test_a_step_that_t5x_wrote_through_an_early_orbax(path):
+    write_t5x(path / "checkpoint_9" / "state", lambda spec, name: f"PLACEHOLDER://{name}")
+    assert_same(relume.load(path)["state"]["optimizer"]["target"], {"kernel": HALF})
 
 
 def test_arrays_that_an_index_does_not_list_are_not_passed_over(path):
