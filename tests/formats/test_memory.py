@@ -14,17 +14,12 @@ import torch.distributed.checkpoint as dcp
 
 import relume
 from exact_trees import flip_bit
+from format_support import RESHAPINGS
 from relume import Source
 
 SIDE = 1024
 SAVED = {name: np.random.default_rng(0).random((SIDE, SIDE), np.float32) for name in "abc"}
 LEAF_BYTES = SAVED["a"].nbytes
-STEPS = [
-    (lambda lib, leaves: lib.stack([leaf.T for leaf in leaves]), np.float32),
-    (lambda lib, leaves: lib.stack(leaves, axis=1), np.float16),
-    (lambda lib, leaves: lib.concatenate(leaves)[:, ::2], np.float64),
-    (lambda lib, leaves: leaves[0].T.reshape(-1), np.float16),
-]
 
 
 def tensors():
@@ -75,13 +70,13 @@ def restore_and_measure(path, steps, dtype):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_extra_memory_stays_within_the_largest_leaf(path, writer):
     WRITERS[writer](path)
-    assert max(restore_and_measure(path, *case) for case in STEPS) < LEAF_BYTES
+    assert max(restore_and_measure(path, *case) for case in RESHAPINGS) < LEAF_BYTES
 
 
 @pytest.mark.parametrize("write", [by_flax, as_keras_weights])
 def test_a_leaf_that_is_read_whole_takes_an_eighth_more(path, write):
     write(path)
-    assert max(restore_and_measure(path, *case) for case in STEPS) < LEAF_BYTES * 9 / 8
+    assert max(restore_and_measure(path, *case) for case in RESHAPINGS) < LEAF_BYTES * 9 / 8
 
 
 @pytest.mark.parametrize("format", OWN)

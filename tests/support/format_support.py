@@ -12,6 +12,14 @@ import pytest
 import relume
 from exact_trees import assert_exact, flip_bit
 
+RESHAPINGS = [
+    (lambda lib, leaves: lib.stack([leaf.T for leaf in leaves]), np.float32),
+    (lambda lib, leaves: lib.stack(leaves, axis=1), np.float16),
+    (lambda lib, leaves: lib.concatenate(leaves)[:, ::2], np.float64),
+    (lambda lib, leaves: leaves[0].T.reshape(-1), np.float16),
+]
+"""Steps for NumPy or `Source` to take on three square leaves, and the dtype of the target."""
+
 
 def awkward_state():
     """Give a state with the keys, values and layouts that other tools lose."""

@@ -66,7 +66,7 @@ class Reader:
             if self._fetch:
                 self._read_verified(self._fetch, leaf, box, out)
             elif leaf.array and len(leaf.array.boxes) == 1:
-                out[...] = leaf.array.get(box)
+                copy_box(leaf.array, box, out)
             else:
                 out[...] = leaf.read()[box.slices()]
 

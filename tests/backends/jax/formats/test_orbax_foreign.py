@@ -12,6 +12,7 @@ from flax.training.train_state import TrainState
 
 import relume
 from jax_support import assert_same, fingerprints, sharding
+from relume_jax._formats.orbax.zarr import DiskArray
 
 GRID = np.arange(64, dtype=np.float32).reshape(8, 8)
 
@@ -146,3 +147,42 @@ def test_a_lost_or_shortened_file_is_corrupt(path, name):
         damage()
         with pytest.raises(relume.CorruptError):
             relume.load(path)
+
+
+@pytest.mark.parametrize("spec", [("x",), (None, "x")])
+def test_a_chunk_is_decoded_once_for_all_its_parts(path, monkeypatch, spec):
+    write(path, {"w": jax.device_put(GRID, sharding((2,), "x"))})
+    decoded, read = [], DiskArray.read
+    monkeypatch.setattr(DiskArray, "read", lambda self, box: decoded.append(box) or read(self, box))
+    target = jax.ShapeDtypeStruct((8, 8), np.float32, sharding=sharding((8,), *spec))
+    assert_same(relume.restore(path, {"w": target}), {"w": GRID})
+    assert sum(box.size for box in decoded) == GRID.size
+
+
+class Note:
+    pass
+
+
+class NoteHandler(ocp.type_handlers.TypeHandler):
+    def typestr(self):
+        return "Note"
+
+    async def serialize(self, values, infos, args=None):
+        (infos[0].parent_dir / "note.txt").write_text("text")
+        return []
+
+    async def metadata(self, infos):
+        raise NotImplementedError
+
+    deserialize = metadata
+
+
+def test_a_leaf_of_a_users_own_type_spoils_no_other(path):
+    handlers = (Note, NoteHandler()), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    registry = ocp.type_handlers.create_type_handler_registry(*handlers)
+    write(path, {"note": Note(), "w": GRID}, type_handler_registry=registry)
+    target = {"w": np.zeros_like(GRID), "note": np.zeros((), np.uint8)}
+    with pytest.raises(relume.UnsupportedError, match="'note' as the type 'Note'"):
+        relume.restore(path, target)
+    assert not target["w"].any()
+    assert_same(relume.restore(path, {"w": target["w"]}), {"w": GRID})

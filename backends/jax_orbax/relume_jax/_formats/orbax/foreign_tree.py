@@ -3,9 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
-from threading import Lock, Thread, current_thread
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +12,7 @@ from relume import CorruptError, UnsupportedError
 from relume.plugin import Array, Box, Location
 from relume_jax._formats.flax import read_tree, stored_apart
 from relume_jax._formats.orbax.metadata import LeafMetadata, TreeMetadata, read_json
-from relume_jax._formats.orbax.zarr import Store, ZarrArray
+from relume_jax._formats.orbax.zarr import Store
 from relume_jax._formats.specs import AGGREGATE, MANIFEST, TREE_METADATA
 from relume_jax._variants import KEY
 
@@ -25,13 +23,24 @@ _EMPTY: dict[str, Callable[[], object]] = {
     "None": lambda: None,
     "NamedTuple": lambda: None,
 }
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+
+
+class OpaqueLeaf(Array):
+    """Stands for a leaf that is not stored as an array, so that its neighbours can be read."""
+
+    def __init__(self, refusal: str) -> None:
+        super().__init__((), np.dtype(np.uint8))
+        self.refusal = refusal
+
+    def get(self, box: Box) -> NDArray[Any]:
+        raise UnsupportedError(self.refusal)
 
 
 class TreeFolder:
     """The folder of one tree.
 
-    It owns the store of the tree's arrays, and a cache of the last chunks read, which they share.
-    Each of its other files is read once, when first needed.
+    It owns the store of the tree's arrays. Each of its other files is read once, when first needed.
     """
 
     def __init__(self, folder: Location) -> None:
@@ -49,7 +58,6 @@ class TreeFolder:
         # Older releases left out the Zarr 3 chunks that are all zeros.
         sparse = bool(metadata.use_zarr3) and not metadata.store_array_data_equal_to_fill_value
         self._spec = {"fill_missing_data_reads": sparse}
-        self._chunks = _LastChunks()
 
     def tree(self) -> Any:
         try:
@@ -99,7 +107,12 @@ class TreeFolder:
                 f"{self._folder} has two arrays that Orbax named {name!a}, so one overwrote the "
                 "other; save them again under keys without dots"
             )
-        arrays = self._arrays(names)
+        custom = {
+            entry.name: self._custom_leaf(entry)
+            for entry in entries
+            if entry.is_array and entry.value_metadata.value_type not in _ARRAY_TYPES
+        }
+        arrays = self._arrays([name for name in names if name not in custom]) | custom
         root: dict[Any, Any] = {}
         for entry in entries:
             keys = [key.as_key() for key in entry.key_metadata]
@@ -109,7 +122,18 @@ class TreeFolder:
             node.setdefault(keys[-1], self._value(entry, arrays.get(entry.name)))
         return _with_lists(root)
 
-    def _value(self, entry: LeafMetadata, array: "_StoredArray | None") -> object:
+    def _custom_leaf(self, entry: LeafMetadata) -> Array:
+        """Give a leaf of a user's own type. Its handler may have stored an array, or anything."""
+        try:
+            return self.array(entry.name)
+        except CorruptError:
+            return OpaqueLeaf(
+                f"{self._folder} holds {entry.name!a} as the type "
+                f"{entry.value_metadata.value_type[:200]!a}, which only its own handler can read; "
+                "leave it out, or restore it with Orbax"
+            )
+
+    def _value(self, entry: LeafMetadata, array: Array | None) -> object:
         name, kind = entry.name, entry.value_metadata.value_type
         if array is not None:
             if kind == "jax.Array":
@@ -145,9 +169,9 @@ class TreeFolder:
             algorithms[name] = (array.get("ext_metadata") or {}).get("random_key_impl")
         return algorithms
 
-    def _arrays(self, names: list[str]) -> dict[str, "_StoredArray"]:
+    def _arrays(self, names: list[str]) -> dict[str, Array]:
         opened = self._store.open(names, self._spec)
-        return {name: _StoredArray(self._store, name, opened[name], self._chunks) for name in names}
+        return {name: self._store.as_saved(name, opened[name]) for name in names}
 
 
 def is_array(folder: Location) -> bool:
@@ -168,53 +192,3 @@ def _with_lists(node: Any) -> Any:
     if children and children.keys() == {*range(len(children))}:
         return [children[index] for index in range(len(children))]
     return children
-
-
-class _LastChunks:
-    """The chunks that each thread read last, which any thread may use."""
-
-    def __init__(self) -> None:
-        self._by_thread = WeakKeyDictionary[Thread, dict[object, NDArray[Any]]]()
-        self._lock = Lock()
-
-    def read(self, array: "_StoredArray", box: Box) -> NDArray[Any]:
-        key = array, box
-        with self._lock:
-            own = next((held for held in self._by_thread.values() if key in held), {})
-            # This frees the thread's last chunks before the next take their memory.
-            self._by_thread[current_thread()] = own
-        if key not in own:
-            own[key] = array.read(box)
-        return own[key]
-
-
-class _StoredArray(Array):
-    """An array that TensorStore has opened. Its values are read on demand."""
-
-    def __init__(self, store: Store, name: str, array: ZarrArray, chunks: _LastChunks) -> None:
-        super().__init__(array.shape, array.dtype)
-        self._store, self._name, self._array = store, name, array
-        self._chunks, self._lock = chunks, Lock()
-
-    def get(self, box: Box) -> NDArray[Any]:
-        if box.shape == self.shape:
-            return self.read(box)
-        around = self._whole_chunks(box)
-        if around == box:
-            return self.read(box)
-        # A chunk is decompressed whole, and may be gigabytes, so it is kept for its other parts.
-        with self._lock:
-            values: NDArray[Any] = self._chunks.read(self, around)[box.slices(around)]
-        return values
-
-    def read(self, box: Box) -> NDArray[Any]:
-        with self._store.reading(self._name):
-            return self._array.read(box)
-
-    def _whole_chunks(self, box: Box) -> Box:
-        """Widen a box to the borders of the chunks that it touches."""
-        chunk = np.array(self._array.chunk)
-        start = np.array(box.offset) // chunk * chunk
-        rounded_up = (np.add(box.offset, box.shape) + chunk - 1) // chunk * chunk
-        stop = np.minimum(rounded_up, self.shape)
-        return Box(tuple(start.tolist()), tuple((stop - start).tolist()))

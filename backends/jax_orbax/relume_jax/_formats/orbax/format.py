@@ -21,6 +21,7 @@ from relume.plugin import (
     decode_manifest,
     encode_manifest,
 )
+from relume_jax._formats.orbax.chunks import StoredArray
 from relume_jax._formats.orbax.foreign import open_foreign
 from relume_jax._formats.orbax.writer import FolderWriter, file_checksum
 from relume_jax._formats.orbax.zarr import Store
@@ -66,17 +67,18 @@ class _Reader(Reader):
     """
 
     def __init__(self, location: Location, record: Record, storage: _Storage) -> None:
-        super().__init__(record, self._whole, location)
+        super().__init__(record, self._fetch_leaf, location)
         self._location, self._storage, self._store = location, storage, Store(location)
         self._known_damage: dict[bool, list[str]] = {}
         outside = [name for name in storage.files if name.startswith("/") or ".." in name]
         if outside or any(leaf.name not in storage.arrays for leaf in record.stored):
             raise CorruptError(f"{location / MANIFEST} does not fit its folder; use another copy")
 
-    def _whole(self, leaf: Leaf) -> NDArray[Any]:
-        if not leaf.nbytes:
-            return np.empty(leaf.shape, leaf.dtype)
-        return self._store.read(self._storage.arrays[leaf.name], leaf, Box.whole(leaf.shape))
+    def _fetch_leaf(self, leaf: Leaf) -> NDArray[Any] | StoredArray:
+        return self._array(leaf) if leaf.nbytes else np.empty(leaf.shape, leaf.dtype)
+
+    def _array(self, leaf: Leaf) -> StoredArray:
+        return self._store.as_leaf(self._storage.arrays[leaf.name], leaf)
 
     def _damage(self, *, data: bool) -> list[str]:
         """Describe each file that has changed. Data files are read only if `data` is set."""
@@ -104,7 +106,7 @@ class _Reader(Reader):
             for leaf, box, out in requests:
                 # What a job wrote has a CRC in each chunk, so a rank reads only its own.
                 if leaf.checksum is None:
-                    out[...] = self._store.read(self._storage.arrays[leaf.name], leaf, box)
+                    self._array(leaf).fill(box, out)
                 else:
                     super().read([(leaf, box, out)])
         except CorruptError as error:
@@ -113,6 +115,7 @@ class _Reader(Reader):
 
     def verify(self, leaves: Sequence[Leaf]) -> list[str]:
         self._known_damage.clear()
+        self._store.forget_chunks()
         if problems := super().verify(leaves):
             return problems
         is_everything = len(leaves) == len(self.record.stored)

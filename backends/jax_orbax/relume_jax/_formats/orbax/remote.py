@@ -13,7 +13,7 @@ from relume_jax._formats.orbax.grid import chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, in_memory
 
 _THREADS = 8
-_BYTES_AT_ONCE = 256 << 20
+BYTES_AT_ONCE = 256 << 20
 """Fewer threads fetch chunks that are so large that together they would pass this."""
 
 
@@ -52,7 +52,7 @@ class RemoteArray:
             out[shared.slices(box)] = decoder[shared.slices()].read().result()
 
         chunk_bytes = int(np.prod(self.chunk)) * out.itemsize
-        threads = max(1, min(_THREADS, _BYTES_AT_ONCE // chunk_bytes))
+        threads = max(1, min(_THREADS, BYTES_AT_ONCE // chunk_bytes))
         run_in_threads(fill, list(chunks_touched(box, self.chunk)), threads)
         return out
 

@@ -3,8 +3,9 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from numpy.typing import NDArray
 
 from relume import CorruptError
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
+from relume_jax._formats.orbax.chunks import StoredArray, UnfinishedChunks
 from relume_jax._formats.orbax.grid import USED_BITS, Grid, chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues
-from relume_jax._formats.orbax.remote import RemoteArray
+from relume_jax._formats.orbax.remote import BYTES_AT_ONCE, RemoteArray
 
-_CHUNK_BYTES = 16 << 20
+_LEAST_PART, _CHUNK_BYTES = 1 << 20, 16 << 20
 _BATCH_BYTES = 64 << 20
 _OPENED_AT_ONCE = 8
 _OS_ERROR = re.compile(r"os_error_code='(\d+)'")
@@ -37,7 +39,7 @@ class DiskArray:
 
     @property
     def chunk(self) -> Sequence[int]:
-        return tuple(self._array.chunk_layout.read_chunk.shape)
+        return tuple(self._array.chunk_layout.read_chunk.shape or ())
 
     def read(self, box: Box) -> NDArray[Any]:
         values: NDArray[Any] = self._array[box.slices()].read().result()
@@ -48,10 +50,11 @@ ZarrArray = DiskArray | RemoteArray
 
 
 class Store:
-    """The arrays of one folder, by their dotted names. It owns the cache of the index."""
+    """The arrays of one folder, by their dotted names. It caches the index, and some chunks."""
 
     def __init__(self, folder: Location, *, ocdbt: bool = True, zarr3: bool = False) -> None:
         self.folder, self._zarr3 = str(folder), zarr3
+        self._unfinished = UnfinishedChunks()
         self._remote: LooseValues | PackedValues | None = None
         if folder.fs:
             self._remote = PackedValues(folder) if ocdbt else LooseValues(folder)
@@ -103,20 +106,59 @@ class Store:
                 f"({_cause(error)!a}); use another copy"
             ) from error
 
-    def read(self, name: str, leaf: Leaf, box: Box) -> NDArray[Any]:
-        """Read a part of what `Writer` wrote."""
+    def as_saved(self, name: str, array: ZarrArray) -> StoredArray:
+        """Give an opened array with the shape and dtype that it has in the folder."""
+        return self._by_chunks(name, array, array.shape, array.dtype, array.read)
+
+    def as_leaf(self, name: str, leaf: Leaf) -> StoredArray:
+        """Open what `Writer` wrote for a leaf."""
         shape, dtype = leaf.shape, leaf.dtype
         array = self.open([name], {"fill_missing_data_reads": False})[name]
+
+        def read_bytes(box: Box) -> NDArray[Any]:
+            data = array.read(Box((*box.offset, 0), (*box.shape, dtype.itemsize)))
+            return data.view(dtype).reshape(box.shape)
+
+        def read_values(box: Box) -> NDArray[Any]:
+            values = array.read(box)
+            if dtype.name in USED_BITS:
+                values.view(np.uint8)[...] &= USED_BITS[dtype.name]
+            return values.astype(dtype, copy=False)
+
+        if (array.shape, array.dtype) == ((*shape, dtype.itemsize), np.uint8):
+            return self._by_chunks(name, array, shape, dtype, read_bytes)
         with self.reading(name):
-            if (array.shape, array.dtype) == ((*shape, dtype.itemsize), np.uint8):
-                data = array.read(Box((*box.offset, 0), (*box.shape, dtype.itemsize)))
-                return data.view(dtype).reshape(box.shape)
             if (array.shape, array.dtype) != (shape, _native(dtype)):
                 raise ValueError("its shape or dtype has changed")
-            values = array.read(box)
-        if dtype.name in USED_BITS:
-            values.view(np.uint8)[...] &= USED_BITS[dtype.name]
-        return values.astype(dtype, copy=False)
+        return self._by_chunks(name, array, shape, dtype, read_values)
+
+    def forget_chunks(self) -> None:
+        """Have the arrays that are opened from now on read nothing from memory."""
+        self._unfinished = UnfinishedChunks()
+
+    def _by_chunks(
+        self,
+        name: str,
+        array: ZarrArray,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        read: Callable[[Box], NDArray[Any]],
+    ) -> StoredArray:
+        def read_or_explain(box: Box) -> NDArray[Any]:
+            with self.reading(name):
+                return read(box)
+
+        # A store is quick only with many requests under way.
+        at_once = BYTES_AT_ONCE if self._remote else _small_part(prod(shape) * dtype.itemsize)
+        return StoredArray(
+            name,
+            shape,
+            dtype,
+            chunk=array.chunk[: len(shape)],
+            at_once=at_once,
+            read=read_or_explain,
+            unfinished=self._unfinished,
+        )
 
 
 class Writer:
@@ -133,7 +175,11 @@ class Writer:
 
     def write(self, name: str, source: Array, boxes: Sequence[Box], grid: Grid) -> None:
         """Create an array, and write these boxes of it, which must make up whole chunks."""
-        chunk = grid.chunk_shape(source.shape, _CHUNK_BYTES // source.dtype.itemsize)
+        width, most = source.dtype.itemsize, _CHUNK_BYTES
+        # Between the borders of shards, a smaller chunk that fits may be very much smaller.
+        if not any(grid.periods):
+            most = min(most, _small_part(prod(source.shape) * width))
+        chunk = grid.chunk_shape(source.shape, most // width)
         by_chunk: dict[tuple[int, ...], list[Box]] = {}
         for box in boxes:
             for position, part in chunks_touched(box, chunk) if box.size else ():
@@ -206,6 +252,11 @@ def _writing(folder: str) -> Iterator[None]:
     except ValueError as error:
         _raise_storage_failure(error, folder)
         raise OSError(errno.EIO, f"TensorStore failed to write: {_cause(error)}") from error
+
+
+def _small_part(nbytes: int) -> int:
+    """Give how much of an array can be decoded at once, in less memory than all of it takes."""
+    return max(nbytes // 8, _LEAST_PART)
 
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
