@@ -71,6 +71,7 @@ FILES = {
     ),
     "deep lists": (b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".", "nested over 100"),
     "deep key": (b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.", "nested over 100"),
+    "long range": (pickle.dumps(range(1 << 70)), "stands for over"),
     "long number as a key": (pickle.dumps({1 << 20_000: {}}), "limit of 14,284 bits"),
     "unit of time": (pickle.dumps(np.ones(1, "M8[ms]"), 3).replace(b"\2ms", b"\3s/0"), "malformed"),
     "dtype": (ARRAY.replace(b"u1", b"08"), "malformed"),
@@ -146,4 +147,28 @@ def test_another_compression_is_no_damage_unless_the_headers_disagree(tmp_path, 
     data[data.index(b"PK\x01\x02") + 10] = method
     path.write_bytes(data)
     with pytest.raises(relume.CorruptError):
+        relume.load(path)
+
+
+ENCRYPTED = {
+    "npz": ["w.npy"],
+    "npz, in part": ["v.npy", "w.npy"],
+    "torch": ["archive/data.pkl"],
+    "keras": ["metadata.json", "model.weights.h5"],
+}
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("kind", ENCRYPTED)
+def test_an_encrypted_zip_is_no_damage(path, kind, method):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name in ENCRYPTED[kind]:
+            with archive.open(name, "w") as member:
+                np.save(member, np.arange(3))
+    # zipfile cannot encrypt, so the last member is only marked, in its header and in the list.
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"PK\x03\x04") + 6] |= 1
+    data[data.rindex(b"PK\x01\x02") + 8] |= 1
+    path.write_bytes(data)
+    with pytest.raises(relume.UnsupportedError, match="is encrypted"):
         relume.load(path)

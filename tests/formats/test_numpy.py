@@ -86,3 +86,39 @@ def test_a_first_line_of_json_is_the_metadata(path):
     path.with_suffix(".eqx").write_bytes(path.read_bytes().partition(b"\x93")[0])
     with pytest.raises(relume.CorruptError, match="before its first array"):
         relume.open(path.with_suffix(".eqx"))
+
+
+def test_a_member_is_an_array_by_its_content_as_in_numpy(tmp_path):
+    np.save(tmp_path / "w.npy", CUBE)
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
+        archive.mkdir("folder")
+        archive.write(tmp_path / "w.npy", "folder/w?")
+        archive.writestr("note.npy", "text")
+    path.write_bytes(path.read_bytes().replace(b"/w?", "/wü".encode("cp437")))
+    assert_exact(relume.load(path), {"folder/wü": CUBE, "note": b"text"})
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 2.0")
+def test_an_array_with_a_very_long_header_needs_trust_and_spoils_no_other(tmp_path):
+    wide = np.ones(1, [("x" * (1 << 20), "u1")])
+    np.savez(path := tmp_path / "a.npz", w=CUBE, wide=wide)
+    np.save(alone := tmp_path / "a.npy", wide)
+    assert_exact(relume.open(path).read("w"), CUBE)
+    for file in (path, alone):
+        with pytest.raises(relume.UnsupportedError, match=r"has a header of.*trust=True"):
+            relume.load(file)
+    assert relume.load(path, trust=True)["wide"] == relume.load(alone, trust=True) == wide
+    alone.write_bytes(alone.read_bytes().replace(b"}", b"x"))
+    with pytest.raises(relume.CorruptError):
+        relume.load(alone)
+
+
+def test_a_dtype_that_numpy_cannot_read_back_spoils_no_other(tmp_path):
+    np.save(tmp_path / "w.npy", CUBE)
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as archive:
+        archive.write(tmp_path / "w.npy", "w.npy")
+        # NumPy writes this name for the complex32 of ml_dtypes.
+        archive.writestr("z.npy", (tmp_path / "w.npy").read_bytes().replace(b"<f4", b"<W4"))
+    assert_exact(relume.open(path).read("w"), CUBE)
+    with pytest.raises(relume.UnsupportedError, match="z has a dtype that NumPy cannot read back"):
+        relume.load(path)

@@ -49,6 +49,12 @@ FILES = {
         msgspec.msgpack.encode({"w": {b"nd": True, b"type": "|u1", b"shape": [1], b"data": b"a"}}),
         "msgpack-numpy",
     ),
+    "two.msgpack": (msgspec.msgpack.encode({"a": 1}) * 2, "several values"),
+    "dataset.zip": (zipped({"metadata.json": "{}"}), "a zip archive without.*unpack"),
+    "npz.keras": (
+        zipped({"metadata.json": '{"keras_version": "3"}', "model.weights.npz": ""}),
+        r"without the model\.weights\.h5",
+    ),
     "two.pkl": (pickle.dumps(1) + pickle.dumps(2), "several pickles"),
     "bands.pkl": (pickle.dumps(STATE, 5, buffer_callback=lambda _: False), "out of band"),
 }

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from relume.foreign._opcodes import EXTENSION
 from relume.foreign._span import Unreadable
 from relume.plugin import Array, Fields, nest
 
@@ -38,6 +39,10 @@ def _plain(fields: Fields, key_of: Callable[[Array], str]) -> Any:
         return _sharded_tensor(fields)
     if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         return _unknown_tensor(*fields["args"])
+    if fields.kind == "numpy.ma.core:_mareconstruct":
+        return _masked_array(fields)
+    if fields.kind.startswith(EXTENSION) and fields.keys() & {"args", "value"}:
+        return _unknown_extension(fields.kind.removeprefix(EXTENSION))
     if all(isinstance(fields.get(part), dict) for part in _MODULE_PARTS):
         return _like(fields, _module_state(fields))
     if fields.keys() >= {"defaults", "state", "param_groups"}:
@@ -100,6 +105,24 @@ def _unknown_tensor(storage: Any, _offset: Any, shape: Any, *rest: Any) -> Unrea
     named = [_dtype(part) for part in rest if isinstance(part, str)]
     dtype = named[0] if named else getattr(storage, "dtype", np.dtype(np.uint8))
     return Unreadable(shape, dtype, "is a kind of tensor that only torch knows; pass trust=True")
+
+
+def _masked_array(fields: Fields) -> Fields:
+    _version, shape, dtype, is_fortran, data, mask, _fill_value = fields["state"]
+    parts = {"data": np.frombuffer(data, np.sctypeDict[dtype]), "mask": np.frombuffer(mask, bool)}
+    order: Literal["C", "F"] = "F" if is_fortran else "C"
+    return _like(
+        fields, {name: part.reshape(shape, order=order).copy() for name, part in parts.items()}
+    )
+
+
+def _unknown_extension(code: str) -> Unreadable:
+    """Stand in for the result of a call that may be any, such as one that makes an array."""
+    reason = (
+        f"is made by something that the pickle names only by the code {code}; first call "
+        "copyreg.add_extension, as the program that wrote it did"
+    )
+    return Unreadable((), np.dtype(np.uint8), reason)
 
 
 def _dtype(name: str) -> np.dtype[Any]:

@@ -117,8 +117,23 @@ def _axes(count: int, is_fortran: bool) -> list[int]:
     return axes[::-1] if is_fortran else axes
 
 
+def _base_state(state: Any) -> Any:
+    """Find NumPy's part in the state of a subclass, which adds to that tuple or wraps it."""
+    match state:
+        case (int(), tuple(), Call(), _, _, *_):
+            return state[1:5]
+        case ((int(), tuple(), Call(), _, _) as wrapped, *_):
+            return wrapped[1:]
+        case (tuple(), Call(), _, _):
+            return state
+    return None
+
+
 def _reconstruct(call: Call, unpickler: Parts) -> object:
-    shape, dtype, is_fortran, data = call.state[-4:]
+    state = call.state[-4:] if call.args[0].name == "numpy:ndarray" else _base_state(call.state)
+    if state is None:
+        return NotImplemented
+    shape, dtype, is_fortran, data = state
     shape = unpickler.read(shape)
     axes = _axes(len(shape), bool(is_fortran))
     return _array(shape, _dtype(dtype, unpickler), data, axes, unpickler)

@@ -5,6 +5,7 @@ read every array. Here a long string of bytes stays in the file, as a `Span`.
 """
 
 import codecs
+import copyreg
 import pickletools
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 
 PERSISTENT = ":persistent_id"
 OLD_TEXT = ":python2_str"
+EXTENSION = "copyreg:extension_"
+"""With its code, the name of something that only the writer's registry of extensions names."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -65,7 +68,12 @@ def parse(span: Span) -> tuple[Any, int, int]:
             data = codecs.escape_decode(stream.readline().rstrip(b"\r\n")[1:-1])[0]
             stack.append(Call(OLD_TEXT, (data,)))
             continue
-        arg: Any = argument and argument.reader(stream)
+        arg: Any
+        if op in ("GLOBAL", "INST"):
+            # pickletools takes these names for ASCII.
+            arg = [stream.readline().removesuffix(b"\n").decode() for _ in range(2)]
+        else:
+            arg = argument and argument.reader(stream)
         match op:
             case "MEMOIZE":
                 memo[len(memo)] = stack[-1]
@@ -85,7 +93,7 @@ def parse(span: Span) -> tuple[Any, int, int]:
                 below.append(stack)
                 stack = []
             case "POP" if stack:
-                stack.pop()
+                _discard(stack)
             case "POP" | "POP_MARK":
                 stack = below.pop()
             case _ if op in _AFTER_MARK:
@@ -132,7 +140,7 @@ def _take_marked(op: str, arg: Any, marked: list[Any], stack: list[Any]) -> None
         case "SETITEMS":
             stack[-1].pairs += marked
         case "INST":
-            stack.append(_call(_named(*arg.split(" ", 1)), tuple(marked), is_new=True))
+            stack.append(_call(_named(*arg), tuple(marked), is_new=True))
         case "OBJ":
             stack.append(_call(marked[0], tuple(marked[1:]), is_new=True))
 
@@ -156,7 +164,9 @@ def _step(op: str, arg: Any, stack: list[Any]) -> None:
         case "SETITEM":
             stack[-3].pairs += _pop(stack, 2)
         case "GLOBAL":
-            stack.append(_named(*arg.split(" ", 1)))
+            stack.append(_named(*arg))
+        case "EXT1" | "EXT2" | "EXT4" if arg > 0:
+            stack.append(_extension(arg))
         case "STACK_GLOBAL":
             stack.append(_named(*_pop(stack, 2)))
         case "BINPERSID" | "PERSID":
@@ -173,6 +183,20 @@ def _step(op: str, arg: Any, stack: list[Any]) -> None:
 
 def _pop(stack: list[Any], count: int) -> list[Any]:
     return [stack.pop() for _ in range(count)][::-1]
+
+
+def _discard(stack: list[Any]) -> None:
+    """Pop a value. A call `setter(object, state)` is made only to set the state of its object."""
+    match stack.pop():
+        case Call(args=(Call(state=None) as made, state)) if stack and stack[-1] is made:
+            made.state = state
+
+
+def _extension(code: int) -> Call:
+    """Give what a code of `copyreg.add_extension` stands for. The registry holds only names."""
+    if names := copyreg._inverted_registry.get(code):  # type: ignore[attr-defined]
+        return _named(*names)
+    return Call(f"{EXTENSION}{code}")
 
 
 def _named(module: str, name: str) -> Call:

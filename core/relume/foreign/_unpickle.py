@@ -262,7 +262,9 @@ def _old_text(call: Call, unpickler: Unpickler) -> str | bytes:
 
 def _range(call: Call, unpickler: Unpickler) -> range:
     # Any rule may be handed one in place of a tuple, and spell it out.
-    unpickler._weigh(len(numbers := range(*unpickler.read(call.args))), 0)
+    numbers = range(*unpickler.read(call.args))
+    # `len` overflows for a long one.
+    unpickler._weigh(max(0, (numbers.stop - numbers.start) // numbers.step), 0)
     return numbers
 
 

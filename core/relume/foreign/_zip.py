@@ -77,7 +77,7 @@ class Zip:
         file, places = tempfile.TemporaryFile(), {}
         whole = Span.of(file, self._file.where)
         for entry in self.entries:
-            if entry.compress_type == ZIP_DEFLATED:
+            if entry.compress_type == ZIP_DEFLATED and not entry.flag_bits & _ENCRYPTED:
                 start = file.tell()
                 shutil.copyfileobj(self._archive.open(entry), file)
                 places[entry] = start, file.tell() - start

@@ -104,7 +104,8 @@ def test_a_flipped_bit_in_our_own_file_never_gives_a_wrong_value(file):
         ('"a":{"dtype":"U8","shape":[2],"data_offsets":[2,4]}', 4, "gap"),
         ('"a":{"dtype":"F32","shape":[4],"data_offsets":[0,4]}', 4, "has 4 bytes"),
         ('"a":{"dtype":"U8","shape":[-2,-2],"data_offsets":[0,4]}', 4, "impossible"),
-        ('"\\u001b[2J":{"dtype":"Z","shape":[],"data_offsets":[0,4]}', 4, "unknown dtype"),
+        ('"\\u001b[2J":{"dtype":"?","shape":[],"data_offsets":[0,4]}', 4, "malformed dtype"),
+        ('"a":{"dtype":"Z","shape":[33],"data_offsets":[0,4]}', 4, "has 4 bytes"),
         ('"a":{},"a":{}', 0, "repeats"),
     ],
 )
@@ -114,6 +115,21 @@ def test_a_header_that_lies_is_refused(path, tensors, size, cause):
     with pytest.raises(relume.CorruptError, match=cause) as refusal:
         relume.open(path)
     assert str(refusal.value).isprintable()
+
+
+def test_a_tensor_of_an_unknown_dtype_spoils_no_other(path):
+    tensors = {
+        "w": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]},
+        "\x1b[2J": {"dtype": "F2_E1M0", "shape": [8], "data_offsets": [2, 4]},
+    }
+    header = json.dumps(tensors).encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header + b"\1\2\3\4")
+    target = {"w": np.zeros(2, np.uint8), "\x1b[2J": np.zeros(8, np.uint8)}
+    with pytest.raises(relume.UnsupportedError, match="as F2_E1M0, a dtype that") as refusal:
+        relume.restore(path, target)
+    assert str(refusal.value).isprintable()
+    assert not target["w"].any()
+    assert relume.restore(path, {"w": target["w"]})["w"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["", INDEX])

@@ -1,6 +1,7 @@
 """The msgpack files of `flax.serialization`, which older releases of Orbax wrote too."""
 
 import mmap
+import re
 import weakref
 from math import prod
 from threading import Lock
@@ -18,6 +19,8 @@ _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 _CHUNKED = "__msgpack_chunked_array__"
 _ELSEWHERE = "//GDAPlaceholder:"
 _PLACEHOLDER = "PLACEHOLDER://"
+_SIZED_DTYPE = re.compile(r"(str|bytes|void)([0-9]+)")
+"""Flax writes a dtype's name. These end in a number of bits, and NumPy cannot read them back."""
 _array_parts = msgspec.msgpack.Decoder(tuple[tuple[int, ...], str, memoryview])
 
 
@@ -48,6 +51,11 @@ def read_tree(location: Location) -> Any:
     try:
         return _File(location).tree()
     except (ValueError, TypeError, LookupError, RecursionError, SyntaxError) as error:
+        if "trailing characters" in str(error):
+            raise UnsupportedError(
+                f"{location} has more bytes after its first msgpack value, unlike a file of "
+                "Flax; if it holds several values, give each a file of its own"
+            ) from error
         raise CorruptError(
             f"{location} is damaged or cut short: {str(error)[:200]!a}; use another copy"
         ) from error
@@ -105,12 +113,15 @@ class _File:
             return tuple(self._decode(data))
         if code not in (_ARRAY, _SCALAR):
             raise UnsupportedError(f"{self._location} is msgpack, but not as Flax writes it")
-        shape, dtype, values = _array_parts.decode(data)
+        shape, name, values = _array_parts.decode(data)
+        dtype = _dtype_named(name)
         if code == _SCALAR:
             return np.frombuffer(bytes(values), dtype).reshape(())[()]
+        if dtype.kind in "USMm" or dtype.type is np.void:
+            return np.frombuffer(values, dtype).reshape(shape).copy()
         # `values` is a view of the mapping, so its address tells its place in the file.
         extent = _Extent(offset=_address(values) - self._mapped_at, size=len(values))
-        return _StoredArray(self, shape, np.dtype(dtype), [extent])
+        return _StoredArray(self, shape, dtype, [extent])
 
     def _join_chunks(self, node: Any) -> Any:
         """Put together the arrays that were too large for one msgpack value."""
@@ -133,6 +144,13 @@ class _File:
             raise ValueError("a chunk is not an array")
         extents = [extent for chunk in chunks for extent in chunk.extents]
         return _StoredArray(self, tuple(shape), chunks[0].dtype, extents)
+
+
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if not (sized := _SIZED_DTYPE.fullmatch(name)):
+        return np.dtype(name)
+    code, bits = {"str": ("U", 32), "bytes": ("S", 8), "void": ("V", 8)}[sized[1]]
+    return np.dtype(f"{code}{int(sized[2]) // bits}")
 
 
 def _as_list(numbered: Any) -> list[Any]:

@@ -1,21 +1,15 @@
 """Keras's own files: .keras, .weights.h5 and its shards. Only the arrays are read."""
 
-import errno
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import h5py
-import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
 
-from relume import CorruptError, UnsupportedError
+from relume import UnsupportedError
 from relume.plugin import (
-    Array,
     Box,
     Keys,
     Leaf,
@@ -26,48 +20,23 @@ from relume.plugin import (
     dig,
     foreign_record,
 )
-from relume_tf._errors import printable
+from relume_tf._formats.hdf5 import UnreadableDataset, list_datasets, reading
 from relume_tf._formats.names import tree_of, with_optimizer_noted
 from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS, ZIP
-from relume_tf._names import keys_of
 
-_CONFIG = "config.json"
-_BEST_COMPRESSION = 1100
-"""Deflate shrinks data by less than this factor, so a dataset that claims more is damaged."""
-_READ_FAILURES = (
-    OSError,
-    RuntimeError,
-    ValueError,
-    TypeError,
-    LookupError,
-    EOFError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+_CONFIG, _METADATA = "config.json", "metadata.json"
+_ENCRYPTED = 1
 
 
 class KerasFormat:
     """Reads the weights in Keras's files with h5py alone. It cannot write them."""
 
     def open(self, location: Location, *, trust: bool) -> Reader:
-        with ExitStack() as files, _reading(location):
+        with ExitStack() as files, reading(location):
             return _KerasReader(location, files)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         raise UnsupportedError("the format 'keras' cannot be written; use model.save")
-
-
-@contextmanager
-def _reading(where: object) -> Iterator[None]:
-    try:
-        yield
-    except _READ_FAILURES as error:
-        # HDF5 reports damage as an OSError with no number, or seeks to an impossible place.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise
-        cause = printable(str(error)[:200])
-        raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
 
 
 class _KerasReader(Reader):
@@ -79,7 +48,8 @@ class _KerasReader(Reader):
         metadata, config = {}, None
         if location.head.startswith(ZIP):
             archive = self._unverified = files.enter_context(zipfile.ZipFile(location.path))
-            metadata = dict(json.loads(archive.read("metadata.json")))
+            _require_keras_archive(archive, location)
+            metadata = dict(json.loads(archive.read(_METADATA)))
             if _CONFIG in archive.namelist():
                 config = archive.read(_CONFIG)
             sources: list[Any] = [files.enter_context(archive.open(KERAS_WEIGHTS))]
@@ -91,7 +61,7 @@ class _KerasReader(Reader):
         optimizers: dict[Keys, dict[str, Any]] = {}
         for source in sources:
             file = files.enter_context(h5py.File(source, "r"))
-            datasets = _datasets(file, location)
+            datasets = list_datasets(file, location)
             values += datasets
             optimizers |= _optimizers(file, [keys for keys, _ in datasets])
         if config and ("optimizer",) in optimizers:
@@ -104,15 +74,31 @@ class _KerasReader(Reader):
         self._files = files.pop_all()
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        for leaf, _ in wanted:
+            if isinstance(leaf.array, UnreadableDataset):
+                raise UnsupportedError(leaf.array.refusal)
         # An archive has one CRC for all the weights, which reading a part of them does not check.
         if wanted and self._unverified:
-            with _reading(self._location):
+            with reading(self._location):
                 if (name := self._unverified.testzip()) is not None:
                     raise ValueError(f"the CRC of {name} does not match")
             self._unverified = None
 
     def close(self) -> None:
         self._files.close()
+
+
+def _require_keras_archive(archive: zipfile.ZipFile, where: Location) -> None:
+    if any(entry.flag_bits & _ENCRYPTED for entry in archive.infolist()):
+        raise UnsupportedError(f"{where} is encrypted; unpack it, and name the folder")
+    if {_METADATA, KERAS_WEIGHTS} <= set(archive.namelist()):
+        return
+    if (name := archive.testzip()) is not None:
+        raise ValueError(f"its member {name} is not what its list says")
+    raise UnsupportedError(
+        f"{where} is a zip archive without the {KERAS_WEIGHTS} and {_METADATA} that Keras puts "
+        "at the top of one; unpack it, and name the checkpoint inside"
+    )
 
 
 def _weights_files(location: Location) -> list[Location]:
@@ -127,26 +113,6 @@ def _weights_files(location: Location) -> list[Location]:
     if absent := names - set(location.parent.names):
         raise ValueError(f"its shard {min(absent)} is not beside it")
     return [location.parent / name for name in sorted(names)]
-
-
-def _datasets(file: Any, where: Location) -> list[tuple[Keys, object]]:
-    values: list[tuple[Keys, object]] = []
-
-    def add(name: str, node: Any) -> None:
-        if not isinstance(node, h5py.Dataset) or node.shape is None:
-            return
-        if node.external or node.is_virtual:
-            raise UnsupportedError(f"{where} keeps {name!a} in another file, which is not read")
-        if node.nbytes > node.id.get_storage_size() * (_BEST_COMPRESSION if node.chunks else 1):
-            raise ValueError(f"{name} is larger than its data")
-        if node.dtype.kind in "OS":
-            values.append((keys_of(name), np.array(node[()], object).tolist()))
-        else:
-            values.append((keys_of(name), _Dataset(node, f"{where}, at {name!a},")))
-
-    # It follows no link to another file.
-    file.visititems(add)
-    return values
 
 
 def _optimizers(file: Any, datasets: list[Keys]) -> dict[Keys, dict[str, Any]]:
@@ -184,16 +150,3 @@ def _frozen_layers(layer: Any, path: list[object]) -> Iterator[list[object]]:
         ]
         for index, entry in enumerate(layers):
             yield from _frozen_layers(entry, [*path, "layers", index])
-
-
-class _Dataset(Array):
-    """An array in an open HDF5 file. Its values are read on demand."""
-
-    def __init__(self, node: Any, where: str) -> None:
-        is_bfloat16 = node.attrs.get("dtype") == "bfloat16"
-        super().__init__(node.shape, np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else node.dtype)
-        self._node, self._where = node, where
-
-    def get(self, box: Box) -> NDArray[Any]:
-        with _reading(self._where):
-            return np.asarray(self._node[box.slices()]).view(self.dtype)

@@ -7,6 +7,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 
 import relume
+from exact_trees import assert_exact
 from jax_support import assert_same, sharding
 
 GRID = np.arange(192, dtype=np.float32).reshape(8, 8, 3)
@@ -63,3 +64,13 @@ def test_any_damage_to_the_structure_is_refused_or_harmless(path):
         except relume.Error:
             refused += 1
     assert refused > 4 * len(data)
+
+
+def test_arrays_of_text_and_dates_are_no_damage(path):
+    tree = {
+        "bytes": np.array([b"abc"]),
+        "days": np.ones(1, "M8[D]"),
+        "names": np.array(["é", "ab"]),
+    }
+    path.write_bytes(serialization.to_bytes(tree))
+    assert_exact(relume.load(path), tree)

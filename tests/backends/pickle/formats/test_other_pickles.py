@@ -1,4 +1,5 @@
 import argparse
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -6,6 +7,7 @@ import gzip
 import pickle
 import sys
 from collections import namedtuple
+from contextlib import contextmanager
 from fractions import Fraction
 
 import ml_dtypes
@@ -253,3 +255,65 @@ def test_a_leftover_is_named_however_its_prefix_is_spelt(path, saved, prefix):
     report = relume.check(dump(path, saved), {"x": {"mlp": np.zeros(1)}}, sources={"x": prefix})
     (problem,) = report.problems
     assert "unexpected in the target" in problem and "spare" in problem
+
+
+@contextmanager
+def extension(kind, code):
+    copyreg.add_extension(kind.__module__, kind.__name__, code)
+    try:
+        yield
+    finally:
+        copyreg.remove_extension(kind.__module__, kind.__name__, code)
+
+
+@pytest.mark.parametrize("code", [240, 1 << 10, 1 << 20])
+def test_an_object_whose_class_is_an_extension_code_is_its_attributes(path, code):
+    with extension(Settings, code):
+        path.write_bytes(pickle.dumps(Settings(0.5, np.ones(2))))
+    assert_exact(dict(relume.load(path)), {"rate": 0.5, "weights": np.ones(2)})
+
+
+def test_an_array_that_an_extension_code_makes_needs_that_code(path):
+    make_array = np.ones(2).__reduce__()[0]
+    with extension(make_array, 240):
+        path.write_bytes(pickle.dumps(state := {"w": np.ones(2), "step": 3}, 4))
+    assert relume.open(path).read("step") == 3
+    with pytest.raises(relume.UnsupportedError, match=r"w is made.*240.*copyreg\.add_extension"):
+        relume.load(path)
+    with extension(make_array, 240):
+        assert_exact(relume.load(path), state)
+
+
+class Appending(np.ndarray):
+    def __reduce__(self):
+        make, args, state = super().__reduce__()
+        return make, args, (*state, "note")
+
+
+class Wrapping(np.ndarray):
+    def __reduce__(self):
+        make, args, state = super().__reduce__()
+        return make, args, (state, {"note": 1})
+
+
+@pytest.mark.parametrize("kind", [Appending, Wrapping, np.recarray])
+def test_a_subclass_of_array_is_an_array(path, kind):
+    path.write_bytes(pickle.dumps(np.arange(3.0).view(kind), 4))
+    assert_exact(relume.load(path), np.arange(3.0))
+
+
+def test_a_masked_array_is_its_data_and_its_mask(path):
+    masked = np.ma.masked_greater(np.arange(6, dtype="f4").reshape(2, 3).T, 1)
+    path.write_bytes(pickle.dumps(masked))
+    assert_exact(dict(relume.load(path)), {"data": masked.data, "mask": masked.mask})
+
+
+class Größe:
+    def __reduce__(self):
+        return Größe, (), {"w": np.ones(2)}, None, None, setattr
+
+
+@pytest.mark.parametrize("protocol", [3, 5])
+def test_an_object_with_a_setter_and_a_name_beyond_ascii(path, protocol):
+    path.write_bytes(pickle.dumps(Größe(), protocol))
+    assert_exact(dict(relume.load(path)), {"w": np.ones(2)})

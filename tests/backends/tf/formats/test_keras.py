@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import relume
+from exact_trees import assert_exact
 from keras_support import bits, sequential, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the file:UserWarning")
@@ -75,3 +76,50 @@ def test_a_file_cannot_have_another_read(tmp_path):
         file.create_dataset("w", (4,), np.uint8, external=[(str(other), 0, 4)])
     with pytest.raises(relume.UnsupportedError, match="another file"):
         relume.load(tmp_path / "a.h5")
+
+
+def test_a_dataset_that_was_never_written_has_its_fill_value(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("zeros", (3,), "f4")
+        file.create_dataset("sparse", (1 << 13,), "u1", chunks=(4,), fillvalue=7)[:2] = 1
+        file["rows"] = np.ones(2, "f4,i2")
+        expected = {name: file[name][...] for name in file}
+    assert_exact(relume.load(path), expected)
+
+
+def unknown_filter(file):
+    options = {"chunks": (4,), "compression": 32015, "allow_unknown_filter": True}
+    file.create_dataset("x", (4,), "u1", **options).id.write_direct_chunk((0,), b"data")
+
+
+def unwritten_beyond_the_limit(file):
+    file.create_dataset("first", (256 << 20,), "u1")
+    file.create_dataset("x", (4,), "u1")
+
+
+def dates(file):
+    h5py.h5d.create(file.id, b"x", h5py.h5t.UNIX_D32LE, h5py.h5s.create_simple((4,)))
+
+
+def external(file):
+    file.create_dataset("x", (4,), "u1", external=[("other", 0, 4)])
+
+
+@pytest.mark.parametrize(
+    ("add", "cause"),
+    [
+        (unknown_filter, "needs the HDF5 filter 32015"),
+        (unwritten_beyond_the_limit, "never written.*limit of 256 MiB"),
+        (dates, "type that NumPy lacks"),
+        (external, "another file"),
+    ],
+)
+def test_a_dataset_that_cannot_be_read_spoils_no_other(path, add, cause):
+    with h5py.File(path, "w") as file:
+        file["w"] = np.ones(2)
+        add(file)
+    target = {"w": np.zeros(2), "x": np.zeros(4, "u1")}
+    with pytest.raises(relume.UnsupportedError, match=f"at 'x',.*{cause}"):
+        relume.restore(path, target)
+    assert not target["w"].any()
+    assert relume.restore(path, {"w": target["w"]})["w"].all()

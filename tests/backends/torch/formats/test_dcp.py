@@ -102,6 +102,30 @@ def test_metadata_that_lies_is_refused(path, change, cause):
         relume.open(path)
 
 
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({"w": torch.ones((1,) * 33)}, "33 axes, over the limit of 32"),
+        (nested(102), "nested over 100 levels"),
+    ],
+    ids=["axes", "levels"],
+)
+def test_a_folder_past_a_limit_is_no_damage(path, state, cause):
+    dcp.save(state, checkpoint_id=path)
+    with pytest.raises(relume.UnsupportedError, match=cause):
+        relume.load(path)
+
+
+def test_a_folder_at_the_limits_is_read(path):
+    dcp.save({"w": torch.ones((1,) * 32), **nested(100)}, checkpoint_id=path)
+    assert sorted(len(leaf.keys) for leaf in relume.open(path).leaves.values()) == [1, 100]
+    assert relume.load(path)["w"].ndim == 32
+
+
 def test_dcp_loads_what_we_write(path, tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 

@@ -10,6 +10,7 @@ from relume_pickle._formats.pickle.format import RULES
 from relume_pickle._formats.specs import NPY
 
 _LIST_SIGNATURE = b"PK\x01\x02"
+_UTF8_NAME = 1 << 11
 _LONGEST_DESCRIPTOR = 24
 """What may lie between the data of a member and whatever follows it."""
 
@@ -47,8 +48,10 @@ def _members(archive: Zip, file: Span, trust: bool) -> dict[str, Any]:
     _require_all_listed(archive, file)
     members = {}
     for entry in archive.entries:
+        if entry.is_dir() and not entry.file_size:
+            continue
         name, span = entry.filename, archive.member(entry)
-        is_array = name.endswith(".npy")
+        is_array = span.part(0, min(len(NPY), span.size)).read() == NPY
         members[name.removesuffix(".npy")] = _array(span, trust) if is_array else span.read()
     return members
 
@@ -59,7 +62,8 @@ def _require_all_listed(archive: Zip, file: Span) -> None:
     for entry in archive.entries:
         start = archive.start_of(entry)
         header = file.part(entry.header_offset, start - entry.header_offset).read()
-        if entry.orig_filename.encode() not in header:
+        encoding = "utf-8" if entry.flag_bits & _UTF8_NAME else "cp437"
+        if entry.orig_filename.encode(encoding) not in header:
             raise ValueError(f"it lists {entry.filename!r}, which has another name inside")
         end = max(end, start + entry.compress_size)
     if _LIST_SIGNATURE not in file.part(end, _LONGEST_DESCRIPTOR + len(_LIST_SIGNATURE)).read():

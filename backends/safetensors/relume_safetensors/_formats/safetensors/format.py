@@ -33,6 +33,7 @@ from relume_safetensors._formats.safetensors.tensors import (
     ALL_TAGS,
     METADATA,
     Contents,
+    UnknownTensor,
     list_tensors,
 )
 
@@ -59,10 +60,10 @@ class SafetensorsFormat:
         if location.names:
             joined = read_ranks(location, read)
             del metadata[POSITIONS]
-            return SpanReader(foreign_record(joined, metadata), *files)
+            return _ForeignReader(foreign_record(joined, metadata), *files)
         if location.name.endswith(INDEX_SUFFIX):
             arrays = read_shards(location, lambda shard: read(shard).arrays)
-            return SpanReader(foreign_record(arrays, metadata), *files)
+            return _ForeignReader(foreign_record(arrays, metadata), *files)
         contents = read(location)
         if is_of_a_rank(location.name) and POSITIONS in metadata:
             message = f"{location} holds one rank's shards; name its folder to read whole tensors"
@@ -73,7 +74,7 @@ class SafetensorsFormat:
             for key, text in contents.metadata.items()
         ):
             return _OwnReader(files[0], contents)
-        return SpanReader(foreign_record(contents.arrays, metadata), *files)
+        return _ForeignReader(foreign_record(contents.arrays, metadata), *files)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         record = without_asides(record)
@@ -129,6 +130,15 @@ def _in_parts(leaf: Leaf) -> Any:
     return map(leaf.array.get, whole.split(_BYTES_AT_ONCE // leaf.dtype.itemsize))
 
 
+class _ForeignReader(SpanReader):
+    """Reads the files of another tool."""
+
+    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
+        for leaf, _ in wanted:
+            if isinstance(leaf.array, UnknownTensor):
+                raise UnsupportedError(leaf.array.refusal)
+
+
 class _OwnReader(Reader):
     """Reads a file that has a manifest, which gives its tree and its checksums."""
 
@@ -138,7 +148,9 @@ class _OwnReader(Reader):
             record, _ = decode_manifest(contents.metadata[_MANIFEST].encode(), file.where)
             names = _names(record)
             if {name: (leaf.shape, leaf.dtype) for leaf, name in names.items()} != {
-                name: (array.shape, array.dtype) for name, array in contents.arrays.items()
+                name: (array.shape, array.dtype)
+                for name, array in contents.arrays.items()
+                if not isinstance(array, UnknownTensor)
             }:
                 raise ValueError("its tensors are not those that were saved")
         arrays = {leaf.name: contents.arrays[name] for leaf, name in names.items()}

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from relume import CorruptError
+from relume import CorruptError, UnsupportedError
 from relume.foreign import ChunkedArray, SpanArray, file_in, parsing
 from relume.plugin import Box, Location
 from relume_safetensors._formats.safetensors.folder import files_by_rank
-from relume_safetensors._formats.safetensors.tensors import Contents
+from relume_safetensors._formats.safetensors.tensors import Contents, UnknownTensor
 
 POSITIONS = "DCP_SHARDING_INFO"
 """The entry of a file's metadata that says where each of its tensors belongs."""
@@ -25,6 +25,8 @@ def read_ranks(folder: Location, read: Callable[[Location], Contents]) -> dict[s
             contents = read(file_in(folder, file, folder))
             positions = msgspec.json.decode(contents.metadata[POSITIONS])
             for name, array in contents.arrays.items():
+                if isinstance(array, UnknownTensor):
+                    raise UnsupportedError(array.refusal)
                 offset = msgspec.convert(positions[name]["saved_offsets"], tuple[int, ...])
                 shards.setdefault(name, {})[Box(offset, array.shape)] = array
         return {name: _joined(name, parts) for name, parts in shards.items()}

@@ -1,15 +1,18 @@
 """Lists the tensors of any safetensors file, and believes nothing that its header claims."""
 
 import json
+import re
 from math import prod
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, parsing
+from relume.plugin import Array, Box
 from relume_safetensors._formats.header import MAX_HEADER, TAG_BY_NAME, Tensor
 
 METADATA = "__metadata__"
@@ -20,6 +23,7 @@ ALL_TAGS = {np.dtype(name): tag for name, tag in TAG_BY_NAME.items()} | {
     np.dtype(ml_dtypes.float8_e8m0fnu): "F8_E8M0",
 }
 _MAX_AXES = 32
+_ANY_TAG = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _DTYPES = {tag: dtype for dtype, tag in ALL_TAGS.items()}
 _PACKED = {"F4": "float4_e2m1fn_x2", "F6_E2M3": "float6_e2m3fn_x4", "F6_E3M2": "float6_e3m2fn_x4"}
 """The variant of each dtype that is narrower than a byte. The first is torch's name for it."""
@@ -28,10 +32,26 @@ _BITS = {tag: 8 * dtype.itemsize for tag, dtype in _DTYPES.items()} | {
 }
 
 
+class UnknownTensor(Array):
+    """A tensor of a dtype that is not known here. It is listed as `uint8`, and is never read."""
+
+    def __init__(self, name: str, tensor: Tensor, where: object) -> None:
+        if min(tensor.shape, default=0) < 0:
+            raise ValueError("an array has an impossible shape")
+        super().__init__(tensor.shape, np.dtype(np.uint8))
+        self.refusal = (
+            f"{where} holds {name[:200]!a} as {tensor.dtype}, a dtype that this release of relume "
+            "does not know; leave that tensor out, or convert it with the tool that wrote it"
+        )
+
+    def get(self, box: Box) -> NDArray[Any]:
+        raise UnsupportedError(self.refusal)
+
+
 class Contents(NamedTuple):
     """What one file holds, and the offset at which its header ends."""
 
-    arrays: dict[str, SpanArray]
+    arrays: dict[str, SpanArray | UnknownTensor]
     metadata: dict[str, str]
     data_start: int
 
@@ -60,17 +80,20 @@ def list_tensors(file: Span) -> Contents:
     return Contents(arrays, metadata, 8 + size)
 
 
-def _array(data: Span, name: str, tensor: Tensor) -> SpanArray:
+def _array(data: Span, name: str, tensor: Tensor) -> SpanArray | UnknownTensor:
     start, stop = tensor.data_offsets
     span, shape = data.part(start, stop - start), tensor.shape
-    if tensor.dtype not in _BITS:
-        raise ValueError(f"{name!r} has the unknown dtype {tensor.dtype!r}")
-    bits = _BITS[tensor.dtype]
+    if not _ANY_TAG.fullmatch(tensor.dtype):
+        raise ValueError(f"{name!r} has the malformed dtype {tensor.dtype!r}")
     if len(shape) > _MAX_AXES:
         raise UnsupportedError(
             f"{data.where} holds {name[:200]!a} with {len(shape):,} axes, over the limit of "
             f"{_MAX_AXES}; reshape it, and save it again"
         )
+    if (bits := _BITS.get(tensor.dtype)) is None:
+        if prod(shape) > 8 * span.size:
+            raise ValueError(f"{name!r} has {span.size:,} bytes, and the shape {[*shape]}")
+        return UnknownTensor(name, tensor, data.where)
     if prod(shape) * bits != 8 * span.size:
         raise ValueError(f"{name!r} has {span.size:,} bytes, and is {tensor.dtype}{[*shape]}")
     if tensor.dtype in _DTYPES:
