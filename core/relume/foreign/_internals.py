@@ -43,6 +43,8 @@ def _plain(fields: Fields, key_of: Callable[[Array], str]) -> Any:
         return _masked_array(fields)
     if fields.kind.startswith(EXTENSION) and fields.keys() & {"args", "value"}:
         return _unknown_extension(fields.kind.removeprefix(EXTENSION))
+    if module.startswith("flax.") and name in ("Partitioned", "LogicallyPartitioned"):
+        return {"value": fields["value"]}  # As Orbax saves such a box, so that it fits a live one.
     if all(isinstance(fields.get(part), dict) for part in _MODULE_PARTS):
         return _like(fields, _module_state(fields))
     if fields.keys() >= {"defaults", "state", "param_groups"}:

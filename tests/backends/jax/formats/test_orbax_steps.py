@@ -10,7 +10,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
-from flax import nnx, serialization
+from flax import linen, nnx, serialization
 from flax.training.train_state import TrainState
 from orbax.checkpoint import args, v1
 
@@ -181,6 +181,13 @@ def test_arrays_that_an_index_does_not_list_are_not_passed_over(path):
     write_t5x(path, lambda spec, name: {"stored_in": name})
     with pytest.raises(relume.UnsupportedError, match=r"target\.encoder\.kernel"):
         relume.open(path)
+
+
+@pytest.mark.parametrize("box", [linen.Partitioned, linen.LogicallyPartitioned])
+def test_a_pickled_linen_box_fills_a_live_one(path, box):
+    path.write_bytes(pickle.dumps({"w": box(GRID, ("x", None))}))
+    assert_same(relume.load(path), {"w": {"value": GRID}})
+    assert_same(relume.restore(path, {"w": box(0 * GRID, ("x", None))})["w"].value, GRID)
 
 
 class Count(nnx.Variable):
