@@ -29,17 +29,18 @@ def toy():
     unregister()
 
 
-def requests_of_a_resume(proxy, url, size):
+def requests_of_a_resume(proxy, url, size, replicas=0, **options):
     whole = np.arange(48.0)
 
     def state(rank, scale):
-        return {f"w{i}": toy_framework.shard(whole * scale, rank, size) for i in range(32)}
+        shards = {f"w{i}": toy_framework.shard(whole * scale, rank, size) for i in range(32)}
+        return shards | {f"r{i}": whole * scale + i for i in range(replicas)}
 
     def save(rank, group):
         relume.Run(url, group=group, background=False).save(1, state(rank, 1))
 
     def resume(rank, group):
-        return relume.Run(url, group=group).resume(state(rank, 0))[1]["w31"].values
+        return relume.Run(url, group=group, **options).resume(state(rank, 0))[1]["w31"].values
 
     Job(size).run(save)
     proxy.reset()
@@ -57,3 +58,12 @@ def test_the_requests_of_a_resume_grow_with_the_ranks_and_not_with_their_square(
         # A rank reads its own file once, and restores from what it has verified.
         assert on_data == {"HEAD": size, "GET": size}
     assert totals[16] <= 4 * totals[4]
+
+
+@pytest.mark.only_on("s3")
+@pytest.mark.usefixtures("toy")
+@pytest.mark.parametrize("background", [True, False])
+def test_a_file_is_looked_at_once_though_every_rank_reads_replicas_from_it(proxy, url, background):
+    _, on_data = requests_of_a_resume(proxy, url, 8, replicas=16, background=background)
+    assert on_data["HEAD"] == 8
+    assert on_data["GET"] <= 8 + 8 * 8

@@ -48,6 +48,9 @@ def resume(
     reserve: Reserve | None,
 ) -> tuple[Choice, Any]:
     """Choose a step and restore it. If a job prunes it meanwhile, choose again."""
+    if team.size > 1:
+        # Even with no memory to lend, a reader that stays open spares each rank a second look.
+        reserve = reserve or (lambda size: None)
     attempts = 0
     while True:
         with team.failing_together():

@@ -130,7 +130,11 @@ class RelumeReader(Reader):
             request = leaf, Box.whole(leaf.shape), None
             for piece in self._index.in_files(leaf, files):
                 blocks += _cut(piece.file, piece.start, piece.stop, piece.checksums, piece, request)
-        return self._verify(list(filter(is_mine, blocks)), reserve, is_all=ranks == 1)
+        damage = self._verify(list(filter(is_mine, blocks)), reserve, is_all=ranks == 1)
+        if reserve and self._folder.fs and not damage:
+            # A restore follows only if every share is sound, and all ranks see a store alike.
+            self._probed.update(range(count))
+        return damage
 
     def _verify(
         self, todo: list[_Block], reserve: Reserve | None = None, *, is_all: bool = False
