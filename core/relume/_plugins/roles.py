@@ -44,7 +44,10 @@ class Scope(Protocol):
         """Give every array that has an ID, in a stage after `MODEL`."""
 
     def kept(self) -> Sequence[object]:
-        """Give the objects that this restore has left whole so far, as `keep` asks."""
+        """Give the objects that this restore has left whole so far, as `keep` asks.
+
+        An array, or an object that is matched part by part, such as a model, is not among them.
+        """
 
     def expect(self, value: object, message: str) -> None:
         """Have a save warn with the message, unless the state holds this very object too."""
