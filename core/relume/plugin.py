@@ -11,6 +11,7 @@ from relume._formats.format import Format, HoldsFiles, LifeCycle
 from relume._formats.manifest import decode_manifest, encode_manifest
 from relume._formats.reader import Reader, Request
 from relume._formats.reshaping.layout import Layout
+from relume._formats.unreadable import Unreadable
 from relume._live.parts import parts_of
 from relume._live.walk import describe
 from relume._plugins.hooks import hookimpl
@@ -57,6 +58,7 @@ __all__ = [
     "Snapshot",
     "Stage",
     "Team",
+    "Unreadable",
     "Upload",
     "build_fresh",
     "capture",

@@ -15,6 +15,7 @@ from relume._data.errors import CorruptError
 from relume._data.leaf import Array, Leaf
 from relume._data.record import Record
 from relume._formats.slabs import copy_box, read_through
+from relume._formats.unreadable import require_readable
 
 Request = tuple[Leaf, Box, NDArray[Any]]
 
@@ -58,7 +59,12 @@ class Reader:
         """
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        """Raise for any damage that shows without reading the data, before a target changes."""
+        """Raise for any damage that shows without reading the data, before a target changes.
+
+        This one refuses a leaf that is `Unreadable`.
+        """
+        for leaf, _ in wanted:
+            require_readable(leaf)
 
     def read(self, requests: Sequence[Request]) -> None:
         """Fill each buffer, which has the leaf's dtype and any strides, with a non-empty box."""

@@ -20,6 +20,7 @@ from relume._formats.reshaping.derived import (
     require_one_dtype,
 )
 from relume._formats.saved_tree import Entry
+from relume._formats.unreadable import require_readable
 from relume._live.ndarrays import NumpyArray, PackedArray
 from relume._live.node import Node
 from relume._restore.context import Context
@@ -71,6 +72,8 @@ class ArrayMatcher:
                 return Fill(node.value, node.label, node.stage, array, packed.as_bytes(entry.value))
         if leaf is None:
             return self._fill_with_number(node, array, entry.value)
+        # Its shape and dtype may be stand-ins, so advice to change those would mislead.
+        require_readable(leaf)
         if node.stage is Stage.MODEL and self._context.options.sources is not None:
             self.renames.note(node, leaf)
         if may_reshape and is_companion(node):

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from relume.foreign._opcodes import EXTENSION
-from relume.foreign._span import Unreadable
-from relume.plugin import Array, Fields, nest
+from relume.foreign._span import lone_shard
+from relume.plugin import Array, Fields, Unreadable, nest
 
 _NNX_VALUE = ("_raw_value", "raw_value", "value")
 """Where one release of Flax or another keeps a variable's value."""
@@ -92,14 +92,14 @@ def _dtensor(fields: Fields) -> Any:
     is_summand = any("Partial" in getattr(each, "kind", "") for each in spec["placements"])
     if isinstance(local, Array) and local.shape == shape and not is_summand:
         return local
-    return Unreadable.shard(shape, _dtype(dtype))
+    return lone_shard(shape, _dtype(dtype))
 
 
 def _sharded_tensor(fields: Fields) -> Any:
     shards, whole, *_ = fields["state"]
     if len(shards) == 1 and shards[0]["tensor"].shape == whole["size"]:
         return shards[0]["tensor"]
-    return Unreadable.shard(whole["size"], _dtype(whole["tensor_properties"]["state"][0]))
+    return lone_shard(whole["size"], _dtype(whole["tensor_properties"]["state"][0]))
 
 
 def _unknown_tensor(storage: Any, _offset: Any, shape: Any, *rest: Any) -> Unreadable:

@@ -13,8 +13,9 @@ import ml_dtypes
 import numpy as np
 from numpy.lib import format as npy
 
-from relume.foreign._span import Span, SpanArray, Unreadable, check_axes, check_crc
+from relume.foreign._span import Span, SpanArray, check_axes, check_crc
 from relume.foreign._unpickle import Rule, Unpickler
+from relume.plugin import Unreadable
 
 _MAX_HEADER = 1 << 20
 _MOST_PADDING = 4096

@@ -22,7 +22,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relume import CorruptError, UnsupportedError
-from relume.plugin import Array, Box, Leaf, Location, Reader, Record, Request, run_in_threads
+from relume.plugin import (
+    Array,
+    Box,
+    Location,
+    Reader,
+    Record,
+    Request,
+    Unreadable,
+    run_in_threads,
+)
 
 Shape = tuple[int, ...]
 
@@ -275,26 +284,12 @@ class SpanArray(Array):
                 offset[axis] += half.shape[axis]
 
 
-class Unreadable(Array):
-    """An array that a file lists, and whose values cannot be had from it. Its neighbours' can."""
-
-    def __init__(self, shape: Shape, dtype: np.dtype[Any], reason: str) -> None:
-        if not all(type(side) is int and side >= 0 for side in shape):
-            raise ValueError("an array has an impossible shape")
-        super().__init__(tuple(shape), dtype)
-        self.reason = reason
-        """The end of a sentence that begins with its path."""
-
-    @classmethod
-    def shard(cls, shape: Shape, dtype: np.dtype[Any]) -> Unreadable:
-        reason = (
-            "is only one rank's part of a distributed tensor; save it from all ranks with "
-            "relume.save, or save its full_tensor()"
-        )
-        return cls(shape, dtype, reason)
-
-    def get(self, box: Box) -> NDArray[Any]:
-        raise UnsupportedError(f"an array {self.dtype}{list(self.shape)} {self.reason}")
+def lone_shard(shape: Shape, dtype: np.dtype[Any]) -> Unreadable:
+    reason = (
+        "is only one rank's part of a distributed tensor; save it from all ranks with "
+        "relume.save, or save its full_tensor()"
+    )
+    return Unreadable(shape, dtype, reason)
 
 
 class _Closable(Protocol):
@@ -317,13 +312,7 @@ class SpanReader(Reader):
         # A trusted pickle may give a live tensor, of which this process holds only a shard.
         for leaf in record.leaves.values():
             if leaf.array and sum(box.size for box in leaf.array.boxes) < prod(leaf.shape):
-                leaf.array = Unreadable.shard(leaf.shape, leaf.dtype)
-
-    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        """Refuse a leaf that is listed and cannot be read, before a target changes."""
-        for leaf, _ in wanted:
-            if isinstance(leaf.array, Unreadable):
-                raise UnsupportedError(f"{leaf.path or 'the root'} {leaf.array.reason}")
+                leaf.array = lone_shard(leaf.shape, leaf.dtype)
 
     def read(self, requests: Sequence[Request]) -> None:
         """Fill each buffer with its box. Large ones are read on several threads."""

@@ -128,6 +128,9 @@ def test_a_tensor_of_an_unknown_dtype_spoils_no_other(path):
     with pytest.raises(relume.UnsupportedError, match="as F2_E1M0, a dtype that") as refusal:
         relume.restore(path, target)
     assert str(refusal.value).isprintable()
+    # It is listed as uint8, which is no reason to advise a cast.
+    with pytest.raises(relume.UnsupportedError, match="as F2_E1M0, a dtype that"):
+        relume.restore(path, target | {"\x1b[2J": np.zeros(8, np.float32)})
     assert not target["w"].any()
     assert relume.restore(path, {"w": target["w"]})["w"].tolist() == [1, 2]
 

@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from relume import CorruptError, UnsupportedError
-from relume.plugin import Array, Box, Keys, Location
+from relume import CorruptError
+from relume.plugin import Array, Box, Keys, Location, Unreadable
 from relume_tf._errors import printable
 from relume_tf._names import keys_of
 
@@ -46,17 +46,6 @@ def reading(where: object) -> Iterator[None]:
         raise CorruptError(f"{where} is damaged: {cause}; use another copy") from error
 
 
-class UnreadableDataset(Array):
-    """A sound dataset whose values cannot be had from its file. Its neighbours' can."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], refusal: str) -> None:
-        super().__init__(shape, dtype if _is_numeric(dtype) else np.dtype(np.uint8))
-        self.refusal = refusal
-
-    def get(self, box: Box) -> NDArray[Any]:
-        raise UnsupportedError(self.refusal)
-
-
 class _Dataset(Array):
     """An array in an open HDF5 file. Its values are read on demand."""
 
@@ -79,10 +68,11 @@ def list_datasets(file: Any, location: Location) -> list[tuple[Keys, object]]:
         try:
             dtype = _dtype_of(node)
         except TypeError:
-            refusal = f"{where} has a type that NumPy lacks; leave it out"
-            return UnreadableDataset(node.shape, np.dtype(np.uint8), refusal)
+            reason = "has a type that NumPy lacks; leave it out"
+            return Unreadable(node.shape, np.dtype(np.uint8), reason)
         if obstacle := _obstacle(node, room):
-            return UnreadableDataset(node.shape, dtype, f"{where} {obstacle}")
+            listed = dtype if _is_numeric(dtype) else np.dtype(np.uint8)
+            return Unreadable(node.shape, listed, obstacle)
         room -= _unstored_bytes(node)
         if _is_numeric(dtype):
             return _Dataset(node, dtype, where)
@@ -113,11 +103,14 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
 def _obstacle(node: Any, room: int) -> str | None:
     """Say why a dataset is not read, if it is not."""
     if node.external or node.is_virtual:
-        return "keeps its values in another file, which is not read; copy them in with h5py"
+        return "has its values in another file, which is not read; copy them in with h5py"
     options = node.id.get_create_plist()
     for code, *_ in map(options.get_filter, range(options.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
-            return f"needs the HDF5 filter {code}; first import what offers it, such as hdf5plugin"
+            return (
+                f"is encoded by the HDF5 filter {code}; first import what offers it, such as "
+                "hdf5plugin"
+            )
     if (unstored := _unstored_bytes(node)) > room:
         return (
             f"has {unstored:,} bytes that were never written, which takes the file over the limit "

@@ -20,7 +20,7 @@ from relume.plugin import (
     dig,
     foreign_record,
 )
-from relume_tf._formats.hdf5 import UnreadableDataset, list_datasets, reading
+from relume_tf._formats.hdf5 import list_datasets, reading
 from relume_tf._formats.names import tree_of, with_optimizer_noted
 from relume_tf._formats.specs import HDF5, KERAS_WEIGHTS, ZIP
 
@@ -74,9 +74,7 @@ class _KerasReader(Reader):
         self._files = files.pop_all()
 
     def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        for leaf, _ in wanted:
-            if isinstance(leaf.array, UnreadableDataset):
-                raise UnsupportedError(leaf.array.refusal)
+        super().probe(wanted)
         # An archive has one CRC for all the weights, which reading a part of them does not check.
         if wanted and self._unverified:
             with reading(self._location):

@@ -182,7 +182,7 @@ def test_a_leaf_of_a_users_own_type_spoils_no_other(path):
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
     write(path, {"note": Note(), "w": GRID}, type_handler_registry=registry)
     target = {"w": np.zeros_like(GRID), "note": np.zeros((), np.uint8)}
-    with pytest.raises(relume.UnsupportedError, match="'note' as the type 'Note'"):
+    with pytest.raises(relume.UnsupportedError, match=r"^note has the type 'Note'"):
         relume.restore(path, target)
     assert not target["w"].any()
     assert_same(relume.restore(path, {"w": target["w"]}), {"w": GRID})

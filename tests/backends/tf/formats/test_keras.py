@@ -108,7 +108,7 @@ def external(file):
 @pytest.mark.parametrize(
     ("add", "cause"),
     [
-        (unknown_filter, "needs the HDF5 filter 32015"),
+        (unknown_filter, "by the HDF5 filter 32015"),
         (unwritten_beyond_the_limit, "never written.*limit of 256 MiB"),
         (dates, "type that NumPy lacks"),
         (external, "another file"),
@@ -119,7 +119,7 @@ def test_a_dataset_that_cannot_be_read_spoils_no_other(path, add, cause):
         file["w"] = np.ones(2)
         add(file)
     target = {"w": np.zeros(2), "x": np.zeros(4, "u1")}
-    with pytest.raises(relume.UnsupportedError, match=f"at 'x',.*{cause}"):
+    with pytest.raises(relume.UnsupportedError, match=f"^x (is|has) .*{cause}"):
         relume.restore(path, target)
     assert not target["w"].any()
     assert relume.restore(path, {"w": target["w"]})["w"].all()

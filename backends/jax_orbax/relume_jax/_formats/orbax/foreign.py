@@ -1,11 +1,10 @@
 """Reads what Orbax wrote by itself: one tree in any of its layouts, or a step's items."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from relume import CorruptError, UnsupportedError
-from relume.plugin import Box, Leaf, Location, Reader, foreign_record
-from relume_jax._formats.orbax.foreign_tree import OpaqueLeaf, TreeFolder, is_array
+from relume.plugin import Location, Reader, foreign_record
+from relume_jax._formats.orbax.foreign_tree import TreeFolder, is_array
 from relume_jax._formats.orbax.grain import read_iterator
 from relume_jax._formats.orbax.metadata import StepMetadata, read_json
 from relume_jax._formats.specs import (
@@ -41,16 +40,7 @@ def open_foreign(folder: Location) -> Reader:
             f"{folder} holds no arrays as Orbax's own handlers write them: it has lost its items, "
             "or only the handler that wrote them can load them"
         )
-    return _ForeignReader(record)
-
-
-class _ForeignReader(Reader):
-    """Refuses a leaf of a user's own type before a target changes."""
-
-    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        for leaf, _ in wanted:
-            if isinstance(leaf.array, OpaqueLeaf):
-                raise UnsupportedError(leaf.array.refusal)
+    return Reader(record)
 
 
 def _without_default_name(items: dict[str, Any], folder: Location) -> Any:

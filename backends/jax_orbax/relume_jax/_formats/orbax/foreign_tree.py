@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from relume import CorruptError, UnsupportedError
-from relume.plugin import Array, Box, Location
+from relume.plugin import Array, Location, Unreadable
 from relume_jax._formats.flax import read_tree, stored_apart
 from relume_jax._formats.orbax.metadata import LeafMetadata, TreeMetadata, read_json
 from relume_jax._formats.orbax.zarr import Store
@@ -24,17 +23,6 @@ _EMPTY: dict[str, Callable[[], object]] = {
     "NamedTuple": lambda: None,
 }
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
-
-
-class OpaqueLeaf(Array):
-    """Stands for a leaf that is not stored as an array, so that its neighbours can be read."""
-
-    def __init__(self, refusal: str) -> None:
-        super().__init__((), np.dtype(np.uint8))
-        self.refusal = refusal
-
-    def get(self, box: Box) -> NDArray[Any]:
-        raise UnsupportedError(self.refusal)
 
 
 class TreeFolder:
@@ -127,11 +115,11 @@ class TreeFolder:
         try:
             return self.array(entry.name)
         except CorruptError:
-            return OpaqueLeaf(
-                f"{self._folder} holds {entry.name!a} as the type "
-                f"{entry.value_metadata.value_type[:200]!a}, which only its own handler can read; "
-                "leave it out, or restore it with Orbax"
+            reason = (
+                f"has the type {entry.value_metadata.value_type[:200]!a}, which only its own "
+                "handler can read; leave it out, or restore it with Orbax"
             )
+            return Unreadable((), np.dtype(np.uint8), reason)
 
     def _value(self, entry: LeafMetadata, array: Array | None) -> object:
         name, kind = entry.name, entry.value_metadata.value_type

@@ -21,6 +21,7 @@ from relume.plugin import (
     Reader,
     Record,
     Team,
+    Unreadable,
     decode_manifest,
     encode_manifest,
     foreign_record,
@@ -33,7 +34,6 @@ from relume_safetensors._formats.safetensors.tensors import (
     ALL_TAGS,
     METADATA,
     Contents,
-    UnknownTensor,
     list_tensors,
 )
 
@@ -60,10 +60,10 @@ class SafetensorsFormat:
         if location.names:
             joined = read_ranks(location, read)
             del metadata[POSITIONS]
-            return _ForeignReader(foreign_record(joined, metadata), *files)
+            return SpanReader(foreign_record(joined, metadata), *files)
         if location.name.endswith(INDEX_SUFFIX):
             arrays = read_shards(location, lambda shard: read(shard).arrays)
-            return _ForeignReader(foreign_record(arrays, metadata), *files)
+            return SpanReader(foreign_record(arrays, metadata), *files)
         contents = read(location)
         if is_of_a_rank(location.name) and POSITIONS in metadata:
             message = f"{location} holds one rank's shards; name its folder to read whole tensors"
@@ -74,7 +74,7 @@ class SafetensorsFormat:
             for key, text in contents.metadata.items()
         ):
             return _OwnReader(files[0], contents)
-        return _ForeignReader(foreign_record(contents.arrays, metadata), *files)
+        return SpanReader(foreign_record(contents.arrays, metadata), *files)
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         record = without_asides(record)
@@ -130,15 +130,6 @@ def _in_parts(leaf: Leaf) -> Any:
     return map(leaf.array.get, whole.split(_BYTES_AT_ONCE // leaf.dtype.itemsize))
 
 
-class _ForeignReader(SpanReader):
-    """Reads the files of another tool."""
-
-    def probe(self, wanted: Sequence[tuple[Leaf, Box]]) -> None:
-        for leaf, _ in wanted:
-            if isinstance(leaf.array, UnknownTensor):
-                raise UnsupportedError(leaf.array.refusal)
-
-
 class _OwnReader(Reader):
     """Reads a file that has a manifest, which gives its tree and its checksums."""
 
@@ -150,7 +141,7 @@ class _OwnReader(Reader):
             if {name: (leaf.shape, leaf.dtype) for leaf, name in names.items()} != {
                 name: (array.shape, array.dtype)
                 for name, array in contents.arrays.items()
-                if not isinstance(array, UnknownTensor)
+                if not isinstance(array, Unreadable)
             }:
                 raise ValueError("its tensors are not those that were saved")
         arrays = {leaf.name: contents.arrays[name] for leaf, name in names.items()}

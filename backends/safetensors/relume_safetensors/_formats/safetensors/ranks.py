@@ -6,9 +6,9 @@ import msgspec
 
 from relume import CorruptError, UnsupportedError
 from relume.foreign import ChunkedArray, SpanArray, file_in, parsing
-from relume.plugin import Box, Location
+from relume.plugin import Box, Location, Unreadable
 from relume_safetensors._formats.safetensors.folder import files_by_rank
-from relume_safetensors._formats.safetensors.tensors import Contents, UnknownTensor
+from relume_safetensors._formats.safetensors.tensors import Contents
 
 POSITIONS = "DCP_SHARDING_INFO"
 """The entry of a file's metadata that says where each of its tensors belongs."""
@@ -25,8 +25,11 @@ def read_ranks(folder: Location, read: Callable[[Location], Contents]) -> dict[s
             contents = read(file_in(folder, file, folder))
             positions = msgspec.json.decode(contents.metadata[POSITIONS])
             for name, array in contents.arrays.items():
-                if isinstance(array, UnknownTensor):
-                    raise UnsupportedError(array.refusal)
+                if isinstance(array, Unreadable):
+                    raise UnsupportedError(
+                        f"{folder} holds {name[:200]!a} in a dtype that this release of relume "
+                        "does not know; convert it with the tool that wrote it"
+                    )
                 offset = msgspec.convert(positions[name]["saved_offsets"], tuple[int, ...])
                 shards.setdefault(name, {})[Box(offset, array.shape)] = array
         return {name: _joined(name, parts) for name, parts in shards.items()}

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from relume import UnsupportedError
 from relume.foreign import Span, SpanArray, parsing
-from relume.plugin import Array, Box
+from relume.plugin import Unreadable
 from relume_safetensors._formats.header import MAX_HEADER, TAG_BY_NAME, Tensor
 
 METADATA = "__metadata__"
@@ -32,26 +31,10 @@ _BITS = {tag: 8 * dtype.itemsize for tag, dtype in _DTYPES.items()} | {
 }
 
 
-class UnknownTensor(Array):
-    """A tensor of a dtype that is not known here. It is listed as `uint8`, and is never read."""
-
-    def __init__(self, name: str, tensor: Tensor, where: object) -> None:
-        if min(tensor.shape, default=0) < 0:
-            raise ValueError("an array has an impossible shape")
-        super().__init__(tensor.shape, np.dtype(np.uint8))
-        self.refusal = (
-            f"{where} holds {name[:200]!a} as {tensor.dtype}, a dtype that this release of relume "
-            "does not know; leave that tensor out, or convert it with the tool that wrote it"
-        )
-
-    def get(self, box: Box) -> NDArray[Any]:
-        raise UnsupportedError(self.refusal)
-
-
 class Contents(NamedTuple):
     """What one file holds, and the offset at which its header ends."""
 
-    arrays: dict[str, SpanArray | UnknownTensor]
+    arrays: dict[str, SpanArray | Unreadable]
     metadata: dict[str, str]
     data_start: int
 
@@ -80,7 +63,7 @@ def list_tensors(file: Span) -> Contents:
     return Contents(arrays, metadata, 8 + size)
 
 
-def _array(data: Span, name: str, tensor: Tensor) -> SpanArray | UnknownTensor:
+def _array(data: Span, name: str, tensor: Tensor) -> SpanArray | Unreadable:
     start, stop = tensor.data_offsets
     span, shape = data.part(start, stop - start), tensor.shape
     if not _ANY_TAG.fullmatch(tensor.dtype):
@@ -93,7 +76,11 @@ def _array(data: Span, name: str, tensor: Tensor) -> SpanArray | UnknownTensor:
     if (bits := _BITS.get(tensor.dtype)) is None:
         if prod(shape) > 8 * span.size:
             raise ValueError(f"{name!r} has {span.size:,} bytes, and the shape {[*shape]}")
-        return UnknownTensor(name, tensor, data.where)
+        reason = (
+            f"is stored as {tensor.dtype}, a dtype that this release of relume does not know; "
+            "leave that tensor out, or convert it with the tool that wrote it"
+        )
+        return Unreadable(shape, np.dtype(np.uint8), reason)
     if prod(shape) * bits != 8 * span.size:
         raise ValueError(f"{name!r} has {span.size:,} bytes, and is {tensor.dtype}{[*shape]}")
     if tensor.dtype in _DTYPES:
