@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from relume_conformance._harness.disk import stop_waiting_for_syncs
 from relume_conformance._harness.generation import ignore_local_constants
 from relume_conformance._runner.plan import MIN_EXAMPLES, plan
 from relume_conformance._runner.serve import run_task
@@ -99,6 +100,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="try only those whose line has this text")
     options = parser.parse_args()
     ignore_local_constants()
+    stop_waiting_for_syncs()
     for backend, package in PACKAGES.items():
         file = package / "plugin.py"
         if clause := first_failure(Mutant(backend, file, file.read_text())):

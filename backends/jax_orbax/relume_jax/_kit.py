@@ -25,7 +25,12 @@ _NARROW_DTYPES = (
 )
 # The options of a plain transformation are in its closure, where no checkpoint sees them.
 _ADAM = partial(optax.inject_hyperparams(optax.adam), optax.linear_schedule(0.05, 0.01, 5))
+# Each is made once, since a step is compiled anew for each such object.
 _ACCUMULATING_ADAM = optax.MultiSteps(_ADAM(), 2)
+_OTHERS = [
+    optax.MultiSteps(_ADAM(b1=0.5), 2),
+    optax.MultiSteps(optax.inject_hyperparams(optax.lion)(0.05), 2),
+]
 
 
 def _dtypes(names: str) -> tuple[np.dtype[Any], ...]:
@@ -107,8 +112,7 @@ class JaxKit:
         return nnx.Optimizer(model, _ACCUMULATING_ADAM, wrt=nnx.Param)
 
     def other_optimizers(self, model: _Model) -> list[Any]:
-        others = [_ADAM(b1=0.5), optax.inject_hyperparams(optax.lion)(0.05)]
-        return [nnx.Optimizer(model, optax.MultiSteps(tx, 2), wrt=nnx.Param) for tx in others]
+        return [nnx.Optimizer(model, other, wrt=nnx.Param) for other in _OTHERS]
 
     def structures(self, seed: int) -> list[Any]:
         rngs = nnx.Rngs(seed)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import relume
 from relume.plugin import Array
 from relume_conformance import strategies
-from relume_conformance._harness.compare import difference, refused, require, same
+from relume_conformance._harness.compare import difference, refused, require, same, unless_told
 from relume_conformance._harness.errors import Failure
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Trial
@@ -25,6 +25,7 @@ from relume_conformance._inputs.samples import (
     noise,
     unlike,
 )
+from relume_conformance._inputs.sharded import Sharded
 
 _USUAL_DTYPES = [dtype for dtype in DTYPES if dtype in COMMON_DTYPES or dtype.name == "bfloat16"]
 
@@ -49,6 +50,15 @@ def _unlisted_dtypes(subject: Subject) -> list[np.dtype[Any]]:
             if not difference([values], read(subject.kit, [subject.kit.array(values, 0)])):
                 found.append(dtype)
     return found
+
+
+def _library_holds(kit: Any, dtype: np.dtype[Any]) -> bool:
+    """Ask the library itself, if its arrays follow the array API standard."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        array = kit.array(np.zeros(1, np.float32), 0)
+        wanted = getattr(array.__array_namespace__(), "bool_" if dtype.kind == "b" else dtype.name)
+        return bool(array.astype(wanted).dtype == wanted)
+    return False
 
 
 def _keeps_strides(subject: Subject) -> bool:
@@ -106,10 +116,24 @@ def bits(trial: Trial) -> None:
             restored = relume.restore(path, [kit.array(unlike(values), 0)])
             same([values], read(kit, restored), "the restored array, of a dtype that the kit omits")
 
+    def without_the_kit(dtype: np.dtype[Any]) -> None:
+        """Have a restore make the array, and a save read it."""
+
+        def there_and_back() -> Path:
+            return checkpoint_of(trial, relume.restore(path, [Stateful([])])[0].arrays)
+
+        array = Sharded(values := extremes(dtype))
+        array.framework, array.distributed = trial.subject.name, False
+        path = checkpoint_of(trial, [Stateful([array])])
+        if again := unless_told(there_and_back):
+            same([values], relume.load(again), "an array that the kit cannot make, saved again")
+
     kit = trial.subject.kit
     _over_arrays(trial, check)
     trial.each(unlisted := _unlisted_dtypes(trial.subject), exactly_or_refused)
     covered = [*kit_dtypes(trial.subject), *unlisted]
+    beyond = [dtype for dtype in DTYPES if dtype not in covered and _library_holds(kit, dtype)]
+    trial.each(beyond, without_the_kit)
     trial.note = " ".join(map(str, covered))
     if lacking := [str(dtype) for dtype in _USUAL_DTYPES if dtype not in covered]:
         trial.not_shown.append(f"{', '.join(lacking)}, of which the kit makes no arrays")
@@ -127,8 +151,17 @@ def fills_target(trial: Trial) -> None:
         relume.restore(checkpoint_of(trial, unlike(_values(case))), _natives(kit, case))
         same(_values(case), read(kit, restored), "the restored arrays")
 
+    def one_array_twice(place: int) -> None:
+        values, target = [noise(0, (3,)), noise(1, (3,))], kit.array(noise(2, (3,)), place)
+        if described(trial.subject, target).replaces is None and not trial.subject.declares("ties"):
+            return
+        path = checkpoint_of(trial, values)
+        if restored := unless_told(lambda: relume.restore(path, [target, target])):
+            same(values, read(kit, restored), "what a target that holds one array twice gets")
+
     kit = trial.subject.kit
     _over_arrays(trial, check)
+    trial.each(range(kit.places), one_array_twice)
 
 
 class Stateful:

@@ -21,9 +21,18 @@ from relume_conformance._clauses.arrays import (
 from relume_conformance._clauses.models import weights_of
 from relume_conformance._clauses.training import MID_WINDOW, begin, finish, other
 from relume_conformance._harness.compare import difference, refused, require, same
-from relume_conformance._harness.threads import interleaved, on_another_thread
+from relume_conformance._harness.threads import on_another_thread, orders
 from relume_conformance._harness.trial import Trial
-from relume_conformance._inputs.samples import HUGE, LARGE, STRIDES, many_axes, noise, unlike
+from relume_conformance._inputs.samples import (
+    HUGE,
+    LARGE,
+    ROUND,
+    STRIDES,
+    many_axes,
+    near_twins,
+    noise,
+    unlike,
+)
 from relume_conformance._inputs.sharded import Sharded, inner_boxes
 
 _VIEWS: dict[str, Callable[[Any], Any]] = {
@@ -67,8 +76,9 @@ def large_arrays(trial: Trial) -> None:
         noise(0, LARGE[0], dtypes.get("bfloat16", dtypes["float16"])),
         STRIDES["Fortran"](noise(1, LARGE[1])),
         noise(2, LARGE[2], "int32"),
+        noise(3, ROUND, dtypes.get("float64", dtypes["float32"])),
     ]
-    trial.each([many_axes(), large, [noise(0, HUGE)]], check)
+    trial.each([many_axes(), near_twins(), large, [noise(0, HUGE)]], check)
     trial.each([[*many_axes(), large[1]]], made)
     trial.each([LARGE[1]], in_a_model)
     trial.each([(2, 3_400_001)], converted)
@@ -180,9 +190,9 @@ def in_parts(trial: Trial) -> None:
     trial.each(range(kit.places), fingerprints)
 
 
-def _views(kit: Any) -> dict[str, Callable[[Any], Any]]:
+def _views(kit: Any, dtype: str = "float32") -> dict[str, Callable[[Any], Any]]:
     """Give the views that the library's arrays offer as NumPy's do, without the kit's help."""
-    values, offered = noise(0, (4, 4)), {}
+    values, offered = noise(0, (4, 4), dtype), {}
     for name, view in _VIEWS.items():
         with suppress(Exception):
             native = kit.array(values, 0)
@@ -193,8 +203,9 @@ def _views(kit: Any) -> dict[str, Callable[[Any], Any]]:
 
 
 def views(trial: Trial) -> None:
-    def check(name: str) -> None:
-        view, native = offered[name], kit.array(values, 0)
+    def check(case: tuple[str, str]) -> None:
+        name, values = case[0], noise(0, (4, 4), case[1])
+        view, native = _VIEWS[name], kit.array(values, 0)
         path = checkpoint_of(trial, [native, view(native)])
         same([values, view(values)], relume.load(path), f"the saved x and {name}")
         [array] = _ready(trial, [view(native)])
@@ -218,11 +229,38 @@ def views(trial: Trial) -> None:
 
     kit, values = trial.subject.kit, noise(0, (4, 4))
     offered = _views(kit)
-    trial.each(offered, check)
+    # A dtype that NumPy lacks often takes another way out of the library.
+    narrow = "bfloat16" if "bfloat16" in map(str, kit_dtypes(trial.subject)) else "float16"
+    trial.each(
+        [(name, dtype) for dtype in ("float32", narrow) for name in _views(kit, dtype)], check
+    )
     trial.each(offered, overlapping)
     trial.note = ", ".join(offered)
     if not offered:
         trial.not_shown.append("views, since its arrays have neither .T nor slices")
+
+
+def _get_at_once(
+    trial: Trial, values: list[NDArray[Any]], describe: Callable[[], list[Array]]
+) -> None:
+    """Have two threads meet in one array and in two. The last calls show a spoiled cache."""
+
+    def get(arrays: list[Array], parts: list[tuple[int, Box]]) -> list[NDArray[Any]]:
+        found = []
+        for index, box in parts:
+            found.append(np.asarray(arrays[index].get(box)))
+            same(values[index][box.slices()], found[-1], f"{order}, what get gives for {box}")
+        return found
+
+    top, bottom = Box((0, 0), (2, 5)), Box((4, 0), (2, 5))
+    first, second, last = [(0, top)] * 2, [(0, bottom), (-1, bottom)], [(-1, bottom), (0, top)]
+    expected = [
+        [values[index][box.slices()] for index, box in parts] for parts in (first, second, last)
+    ]
+    for order in orders(*describe(), trial.subject.implementation):
+        call = partial(get, describe())
+        found = [*order.run(partial(call, first), partial(call, second)), call(last)]
+        same(expected, found, f"{order}, what get gave, once both are done")
 
 
 def threads(trial: Trial) -> None:
@@ -234,19 +272,17 @@ def threads(trial: Trial) -> None:
         return [make(x) for make, x in pairs], [make(kit.array(x, 0)) for make, x in pairs]
 
     def at_once() -> None:
-        def get(row: int) -> list[NDArray[Any]]:
-            return [np.array(array.get(Box((row, 0), (2, 5)))) for array in arrays]
-
         values, made = natives((9, 9))
-        arrays, rows = _ready(trial, made), (0, 2, 4)
-        for array in _ready_inside(kit.model({"first": values[0].copy()}, ())).values():
-            if array.shape == (9, 9):
-                arrays.append(array)
-                values.append(np.array(array.get(Box.whole(array.shape))))
-        results = interleaved([partial(get, row) for row in rows], arrays)
-        for row, found in zip(rows, results, strict=True):
-            expected = [part[row : row + 2, :5] for part in values]
-            same(expected, found, "what get gives to one of three threads")
+        for pair in (slice(0, 2), slice(-2, None)):
+            _get_at_once(trial, values[pair], partial(_ready, trial, made[pair]))
+
+    def parameters_at_once() -> None:
+        def parameters() -> list[Array]:
+            return [array for array in _ready_inside(model).values() if array.shape == (9, 9)]
+
+        model = kit.model({"first": noise(0, (9, 9)), "second": noise(1, (9, 9))}, ())
+        if values := [np.array(array.get(Box.whole((9, 9)))) for array in parameters()]:
+            _get_at_once(trial, values, parameters)
 
     def after_a_step() -> None:
         def read_all() -> dict[str, list[NDArray[Any]]]:
@@ -291,5 +327,5 @@ def threads(trial: Trial) -> None:
 
     kit = trial.subject.kit
     offered = _views(kit)
-    for check in (at_once, after_a_step, promises, in_the_background):
+    for check in (at_once, parameters_at_once, after_a_step, promises, in_the_background):
         trial.once(check)

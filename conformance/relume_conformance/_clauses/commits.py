@@ -202,6 +202,13 @@ def failed_save(trial: Trial) -> None:
             save(subject, path, watched(NEW, fail_at(fault.at)), overwrite=fault.overwrite)
         nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
 
+    def out_of_memory(fault: Fault) -> None:
+        path = prepare(subject, trial.path(), fault.overwrite)
+        state = watched(NEW, fail_at(fault.at, MemoryError))
+        with refused(Exception, "a save that runs out of memory"):
+            save(subject, path, state, overwrite=fault.overwrite)
+        nothing_is_lost(subject, path, fault.overwrite, may_be_new=False)
+
     def disk_full(fault: Fault) -> None:
         path = prepare(subject, trial.path(), fault.overwrite)
         failed = elsewhere(_save_within, subject, path, fault)
@@ -218,6 +225,7 @@ def failed_save(trial: Trial) -> None:
     trial.each(
         [Fault(mode, "read number", at) for mode in kinds for at in first_and_last], unreadable
     )
+    trial.each([Fault(kinds[-1], "no memory at read", first_and_last[-1])], out_of_memory)
     trial.each([Fault(mode, "size limit", at) for mode in kinds for at in _LIMITS], disk_full)
 
 

@@ -110,6 +110,7 @@ def runs_no_code(trial: Trial) -> None:
 
     fresh, marker = _copies_of_one_checkpoint(trial), trial.lasting_path()
     sound = fresh().path
+    relume.load(sound, trust=True)  # Trust in one file must not pass to the next.
     planted = {
         (file.relative_to(sound.parent), where): content
         for file, data in files(sound).items()

@@ -147,6 +147,8 @@ def damage_anywhere(trial: Trial) -> None:
 
     large = store_to_last(trial, [noise(0, (3,)), noise(1, (1100, 1001)), noise(2, ())])
     same(large.arrays, large.read(), "the arrays before any damage")
+    with relume.open(large.path) as checkpoint:
+        checkpoint.verify()
     in_data = flips_in_data(large)
     trial.each(in_data, is_noticed)
     if not in_data:
@@ -165,6 +167,8 @@ def failing_storage(trial: Trial) -> None:
     def use(task: str, listener: Callable[[], object]) -> Any:
         path = stored.path
         with before_each_read(path.parent, listener), _opened(trial.subject, path) as checkpoint:
+            if task == "read a part":
+                return checkpoint.read(relume.Source(next(iter(stored.arrays)))[500:600])
             return getattr(checkpoint, task)()
 
     def check(outage: Outage) -> None:
@@ -185,11 +189,11 @@ def failing_storage(trial: Trial) -> None:
                 raise Failure(f"{problem}, and raised {explain(error)}") from error
             trial.not_shown = ["some failures, which the format's library reports as damage"]
         else:
-            same(sound[outage.task], found, f"what {outage.task}() gives though a read failed")
+            same(sound[outage.task], found, f"the result of {outage.task!r} though a read failed")
 
-    stored = store_to_last(trial, [noise(0, (5000,)), noise(1, (2, 3))])
+    stored = store_to_last(trial, [noise(0, (1100, 1001)), noise(1, (2, 3))])
     chance, sound = random.Random(trial.seed), {}
-    for task in ("read", "verify"):
+    for task in ("read", "read a part", "verify"):
         sound[task] = use(task, listener := mock.Mock())
         reads = range(listener.call_count)
         chosen = {*reads[:2], *reads[-2:], *chance.sample(reads, min(len(reads), trial.examples))}

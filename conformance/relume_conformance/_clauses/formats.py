@@ -40,6 +40,7 @@ from relume_conformance._inputs.samples import (
     small_state,
     unlike,
 )
+from relume_conformance._inputs.sharded import fail_at, watched
 
 Arrays = list[NDArray[Any]]
 _LARGE = (1025, 1027)
@@ -247,6 +248,12 @@ def no_side_effect(trial: Trial) -> None:
 
 
 def remote(trial: Trial) -> None:
+    def fails_to_save(url: str, *, overwrite: bool = False) -> None:
+        saved(trial, watched(small_state(2), reads := mock.Mock()))
+        state = watched(small_state(2), fail_at(reads.call_count - 1))
+        with refused(OSError, "a save to a URL whose array cannot be read"):
+            save(trial.subject, url, state, overwrite=overwrite)
+
     def check() -> None:
         memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
         stored = store(trial, [noise(0, (3, 4)), noise(1, (5000,))])
@@ -264,6 +271,9 @@ def remote(trial: Trial) -> None:
             return
         same(stored.arrays, copied.read(), "the arrays copied to an object store")
         if trial.subject.declares("write"):
+            fails_to_save(f"{url}/new")
+            with refused(relume.NotFoundError, "loading what a failed save left at a URL"):
+                relume.load(f"{url}/new")
             save(trial.subject, f"{url}/new", small_state(0))
             with refused(relume.ExistsError, "a second save to a URL"):
                 save(trial.subject, f"{url}/new", small_state(1))
@@ -271,5 +281,7 @@ def remote(trial: Trial) -> None:
         if trial.subject.declares("overwrite"):
             save(trial.subject, f"{url}/new", small_state(1), overwrite=True)
             holds(f"{url}/new", small_state(1), "the checkpoint overwritten at a URL")
+            fails_to_save(f"{url}/new", overwrite=True)
+            holds(f"{url}/new", small_state(1), "the checkpoint at a URL, after a failed save")
 
     trial.once(check)

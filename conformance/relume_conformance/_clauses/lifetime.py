@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 import relume
 from relume.plugin import capture
-from relume_conformance._clauses.arrays import checkpoint_of, read
+from relume_conformance._clauses.arrays import checkpoint_of, kit_dtypes, read
 from relume_conformance._clauses.models import NAMES, WIDTH, leaves_of, new_weights, weights_of
 from relume_conformance._clauses.training import (
     MID_WINDOW,
@@ -26,7 +28,7 @@ from relume_conformance._harness.compare import refused, require, same, unless_t
 from relume_conformance._harness.processes import elsewhere
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Trial
-from relume_conformance._inputs.samples import hard_names, many_axes, noise, unlike
+from relume_conformance._inputs.samples import extremes, hard_names, many_axes, noise, unlike
 
 
 def many_names(trial: Trial) -> None:
@@ -37,17 +39,19 @@ def many_names(trial: Trial) -> None:
         target = kit.model(new_weights(1, names[::-1]), frozen)
         restored = relume.restore(path, {"model": target})["model"]
         same(dict(sorted(weights.items())), weights_of(kit, restored), "the restored weights")
+        if trial.subject.declares("trainable"):
+            flags = {name: own[0].trainable for name, own in leaves_of(path, weights).items()}
+            same({name: name not in frozen for name in names}, flags, "what trains")
 
-    def shapes() -> None:
-        arrays = [*many_axes(), noise(0, (7,)), noise(1, ()), noise(2, (3, 2), "float16")]
-        weights = {f"weight_{index}": array for index, array in enumerate(arrays)}
+    def of_other_kinds(case: tuple[str, list[NDArray[Any]]]) -> None:
+        kinds, arrays = case
+        weights = {f"weight_{index:02}": array for index, array in enumerate(arrays)}
+        frozen = [name for name, array in weights.items() if "float" not in array.dtype.name]
         try:
-            made, target = kit.model(weights, ()), kit.model(unlike(weights), ())
+            made, target = kit.model(weights, frozen), kit.model(unlike(weights), frozen)
             same(weights, weights_of(kit, made), "")
         except Exception:
-            trial.not_shown.append(
-                "parameters of other ranks and dtypes, which the kit cannot make"
-            )
+            trial.not_shown.append(f"parameters of other {kinds}, which the kit cannot make")
             return
         path = checkpoint_of(trial, {"model": made})
         restored = relume.restore(path, {"model": target})["model"]
@@ -70,11 +74,17 @@ def many_names(trial: Trial) -> None:
         same(expected, finish(kit, resumed), "the weights two windows after a restore")
 
     kit, scale = trial.subject.kit, min(trial.examples, 40) - 7
-    trial.each([20 * scale], model)
-    trial.once(shapes)
+    # A parameter costs far less in a model that is only a dict.
+    count = scale * (80 if isinstance(kit.model(new_weights(0), ()), dict) else 20)
+    trial.each([count], model)
+    shapes = [*many_axes(), noise(0, (7,)), noise(1, ()), noise(2, (3, 1))]
+    dtypes = [extremes(dtype) for dtype in kit_dtypes(trial.subject)]
+    floats = [array for array in dtypes if "float" in array.dtype.name]
+    others = [array for array in dtypes if "float" not in array.dtype.name]
+    trial.each([("ranks", shapes), ("floats", floats), ("dtypes", others)], of_other_kinds)
     trial.each([min(30 * trial.examples, 1200)], arrays)
     trial.each([2 * scale + 5], run)
-    trial.note = f"{20 * scale + 10} parameters, {2 * scale + 7} in training"
+    trial.note = f"{count + 10} parameters, {2 * scale + 7} in training"
 
 
 def repetition(trial: Trial) -> None:

@@ -32,13 +32,13 @@ def weights_of(kit: Any, model: object) -> Weights:
 
 def leaves_of(path: Path, weights: Weights) -> dict[str, list[relume.Leaf]]:
     """Find the leaves that hold each parameter by their values, since IDs are the framework's."""
+    by_values: dict[bytes, list[relume.Leaf]] = {}
     with relume.open(path) as checkpoint:
-        data = {leaf: checkpoint.read(name).tobytes() for name, leaf in checkpoint.leaves.items()}
-    found = {
-        name: [leaf for leaf in data if data[leaf] == values.tobytes()]
-        for name, values in weights.items()
-    }
-    require(all(found.values()), f"not every parameter was saved: {found}")
+        for name, leaf in checkpoint.leaves.items():
+            by_values.setdefault(checkpoint.read(name).tobytes(), []).append(leaf)
+    found = {name: by_values.get(values.tobytes(), []) for name, values in weights.items()}
+    missing = [name for name in found if not found[name]]
+    require(not missing, f"no saved leaf has the values of the parameters {missing[:5]}")
     return found
 
 
@@ -62,6 +62,11 @@ def trainable_ids(trial: Trial) -> None:
                 relume.restore(path, {"model": target})
         restored = relume.restore(path, {"model": target}, check_trainable=not changed)
         same(new_weights(seed), weights_of(kit, restored["model"]), "the restored weights")
+        if not changed:
+            again = leaves_of(checkpoint_of(trial, restored), new_weights(seed))
+            same(
+                flags, {name: again[name][0].trainable for name in NAMES}, "what trains afterwards"
+            )
 
     kit, knows = trial.subject.kit, trial.subject.declares("trainable")
     if not knows:

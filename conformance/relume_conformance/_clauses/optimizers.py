@@ -1,9 +1,10 @@
 """Clauses on optimizers whose target is not as they were saved."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from copy import copy
-from inspect import signature
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,13 @@ from relume_conformance._clauses.training import (
     ending,
     finish,
     other,
+    train,
 )
 from relume_conformance._harness.compare import require, same, unless_told
 from relume_conformance._harness.trial import Trial
 
-_TRAINED = Run(1, 4)
+_FRESH, _TRAINED = Run(1, 0), Run(1, 4)
+_RATE = 0.05
 _NO_OPTIMIZER = "since the kit's optimizer has neither the stage OPTIMIZER nor the role slot"
 
 
@@ -50,7 +53,7 @@ def _optimizer_in(tree: Any) -> Any:
 def _options(kit: Any, optimizer: object) -> Iterator[tuple[str, Any]]:
     """Give another value for each number or flag that the constructor sets as an attribute."""
     native = type(kit.array(np.zeros((), np.float32), 0))
-    for name in signature(type(optimizer)).parameters:
+    for name in inspect.signature(type(optimizer)).parameters:
         value: Any = getattr(optimizer, name, None)
         if isinstance(value, native):
             value = kit.values(value).tolist()
@@ -75,6 +78,28 @@ def _relatives(optimizer: object) -> Iterator[type]:
                 yield kind
 
 
+def _library_classes(optimizer: object) -> list[type]:
+    """Give the other public optimizers of the module that this one's class is from."""
+    module = inspect.getmodule(type(optimizer))
+    [*_, base, _] = type(optimizer).__mro__
+    kinds = [kind for name, kind in inspect.getmembers(module, inspect.isclass) if name[0] != "_"]
+    return [kind for kind in kinds if issubclass(kind, base) and kind is not type(optimizer)]
+
+
+def _becomes(kind: type, state: State) -> State:
+    """Turn the optimizer into a new one of another class, wherever the kit keeps it."""
+    optimizer = _optimizer_in(state["optimizer"])
+    optimizer.__class__, optimizer.__dict__ = kind, vars(kind(_RATE))
+    return state
+
+
+def _trained_with(kit: Any, change: Callable[[State], State]) -> State | None:
+    """Give a run with a changed optimizer, if the kit can train with that."""
+    with suppress(Exception):
+        return train(kit, change(begin(kit, _FRESH)), MID_WINDOW.steps)
+    return None
+
+
 def other_optimizers(trial: Trial) -> None:
     def exact_or_told(target: State, what: str) -> None:
         if resumed := unless_told(lambda: relume.restore(path, target)):
@@ -95,10 +120,27 @@ def other_optimizers(trial: Trial) -> None:
             "call require_same_class",
         )
 
+    def continues(change: Callable[[State], State]) -> bool:
+        """Another class has other slots, which a save must keep too. Say whether it was shown."""
+
+        state = _trained_with(kit, change)
+        if not state or not (path := unless_told(lambda: checkpoint_of(trial, state))):
+            return False
+        expected = finish(kit, state)
+        if resumed := unless_told(lambda: relume.restore(path, change(other(kit, _FRESH)))):
+            same(expected, finish(kit, resumed), "with that optimizer on both sides, the weights")
+        return resumed is not None
+
     def from_the_kit(index: int) -> None:
-        target = other(kit, MID_WINDOW)
-        target["optimizer"] = kit.other_optimizers(target["model"])[index]
-        exact_or_told(target, f"the kit's other optimizer {index}")
+        def change(state: State) -> State:
+            return state | {"optimizer": kit.other_optimizers(state["model"])[index]}
+
+        exact_or_told(change(other(kit, MID_WINDOW)), f"the kit's other optimizer {index}")
+        continues(change)
+
+    def from_the_library(kind: type) -> None:
+        if continues(partial(_becomes, kind)):
+            covered.append(kind.__name__)
 
     kit = trial.subject.kit
     state = begin(kit, MID_WINDOW)
@@ -115,10 +157,11 @@ def other_optimizers(trial: Trial) -> None:
         trial.each(range(count), from_the_kit)
         covered.append(f"{count} of the kit's")
     else:
+        trial.each([] if own is None else _library_classes(own)[: trial.examples], from_the_library)
         trial.not_shown.append(
             "optimizers as the library makes them; add other_optimizers to the kit"
         )
-    trial.note = ", ".join(covered)
+    trial.note = ", ".join(dict.fromkeys(covered))
 
 
 def _has_slots(state: State) -> bool:

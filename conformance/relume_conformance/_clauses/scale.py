@@ -12,7 +12,7 @@ import psutil
 from numpy.typing import NDArray
 
 import relume
-from relume.plugin import Box, Location
+from relume.plugin import Box, Location, Reader
 from relume_conformance._clauses.storage import (
     Stored,
     duplicate,
@@ -28,14 +28,16 @@ from relume_conformance._harness import leaks
 from relume_conformance._harness.compare import require, same
 from relume_conformance._harness.processes import elsewhere
 from relume_conformance._harness.subject import Subject
-from relume_conformance._harness.threads import interleaved, on_another_thread
+from relume_conformance._harness.threads import InTurns, on_another_thread, orders
 from relume_conformance._harness.trial import Trial
 from relume_conformance._inputs.samples import (
     HUGE,
     LARGE,
+    ROUND,
     STRIDES,
     hard_names,
     many_axes,
+    near_twins,
     noise,
     small_state,
     unlike,
@@ -44,7 +46,7 @@ from relume_conformance._inputs.sharded import Sharded, fail_at, inner_boxes, wa
 
 _TAKEN_NAMES = (
     "file allow_pickle args manifest manifest.json manifest.npy arr_0 arr_1 0 1 00 x x.npy x/ x\\y "
-    "\u00e9 e\u0301 a:b a_b a-b"
+    "\u00e9 e\u0301 a:b a_b a-b a__b a--b a::b a|b a~b ab"
 )
 """Names that a container or its library may have a use for, or may take for one another."""
 
@@ -60,10 +62,11 @@ def large_arrays(trial: Trial) -> None:
             for box in boxes:
                 same(array[box.slices()], target[box.slices()], f"the part {box} of {array.shape}")
 
-    narrow = [dtype for dtype in promised_dtypes(trial.subject) if dtype.itemsize == 2]
-    dtype = next((dtype for dtype in narrow if dtype.name == "bfloat16"), np.dtype("float32"))
-    large = [noise(0, LARGE[0], dtype), STRIDES["Fortran"](noise(1, LARGE[1])), noise(2, LARGE[2])]
-    trial.each([many_axes(), [*large, np.zeros(LARGE[2], np.float32)], [noise(0, HUGE)]], check)
+    promised = {dtype.name: dtype for dtype in promised_dtypes(trial.subject)}
+    narrow, wide = (promised.get(name, "float32") for name in ("bfloat16", "float64"))
+    large = [noise(0, LARGE[0], narrow), STRIDES["Fortran"](noise(1, LARGE[1])), noise(2, LARGE[2])]
+    large += [np.zeros(LARGE[2], np.float32), noise(3, ROUND, wide)]
+    trial.each([many_axes(), near_twins(), large, [noise(0, HUGE)]], check)
     trial.note = "up to 6 axes and 34 MiB"
 
 
@@ -90,29 +93,36 @@ def many_names(trial: Trial) -> None:
         for _ in range(20):
             deep = {"encoder_layer": deep}
         layers = {"layers": [named(["weight"])["weight"] + number for number in range(12)]}
-        trial.each([named(hard_names(12)), named(_TAKEN_NAMES.split()), deep, layers], by_name)
+        taken = named(_TAKEN_NAMES.split()) | {"a": {"b": noise(99, (2,))}}
+        trial.each([named(hard_names(12)), taken, deep, layers], by_name)
 
 
 def threads(trial: Trial) -> None:
     def reads() -> None:
-        def read(name: str) -> NDArray[Any]:
-            leaf = reader.record.leaves[name]
-            out = np.empty(leaf.shape, leaf.dtype)
-            reader.read([(leaf, Box.whole(leaf.shape), out)])
-            return out
+        def opened() -> closing[Reader]:
+            return closing(subject.implementation.open(Location(stored.path), trust=False))
 
-        def read_all(first: int) -> dict[str, NDArray[Any]]:
-            found = {name: read(name) for name in names[first:] + names[:first]}
-            return {name: found[name] for name in names}
-
-        stored = store(trial, [noise(seed, (3000,)) for seed in range(4)])
-        names = list(stored.arrays)
-        with closing(subject.implementation.open(Location(stored.path), trust=False)) as reader:
-            same(stored.arrays, on_another_thread(lambda: read_all(0)), "what another thread reads")
-            if reader.concurrent:
-                trial.note = "the reader is concurrent"
-                for found in interleaved([partial(read_all, at) for at in range(3)], [reader]):
-                    same(stored.arrays, found, "what one of three threads reads")
+        stored = store(trial, [noise(seed, (3000,)) for seed in range(2)])
+        one, other = stored.arrays
+        whole, start, end = Box.whole((3000,)), Box((0,), (1000,)), Box((2000,), (1000,))
+        # The threads meet in one leaf and in two. The last reads show a cache that they spoiled.
+        first, second = [(one, start), (one, whole)], [(one, end), (other, whole)]
+        last = [(other, whole), (one, whole)]
+        expected = [
+            [stored.arrays[name][box.slices()] for name, box in parts]
+            for parts in (first, second, last)
+        ]
+        with opened() as reader:
+            found = on_another_thread(partial(_read_parts, reader, last))
+            same(expected[-1], found, "what another thread reads")
+        if not reader.concurrent:
+            return
+        trial.note = "the reader is concurrent"
+        for order in orders(reader, subject.implementation):
+            with opened() as reader:
+                read = partial(_read_parts, reader)
+                results = [*order.run(partial(read, first), partial(read, second)), read(last)]
+            same(expected, results, f"{order}, what is read")
 
     def two_readers() -> None:
         one, other = (store(trial, [noise(seed, (5,))]) for seed in range(2))
@@ -120,11 +130,14 @@ def threads(trial: Trial) -> None:
             for stored, checkpoint in ((one, first), (other, second)):
                 found = {name: checkpoint.read(name) for name in stored.arrays}
                 same(stored.arrays, found, "one of two open checkpoints")
+        order = InTurns([subject.implementation])
+        found_at_once = order.run(one.read, other.read)
+        same([one.arrays, other.arrays], found_at_once, f"{order}, each with a checkpoint")
 
     def two_saves() -> None:
         folder, seeds = trial.path().parent, (0, 6)
         saves = [partial(save, subject, folder / f"{seed}", small_state(seed)) for seed in seeds]
-        interleaved(saves, [subject.implementation])
+        InTurns([subject.implementation]).run(*saves)
         for seed in seeds:
             holds(folder / f"{seed}", small_state(seed), "one of two saves at once")
 
@@ -133,6 +146,15 @@ def threads(trial: Trial) -> None:
     trial.once(two_readers)
     if subject.declares("write"):
         trial.once(two_saves)
+
+
+def _read_parts(reader: Reader, parts: list[tuple[str, Box]]) -> list[NDArray[Any]]:
+    found = []
+    for name, box in parts:
+        leaf = reader.record.leaves[name]
+        found.append(np.zeros(box.shape, leaf.dtype))
+        reader.read([(leaf, box, found[-1])])
+    return found
 
 
 def repetition(trial: Trial) -> None:
@@ -165,6 +187,14 @@ def repetition(trial: Trial) -> None:
                 same(old["b"], checkpoint.read("b"), "a leaf that is read after an overwrite")
         same(new, relume.load(path), "the checkpoint that took its place")
 
+    def sees_changes() -> None:
+        state, path = small_state(0), trial.path()
+        for turn in range(1, 4):
+            state["big"][1234] = turn
+            path = path if subject.declares("overwrite") else trial.path()
+            save(subject, path, state, overwrite=True)
+            holds(path, state, f"save {turn} of arrays that change in place")
+
     def leaks_nothing() -> None:
         elsewhere(_save_and_load_often, subject, store(trial, [noise(0, leaks.SHAPE)]))
 
@@ -177,6 +207,7 @@ def repetition(trial: Trial) -> None:
     trial.once(leaks_nothing)
     if subject.declares("write"):
         trial.once(leaves_no_debris)
+        trial.once(sees_changes)
     if subject.declares("overwrite"):
         trial.once(never_mixes)
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,17 @@ def live_objects(trial: Trial) -> None:
             relume.restore(checkpoint_of(trial, {"model": model}), {"model": target})
             same(expected, weights_of(kit, target), "the weights of the target's own model")
 
+    def keeps_its_mode() -> None:
+        models = [kit.model(new_weights(seed), ()) for seed in range(2)]
+        before = [getattr(model, "training", None) for model in models]
+        models[1:] = relume.restore(checkpoint_of(trial, models[:1]), models[1:])
+        after = [getattr(model, "training", None) for model in models]
+        if type(before[0]) is bool:
+            same(before, after, "`training` of the saved and of the restored model")
+
     kit = trial.subject.kit
     trial.once(in_place)
+    trial.once(keeps_its_mode)
     trial.each([(MID_WINDOW, 0), (Run(1, 2), 5)], check)
 
 
@@ -69,19 +79,38 @@ def _attributes_are_items(kit: Any) -> bool:
     return False
 
 
-def _nested(kit: Any, seed: int) -> Any:
-    """Give such a model, with models, lists and a buffer set on it."""
+def _nested(kit: Any, seed: int, before: Callable[[Any], object] | None = None) -> Any:
+    """Give such a model, with models, lists and buffers set on it. `before` gets it without."""
 
     def model(number: int, frozen: tuple[str, ...] = ()) -> Any:
         return kit.model(new_weights(100 * seed + number), frozen)
 
     root = model(0)
+    if before:
+        before(root)
     root.child = model(1, ("second",))
     root.child.child = model(2)
     root.blocks = [model(3 + index) for index in range(12)]
     root.heads = {"left": [model(20)], "right": kit.array(noise(seed, (2,)), 0)}
     root.child._table = kit.array(noise(seed + 2, (3,)), 0)
     root.child.running_mean = kit.array(noise(seed + 4, (3,)), 0)
+    return root
+
+
+def _oddly_nested(kit: Any, seed: int) -> Any:
+    """Give such a model, with its parts where a walk over it may not look."""
+
+    def model(number: int) -> Any:
+        return kit.model(new_weights(100 * seed + number, ["first"]), ())
+
+    root = inner = model(0)
+    for depth in range(1, 9):
+        inner.child = model(depth)
+        inner = inner.child
+    root._teacher = model(10)
+    root.layers = [model(11), abs, model(12)]
+    root.grid = [[model(13)], [model(14), model(15)]]
+    root.scales = [kit.array(noise(2 * seed + index, (2,)), 0) for index in range(2)]
     return root
 
 
@@ -193,11 +222,13 @@ def nesting(trial: Trial) -> None:
     kit = trial.subject.kit
     counts: list[int] = []
     if _attributes_are_items(kit):
-        trial.once(lambda: comes_back(lambda seed: _nested(kit, seed)))
+        trial.once(lambda: comes_back(partial(_nested, kit)))
         if counts and trial.subject.declares("trainable"):
             trial.once(knows_what_trains)
+        trial.once(lambda: comes_back(partial(_oddly_nested, kit)))
+        trial.once(lambda: comes_back(partial(_nested, kit, before=partial(checkpoint_of, trial))))
         if _can_train_nested(kit):
-            trial.once(lambda: comes_back(lambda seed: _nested_run(kit, seed)))
+            trial.once(lambda: comes_back(partial(_nested_run, kit)))
             trial.once(trains_on)
     if hasattr(kit, "structures"):
         indices = range(len(kit.structures(0)))

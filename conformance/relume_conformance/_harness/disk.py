@@ -12,6 +12,24 @@ from typing import Any
 from unittest import mock
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.truncate"}
+_SYNCS = [name for name in ("fsync", "fdatasync") if hasattr(os, name)]
+
+
+def stop_waiting_for_syncs() -> None:
+    """Make a sync only look at its file. No power is cut, and a slow disk would double a run.
+
+    Call it before a backend is imported, which may take the function by name.
+    """
+    for name in _SYNCS:
+        setattr(os, name, _only_look)
+
+
+def _only_look(file: Any) -> None:
+    _status(file)
+
+
+def _status(file: Any) -> os.stat_result:
+    return os.fstat(file if isinstance(file, int) else file.fileno())
 
 
 def before_each_change(listener: Callable[[str, list[str]], object]) -> None:
@@ -34,10 +52,10 @@ def before_each_sync(listener: Callable[[os.stat_result], object]) -> Iterator[N
     """Tell of each file or folder that is about to be synced."""
 
     def sync(real: Any, file: Any) -> None:
-        listener(os.fstat(file if isinstance(file, int) else file.fileno()))
+        listener(_status(file))
         real(file)
 
-    reals = {name: getattr(os, name) for name in ("fsync", "fdatasync") if hasattr(os, name)}
+    reals = {name: getattr(os, name) for name in _SYNCS}
     with ExitStack() as patches:
         # A module may have imported the function by name.
         for module in [*sys.modules.values()]:

@@ -20,7 +20,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, Failure):
         return str(error)
     frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
-    return for_an_author(f"{type(error).__name__}: {error}\n{frames}".rstrip())
+    notes = "".join(f"{note}\n" for note in getattr(error, "__notes__", ()))
+    return for_an_author(f"{type(error).__name__}: {error}\n{notes}{frames}".rstrip())
 
 
 def for_an_author(text: str) -> str:

@@ -1,39 +1,35 @@
-"""Threads that really interleave, so that a race shows on a machine with one free core."""
+"""Two threads that switch where the suite says, so that a race shows in every run.
 
+Each order is one that the system's scheduler could have chosen, so none can fail a sound backend.
+"""
+
+import dis
+import gc
+import inspect
+import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier, Condition
+from contextlib import suppress
+from pathlib import Path
+from threading import Barrier, Condition, get_native_id
 from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Point = tuple[int, int, int]
+"""The `id` of some code, an offset in it, and how often its thread has come there."""
 
-_PAUSES = 1500
-"""For each thread. A backend that runs many lines goes on at full speed after so many."""
-_PATIENCE_SECONDS = [0.05] * 10
-"""How long a thread waits for another's next line, the first times that none comes."""
-_BRIEF_SECONDS = 1e-4
-
-
-class _Turns:
-    """Lets threads run a line each in turn. One whose partners wait for its lock goes on alone."""
-
-    def __init__(self, threads: int) -> None:
-        self._running, self._changed = threads, Condition()
-        self._patience = list(_PATIENCE_SECONDS)
-
-    def give_way(self) -> None:
-        with self._changed:
-            self._changed.notify()
-            seconds = self._patience[-1] if self._patience else _BRIEF_SECONDS
-            if self._running > 1 and not self._changed.wait(seconds) and self._patience:
-                self._patience.pop()
-
-    def leave(self) -> None:
-        with self._changed:
-            self._running -= 1
-            self._changed.notify()
+_MOST_POINTS = 800
+_MOST_VISITS = 2
+_POLL_SECONDS = 2e-4
+_POLLS_ASLEEP = 3
+_CONTAINERS = {"tarfile", "zipfile", "gzip", "bz2", "lzma", "_compression", "compression", "dbm"}
+"""A reader may share one of their objects, which seek and then read for it."""
+_SHARED = re.compile("CALL|BINARY_|FOR_ITER|CONTAINS_OP|BEFORE_WITH|.*_(ATTR|GLOBAL|DEREF|SUBSCR)")
+_STOPS = {code for name, code in dis.opmap.items() if _SHARED.match(name)}
+"""The instructions that may touch what another thread sees."""
 
 
 def on_another_thread(call: Callable[[], T]) -> T:
@@ -41,32 +37,142 @@ def on_another_thread(call: Callable[[], T]) -> T:
         return pool.submit(call).result()
 
 
-def interleaved(calls: Sequence[Callable[[], T]], objects: Iterable[object]) -> list[T]:
-    """Make the calls at once. Each pauses at every line in the packages of these objects."""
-    modules = {kind.__module__ for value in objects for kind in type(value).__mro__}
-    # Of relume itself, only the base classes are a part of the backend.
-    packages = {module.partition(".")[0] for module in modules} - {"relume"}
-    start, turns = Barrier(len(calls)), _Turns(len(calls))
+class _Turns:
+    """Lets one of two threads run at a time, unless it waits, perhaps for the other's lock."""
 
-    def run(call: Callable[[], T]) -> T:
-        pauses = iter(range(_PAUSES))
+    def __init__(self) -> None:
+        self._changed, self._both_are_here = Condition(), Barrier(2)
+        self._ids, self._turn, self._is_alone = [0, 0], 0, False
 
-        def pause(frame: FrameType, event: str, argument: object) -> Any:
-            module = str(frame.f_globals.get("__name__"))
-            if module not in modules and module.partition(".")[0] not in packages:
-                return None
-            if next(pauses, None) is None:
+    def enter(self, thread: int) -> None:
+        self._ids[thread] = get_native_id()
+        self._both_are_here.wait()
+        with self._changed:
+            self._changed.wait_for(lambda: thread == 0 or self._turn == 1 or self._is_alone)
+
+    def give_way(self, thread: int) -> None:
+        other, polls = 1 - thread, 0
+        with self._changed:
+            self._turn = other
+            self._changed.notify()
+        while polls < _POLLS_ASLEEP:
+            with self._changed:
+                if self._changed.wait_for(
+                    lambda: self._turn == thread or self._is_alone, _POLL_SECONDS
+                ):
+                    return
+            polls = 0 if _wants_a_core(self._ids[other]) else polls + 1
+
+    def leave(self) -> None:
+        with self._changed:
+            self._is_alone = True
+            self._changed.notify()
+
+
+def _wants_a_core(native_id: int) -> bool:
+    """Tell a thread that a busy machine holds up from one that sleeps. Only Linux says."""
+    with suppress(OSError):
+        status = Path(f"/proc/self/task/{native_id}/stat").read_bytes()
+        return status.rpartition(b")")[2].split()[0] in (b"R", b"D")
+    return False
+
+
+class InTurns:
+    """An order in which two threads switch at each instruction in the packages of some objects."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._modules = {kind.__module__ for value in objects for kind in type(value).__mro__}
+        # Of relume itself, only the base classes are a part of the backend.
+        self._packages = {module.partition(".")[0] for module in self._modules} - {"relume"}
+
+    def __str__(self) -> str:
+        return "as two threads take turns"
+
+    def run(self, first: Callable[[], T], second: Callable[[], T]) -> list[T]:
+        turns = _Turns()
+
+        def run(thread: int, call: Callable[[], T]) -> T:
+            turns.enter(thread)
+            # Python 3.12 reports instructions only if some frame has asked before tracing starts.
+            inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]
+            sys.settrace(self._tracer(thread, turns))
+            try:
+                return call()
+            except Exception as error:
+                error.add_note(str(self))
+                raise
+            finally:
                 sys.settrace(None)
-            turns.give_way()
-            return pause
+                turns.leave()
 
-        start.wait()
-        sys.settrace(pause)
+        # A finalizer would let threads switch inside `ast.parse`, which Python 3.11 cannot bear.
+        gc.disable()
         try:
-            return call()
+            with ThreadPoolExecutor(2) as pool:
+                return list(pool.map(run, (0, 1), (first, second)))
         finally:
-            sys.settrace(None)
-            turns.leave()
+            gc.enable()
 
-    with ThreadPoolExecutor(len(calls)) as pool:
-        return list(pool.map(run, calls))
+    def _tracer(self, thread: int, turns: _Turns) -> Any:
+        visits = Counter[tuple[int, int]]()
+
+        def enter(frame: FrameType, event: str, argument: object) -> Any:
+            module = str(frame.f_globals.get("__name__"))
+            frame.f_trace_opcodes = self._is_own(module)
+            frame.f_trace_lines = self._stops_at_lines_of(module)
+            return step if frame.f_trace_opcodes or frame.f_trace_lines else None
+
+        def step(frame: FrameType, event: str, argument: object) -> Any:
+            if event == "opcode" and frame.f_code.co_code[frame.f_lasti] not in _STOPS:
+                return step
+            at = id(frame.f_code), frame.f_lasti
+            visits[at] += 1
+            if visits[at] <= _MOST_VISITS and self._stops(frame, (*at, visits[at])):
+                turns.give_way(thread)
+            return step
+
+        return enter
+
+    def _is_own(self, module: str) -> bool:
+        return module in self._modules or module.partition(".")[0] in self._packages
+
+    def _stops_at_lines_of(self, module: str) -> bool:
+        return False
+
+    def _stops(self, frame: FrameType, point: Point) -> bool:
+        return True
+
+
+class _Overtaken(InTurns):
+    """An order in which the first thread stands still at one new point, while the second runs."""
+
+    def __init__(self, objects: Iterable[object], tried: set[Point]) -> None:
+        super().__init__(objects)
+        self._tried, self.place = tried, ""
+
+    def __str__(self) -> str:
+        return f"as one of two threads stands still at {self.place or 'its end'}"
+
+    def _tracer(self, thread: int, turns: _Turns) -> Any:
+        return super()._tracer(thread, turns) if thread == 0 else None
+
+    def _stops_at_lines_of(self, module: str) -> bool:
+        return module.partition(".")[0] in _CONTAINERS
+
+    def _stops(self, frame: FrameType, point: Point) -> bool:
+        if self.place or point in self._tried:
+            return False
+        self._tried.add(point)
+        self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        sys.settrace(None)
+        return True
+
+
+def orders(*objects: object) -> Iterator[InTurns]:
+    """Give orders until each point has been tried. Run the same two calls in each, afresh."""
+    yield InTurns(objects)
+    tried: set[Point] = set()
+    while len(tried) < _MOST_POINTS:
+        yield (order := _Overtaken(objects, tried))
+        if not order.place:
+            return

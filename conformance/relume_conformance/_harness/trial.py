@@ -5,6 +5,7 @@ import math
 import pprint
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,7 @@ class Trial:
         self._findings: list[Finding] = []
         self._may_shrink, self._shrinks = shrinks, SHRINKS
         self._allowance: Allowance | None = None
+        self._watchdog_set = -math.inf
 
     @property
     def finding(self) -> Finding | None:
@@ -122,7 +124,9 @@ class Trial:
         """Run a backend's code. Any way out but a return fails, a skip or an `assume` too."""
         if self._allowance:
             self._allowance.stop_if_spent()
-        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        if time.monotonic() > self._watchdog_set + 1:  # Setting it starts a thread.
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            self._watchdog_set = time.monotonic()
         try:
             body(case)
         except CannotRun:

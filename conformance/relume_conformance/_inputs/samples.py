@@ -107,13 +107,23 @@ def hard_arrays(dtypes: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
 
 
 def many_axes(dtype: DTypeLike = "float32") -> list[NDArray[Any]]:
-    """Give arrays of four to six axes, among them some with equal sides, which hide a transpose."""
-    shapes = [(2, 3, 4, 5), (3, 3, 3, 3), (2, 1, 3, 2, 4), (2, 3, 1, 2, 2, 3)]
+    """Give arrays of up to six axes, among them some with equal sides, which hide a transpose."""
+    shapes = [(2, 3, 4, 5), (3, 3, 3, 3), (2, 1, 3, 2, 4), (2, 3, 1, 2, 2, 3), (3, 3, 3)]
     return [noise(seed, shape, dtype) for seed, shape in enumerate(shapes)]
+
+
+def near_twins() -> list[NDArray[Any]]:
+    """Give arrays that differ in one inner element, or only in their shape."""
+    values = noise(0, (300, 301))
+    changed = values.copy()
+    changed[123, 45] = 1
+    return [values, changed, values.reshape(301, 300).copy()]
 
 
 HUGE = (3, 1733, 1741)
 """Over 32 MiB of float32, with a tail after chunks of any round size."""
+ROUND = (1024, 2048)
+"""A whole number of chunks of any round size, as most real weights are."""
 LARGE = [(1_100_003,), (2, 600_011), (70_001, 3)]
 """One long axis, rows of over a mebibyte, and many rows."""
 

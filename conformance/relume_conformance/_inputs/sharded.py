@@ -56,12 +56,12 @@ def watched(state: dict[str, Any], on_read: Callable[[], object]) -> dict[str, A
     return state | {"big": Sharded(state["big"], on_read=on_read)}
 
 
-def fail_at(reads: int) -> Callable[[], None]:
+def fail_at(reads: int, kind: type[Exception] = OSError) -> Callable[[], None]:
     """Give a function that raises from its call number `reads` on, counting from 0."""
     calls = count()
 
     def read() -> None:
         if next(calls) >= reads:
-            raise OSError(errno.EIO, "the array's device failed")
+            raise kind(errno.EIO, "the array's device failed")
 
     return read

@@ -14,6 +14,7 @@ import msgspec
 
 from relume_conformance._clauses.catalogue import CLAUSES
 from relume_conformance._harness.compare import require
+from relume_conformance._harness.disk import stop_waiting_for_syncs
 from relume_conformance._harness.errors import CannotRun, explain
 from relume_conformance._harness.generation import ignore_local_constants
 from relume_conformance._harness.processes import HANG_SECONDS, warm_up
@@ -32,6 +33,7 @@ def serve(scratch: str) -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     ignore_local_constants()
+    stop_waiting_for_syncs()
     for line in tasks:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         result = run_task(msgspec.json.decode(line, type=Task), Path(scratch))

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import tarfile
 import tempfile
 import threading
 import zipfile
@@ -134,7 +135,7 @@ class CountsInOneByte(ToyZip):
         return {leaf.name: f"{index % 256}.npy" for index, leaf in enumerate(record.stored)}
 
 
-@backend("2.22", "one of three threads")
+@backend("2.22", "two threads")
 class SharesOneFilePosition(ToyZip):
     class reader(ZipReader):
         concurrent = True
@@ -143,9 +144,9 @@ class SharesOneFilePosition(ToyZip):
             for leaf, box, out in requests:
                 info = self.archive.getinfo(self.members[leaf.name])
                 end = info.header_offset + len(info.FileHeader()) + info.file_size
-                self.stream.seek(end - leaf.nbytes)
-                data = self.stream.read(leaf.nbytes).ljust(leaf.nbytes)
-                out[...] = np.ndarray(leaf.shape, leaf.dtype, data)[box.slices()]
+                # On one line, so that threads must be made to switch inside it.
+                _, data = self.stream.seek(end - leaf.nbytes), self.stream.read(leaf.nbytes)
+                out[...] = np.ndarray(leaf.shape, leaf.dtype, data.ljust(leaf.nbytes))[box.slices()]
 
 
 @backend("2.22", "another thread")
@@ -411,3 +412,123 @@ class SortsPositionsAsText(ToyZip):
     class reader(NamelessReader):
         def arrays(self):
             return [self.fetch(leaf) for leaf in sorted(self.record.stored, key=repr)]
+
+
+@backend("2.10", "what a failed save left at a URL")
+class WritesStraightToTheStore(ToyZip):
+    def staged(self, location, overwrite):
+        if location.fs:
+            return location.fs.open(location.path, "wb")
+        return super().staged(location, overwrite)
+
+
+@backend("2.14", "with a pickle as 0.npy")
+class RemembersTrust(ToyZip):
+    has_trusted = False
+
+    def open(self, location, *, trust):
+        reader = super().open(location, trust=trust)
+        reader.allow_pickle = self.has_trusted = self.has_trusted or trust
+        return reader
+
+
+@backend("2.17", "the failed save left a checkpoint")
+class CommitsUnlessTheDiskFails(ToyZip):
+    @contextmanager
+    def staged(self, location, overwrite):
+        failure = None
+        with super().staged(location, overwrite) as file:
+            try:
+                yield file
+            except MemoryError as error:
+                failure = error
+        if failure:
+            raise failure
+
+
+@backend("2.20", "of float64[1024, 2048]")
+class TakesAFullBlockForAnEmptyTail(ToyZip):
+    def dump(self, leaf):
+        data = super().dump(leaf).copy()
+        if data.size % 2**20 == 0:
+            data[-(2**20) :] = 0
+        return data
+
+
+@backend("2.20", "so [123, 45] is")
+class TakesArraysThatBeginAlikeForOne(ToyZip):
+    def write(self, location, record, *, overwrite, team):
+        self.seen = {}
+        super().write(location, record, overwrite=overwrite, team=team)
+
+    def dump(self, leaf):
+        data = super().dump(leaf)
+        return self.seen.setdefault((data.size, data[:4096].tobytes()), data)
+
+
+@backend("2.21", "the restored state['a__b']")
+class JoinsKeysWithUnderscores(ToyZip):
+    def members(self, record):
+        return {leaf.name: ascii(leaf.name.replace("/", "__")) for leaf in record.stored}
+
+
+@backend("2.22", "tarfile.py")
+class SharesATarFile(ToyFormat):
+    """The seek and the read are both in the standard library."""
+
+    class reader(Reader):
+        concurrent = True
+
+        def __init__(self, record, fetch, location):
+            super().__init__(record, fetch, location)
+            with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+                for leaf in record.stored:
+                    info = tarfile.TarInfo(leaf.name)
+                    info.size = leaf.nbytes
+                    archive.addfile(info, io.BytesIO(fetch(leaf).tobytes()))
+            self.archive = tarfile.open(fileobj=io.BytesIO(stream.getvalue()))
+            self.members = {info.name: info for info in self.archive}
+
+        def read(self, requests):
+            for leaf, box, out in requests:
+                data = self.archive.extractfile(self.members[leaf.name]).read()
+                out[...] = np.ndarray(leaf.shape, leaf.dtype, data)[box.slices()]
+
+
+@backend("2.22", "each with a checkpoint")
+class HasOneScratchForAllReaders(ToyZip):
+    class reader(ZipReader):
+        def fetch(self, leaf):
+            self.format.scratch = super().fetch(leaf)
+            return self.format.scratch
+
+
+@backend("2.23", "save 2 of arrays that change in place")
+class RemembersWhatAnArrayHeld(ToyZip):
+    seen: ClassVar = {}
+
+    def dump(self, leaf):
+        array, data = leaf.array.value, super().dump(leaf)
+        return self.seen.setdefault(id(array), (array, data))[1] if leaf.nbytes < 2**20 else data
+
+
+@backend("2.26", "verifying after a flip")
+class VerifiesAPathOnce(ToyFormat):
+    class reader(Reader):
+        verified: ClassVar = set()
+
+        def verify(self, leaves):
+            damage = [] if str(self._where) in self.verified else super().verify(leaves)
+            self.verified.add(str(self._where))
+            return damage
+
+
+@backend("2.27", "must raise OSError")
+class CallsAFailedLargeReadShort(ToyZip):
+    class reader(ZipReader):
+        def fetch(self, leaf):
+            if leaf.nbytes < 4 << 20:
+                return super().fetch(leaf)
+            with suppress(OSError):
+                return super().fetch(leaf)
+            raise relume.CorruptError(f"{self.location} is cut short")

@@ -42,6 +42,12 @@ class Tensor(Native):
     def T(self):
         return Tensor(self.owner, self.shape[::-1], self.dtype, self.data.T, self.device)
 
+    def __array_namespace__(self):
+        return np
+
+    def astype(self, dtype):
+        return Tensor(self.owner, self.shape, np.dtype(dtype), self.data.astype(dtype), self.device)
+
     def boxes(self):
         if self.axis is None:
             return [Box.whole(self.shape)]

@@ -1,7 +1,6 @@
 """Variants of the toy framework whose faults need size, threads, repetition or structure."""
 
 import threading
-import time
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import ClassVar
@@ -101,12 +100,11 @@ class TiesViews(ToyFramework):
             self.storage = None if self.abstract else tensor.data.ctypes.data
 
 
-@backend("3.22", "one of three threads")
+@backend("3.22", "two threads")
 class RemembersTheBox(ToyFramework):
     class tensor(TensorArray):
         def get(self, box):
             self.box = box
-            time.sleep(0.005)  # A real library lets other threads run as it copies.
             return super().get(self.box)
 
 
@@ -182,8 +180,9 @@ class Module(dict):
         return self[name] if name in self else object.__getattribute__(self, name)
 
 
-@backend("3.25", "['blocks'][0]")
-class SkipsListsOfLayers(ToyFramework):
+class OfDicts(ToyFramework):
+    """A framework whose models are such dicts."""
+
     class kit(Kit):
         def model(self, weights, frozen):
             return Module(super().model(weights, frozen).parameters, owner=self.owner)
@@ -192,8 +191,27 @@ class SkipsListsOfLayers(ToyFramework):
             return []
 
     def module(self, module):
-        parts = Fields({name: part for name, part in module.items() if type(part) is not list})
+        parts = Fields({name: module[name] for name in self.names(module)})
         return Branch(lambda scope: parts, lambda restored: module.update(restored) or module)
+
+
+@backend("3.25", "['blocks'][0]")
+class SkipsListsOfLayers(OfDicts):
+    def names(self, module):
+        return [name for name in module if type(module[name]) is not list]
+
+
+@backend("3.25", "the live model['layers'][0]")
+class SkipsListsThatHoldFunctions(OfDicts):
+    def names(self, module):
+        lists = {name: part for name, part in module.items() if type(part) is list}
+        return [name for name in module if not any(map(callable, lists.get(name, ())))]
+
+
+@backend("3.25", "the live model['child']")
+class ListsAModelsPartsOnce(OfDicts):
+    def names(self, module):
+        return vars(module).setdefault("names", list(module))
 
 
 @backend("3.26", "with no word of another decay")
@@ -325,12 +343,11 @@ class NeverUnpins(ToyFramework):
         pin_block = staticmethod(lambda memory: None)
 
 
-@backend("3.22", "one of three threads")
+@backend("3.22", "two threads")
 class RemembersAParametersBox(ToyFramework):
     class parameter(ParameterArray):
         def get(self, box):
             self.box = box
-            time.sleep(0.005)  # A real library lets other threads run as it copies.
             return super().get(self.box)
 
 
@@ -366,3 +383,116 @@ class CallsEveryParameterOptional(ToyFramework):
         fields = Fields(model.parameters)
         fields.optional = frozenset(fields)
         return Branch(lambda scope: fields, lambda _: model)
+
+
+@backend("3.2", "that the kit cannot make, saved again[0]: expected int64[16], found int32[16]")
+class NarrowsWhatItsKitCannotMake(ToyFramework):
+    class kit(Kit):
+        def array(self, values, place):
+            if values.dtype == "i8":
+                raise TypeError("the kit has no int64")
+            return super().array(values, place)
+
+    def create(self, leaf):
+        array = super().create(leaf)
+        if leaf.dtype == "i8":
+            array.finish = lambda: Kit(array.framework).array(array.made.astype("i4"), 0)
+        return array
+
+
+@backend("3.3", "holds one array twice")
+class WritesIntoWhatItReplaces(ToyFramework):
+    class tensor(TensorArray):
+        def finish(self):
+            self.value.data = self.made
+            return self.value
+
+
+@backend("3.10", "what trains afterwards")
+class ThawsWhatItRestores(ToyFramework):
+    class parameter(ParameterArray):
+        def finish(self):
+            self.value.trainable = True
+            return self.value
+
+
+@backend("3.19", "[1024, 2048] should have the bytes")
+class TakesAFullChunkForAnEmptyTail(ToyFramework):
+    class tensor(TensorArray):
+        def finish(self):
+            if self.made.size and self.made.size % 2**20 == 0:
+                self.made.reshape(-1)[-(2**20) :] = 0
+            return super().finish()
+
+
+@backend("3.21", "of float16[4, 4]")
+class IgnoresTheStridesOfNarrowViews(ToyFramework):
+    class tensor(TensorArray):
+        def get(self, box):
+            order = "K" if self.dtype.itemsize == 2 else "C"
+            return self.value.data.ravel(order).reshape(self.shape)[box.slices()]
+
+
+@backend("3.22", "one of two threads stands still at")
+class PublishesItsCopyBeforeFillingIt(ToyFramework):
+    """Threads that take turns all make a copy of their own, so one must overtake the other."""
+
+    class tensor(TensorArray):
+        host = None
+
+        def get(self, box):
+            host = self.host
+            if host is None:
+                host = self.host = np.zeros(self.shape, self.dtype)
+                host[...] = self.value.data
+            return host[box.slices()]
+
+
+@backend("3.23", "what trains['layer_10']")
+class FreezesByPrefix(ToyFramework):
+    def model(self, model):
+        parts = Fields({name: self.parameter(p) for name, p in model.parameters.items()})
+        frozen = tuple(name for name, array in parts.items() if not array.trainable)
+        for name, array in parts.items():
+            array.trainable = not name.startswith(frozen)
+        return Branch(lambda scope: parts, lambda _: model)
+
+
+@backend("3.23", "element 0 of bool[256]")
+class SeesOnlyFloats(ToyFramework):
+    def model(self, model):
+        floats = {name: p for name, p in model.parameters.items() if p.data.dtype.kind == "f"}
+        return Branch(lambda scope: Fields(floats), lambda _: model)
+
+
+@backend("3.26", "with that optimizer on both sides")
+class KnowsOnlyOneOptimizersState(ToyFramework):
+    class kit(Kit):
+        def other_optimizers(self, model):
+            optimizer = self.optimizer(model)
+            optimizer.warmth = 1
+            return [optimizer]
+
+        def step(self, model, optimizer, batch):
+            if hasattr(optimizer, "warmth"):
+                optimizer.warmth += 1
+                batch = batch * optimizer.warmth
+            return super().step(model, optimizer, batch)
+
+    def options(self, optimizer):
+        # It refuses another optimizer's state, so only a run with this one shows the fault.
+        marks = {"is_warm": True} if hasattr(optimizer, "warmth") else {}
+        return Fields(super().options(optimizer) | marks)
+
+
+@backend("3.28", "`training` of the saved and of the restored model[0]")
+class SavesInEvaluationMode(ToyFramework):
+    class kit(Kit):
+        def model(self, weights, frozen):
+            model = super().model(weights, frozen)
+            model.training = True
+            return model
+
+    def model(self, model):
+        model.training = False
+        return super().model(model)
