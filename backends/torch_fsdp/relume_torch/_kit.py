@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch._dynamo  # Optimizers import it on first use, which each forked process would repeat.
 import torch.distributed as dist
+import torch.distributed.checkpoint  # So does a save in the format "dcp".
 from numpy.typing import NDArray
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh

@@ -52,13 +52,14 @@ def _unlisted_dtypes(subject: Subject) -> list[np.dtype[Any]]:
     return found
 
 
-def _library_holds(kit: Any, dtype: np.dtype[Any]) -> bool:
-    """Ask the library itself, if its arrays follow the array API standard."""
+def _made_by_the_library(kit: Any, dtype: np.dtype[Any]) -> Any:
+    """Give some array of a dtype, if the library has it and follows the array API standard."""
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        array = kit.array(np.zeros(1, np.float32), 0)
+        array = kit.array(np.ones(1, np.float32), 0)
         wanted = getattr(array.__array_namespace__(), "bool_" if dtype.kind == "b" else dtype.name)
-        return bool(array.astype(wanted).dtype == wanted)
-    return False
+        if (made := array.astype(wanted)).dtype == wanted:
+            return made
+    return None
 
 
 def _keeps_strides(subject: Subject) -> bool:
@@ -122,6 +123,9 @@ def bits(trial: Trial) -> None:
         def there_and_back() -> Path:
             return checkpoint_of(trial, relume.restore(path, [Stateful([])])[0].arrays)
 
+        # What a save refuses, a restore need never make.
+        if not unless_told(lambda: checkpoint_of(trial, [beyond[dtype]])):
+            return
         array = Sharded(values := extremes(dtype))
         array.framework, array.distributed = trial.subject.name, False
         path = checkpoint_of(trial, [Stateful([array])])
@@ -132,9 +136,12 @@ def bits(trial: Trial) -> None:
     _over_arrays(trial, check)
     trial.each(unlisted := _unlisted_dtypes(trial.subject), exactly_or_refused)
     covered = [*kit_dtypes(trial.subject), *unlisted]
-    beyond = [dtype for dtype in DTYPES if dtype not in covered and _library_holds(kit, dtype)]
+    made = {dtype: _made_by_the_library(kit, dtype) for dtype in DTYPES if dtype not in covered}
+    beyond = {dtype: array for dtype, array in made.items() if array is not None}
     trial.each(beyond, without_the_kit)
     trial.note = " ".join(map(str, covered))
+    if beyond:
+        trial.note += f"; without the kit: {' '.join(map(str, beyond))}"
     if lacking := [str(dtype) for dtype in _USUAL_DTYPES if dtype not in covered]:
         trial.not_shown.append(f"{', '.join(lacking)}, of which the kit makes no arrays")
     if not _keeps_strides(trial.subject):

@@ -231,9 +231,8 @@ def views(trial: Trial) -> None:
     offered = _views(kit)
     # A dtype that NumPy lacks often takes another way out of the library.
     narrow = "bfloat16" if "bfloat16" in map(str, kit_dtypes(trial.subject)) else "float16"
-    trial.each(
-        [(name, dtype) for dtype in ("float32", narrow) for name in _views(kit, dtype)], check
-    )
+    cases = [(name, dtype) for dtype in ("float32", narrow) for name in _views(kit, dtype)]
+    trial.each(cases, check)
     trial.each(offered, overlapping)
     trial.note = ", ".join(offered)
     if not offered:

@@ -13,17 +13,20 @@ from relume_conformance._harness.disk import before_each_change, before_each_syn
 from relume_conformance._harness.processes import elsewhere
 from relume_conformance._harness.subject import Subject
 from relume_conformance._harness.trial import Trial
+from relume_conformance._inputs.samples import noise
 
+_SMALL, _LARGE = 3, 1_100_003
+"""Lengths of an array, since a format may write each another way."""
 Content = bytes | dict[str, int]
 """What a file holds, or the inode of each name in a folder."""
 
 
 @needs_write
 def survives_power_loss(trial: Trial) -> None:
-    def is_synced(overwrite: bool) -> None:
-        root = trial.path().parent
+    def is_synced(case: tuple[bool, int]) -> None:
+        (overwrite, size), root = case, trial.path().parent
         path = prepare(subject, root / "new folder" / "checkpoint", overwrite)
-        if not elsewhere(_save_and_judge, subject, root, path, overwrite):
+        if not elsewhere(_save_and_judge, subject, root, path, overwrite, size):
             trial.not_shown = ["the order of the syncs, since no rename or link was seen"]
 
     def sync_fails(overwrite: bool) -> None:
@@ -37,7 +40,7 @@ def survives_power_loss(trial: Trial) -> None:
         nothing_is_lost(subject, path, overwrite, may_be_new=False)
 
     subject = trial.subject
-    trial.each(modes(subject), is_synced)
+    trial.each([*((mode, _SMALL) for mode in modes(subject)), (False, _LARGE)], is_synced)
     trial.each(modes(subject), sync_fails)
 
 
@@ -75,12 +78,12 @@ class _Disk:
             self.source = Path(names[0])
 
 
-def _save_and_judge(subject: Subject, root: Path, path: Path, overwrite: bool) -> bool:
+def _save_and_judge(subject: Subject, root: Path, path: Path, overwrite: bool, size: int) -> bool:
     """Require that all is synced in the right order. Say whether the commit could be seen."""
     disk = _Disk(root, path)
     before_each_change(disk.change)
     with before_each_sync(disk.sync):
-        save(subject, path, NEW, overwrite=overwrite)
+        save(subject, path, NEW | {"big": noise(0, (size,))}, overwrite=overwrite)
     require(
         disk.source.is_relative_to(root),
         f"it is written in {disk.source.parent}, which may be on another file system, so that "

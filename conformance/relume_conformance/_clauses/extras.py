@@ -226,7 +226,8 @@ def serves_runs(trial: Trial) -> None:
                 return [text for rank in range(3) for text in reader.verify_share(rank, 3)]
 
         stored = store(trial, [noise(seed, (5000 >> seed,)) for seed in range(4)])
-        same([], damage(), "the damage that the shares of a sound checkpoint have")
+        found = damage()
+        require(not found, f"the shares of a sound checkpoint report damage: {found}")
         for change in flips_in_data(stored) if trial.subject.declares("checksums") else ():
             with changed(change), suppress(relume.CorruptError):
                 require(damage(), f"no rank's share has {change}")

@@ -122,7 +122,6 @@ def other_optimizers(trial: Trial) -> None:
 
     def continues(change: Callable[[State], State]) -> bool:
         """Another class has other slots, which a save must keep too. Say whether it was shown."""
-
         state = _trained_with(kit, change)
         if not state or not (path := unless_told(lambda: checkpoint_of(trial, state))):
             return False

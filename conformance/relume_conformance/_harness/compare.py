@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 import relume
-from relume_conformance._harness.errors import Difference, Failure, for_an_author
+from relume_conformance._harness.errors import Difference, Failure
 
 T = TypeVar("T")
 
@@ -32,8 +32,7 @@ def refused(kind: type[Exception], request: str, *mentions: str) -> Iterator[Non
         if isinstance(error, relume.ContractError | relume.UnsupportedError):
             require(not error.modified, f"{request} was refused after the target had changed")
     except Exception as error:
-        raised = for_an_author(repr(error))
-        raise Failure(f"{request} must raise {kind.__name__}, and raised {raised}") from error
+        raise Failure(f"{request} must raise {kind.__name__}, and raised {error!r}") from error
     else:
         raise Failure(f"{request} must raise {kind.__name__}, and raised nothing")
 

@@ -18,12 +18,12 @@ class CannotRun(Exception):
 def explain(error: BaseException) -> str:
     """Give a Failure's own words. Any other error also needs its type and its last frames."""
     if isinstance(error, Failure):
-        return str(error)
+        return _for_an_author(str(error))
     frames = "".join(traceback.format_tb(error.__traceback__, limit=-4))
     notes = "".join(f"{note}\n" for note in getattr(error, "__notes__", ()))
-    return for_an_author(f"{type(error).__name__}: {error}\n{notes}{frames}".rstrip())
+    return _for_an_author(f"{type(error).__name__}: {error}\n{notes}{frames}".rstrip())
 
 
-def for_an_author(text: str) -> str:
+def _for_an_author(text: str) -> str:
     """Reword what relume tells a user of a damaged file. Here the backend is at fault."""
     return text.replace("; use another copy", "").replace(" is damaged", " does not read back")

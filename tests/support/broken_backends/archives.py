@@ -532,3 +532,18 @@ class CallsAFailedLargeReadShort(ToyZip):
             with suppress(OSError):
                 return super().fetch(leaf)
             raise relume.CorruptError(f"{self.location} is cut short")
+
+
+@backend("2.25", "checkpoint has not been synced")
+class SyncsOnlySmallFiles(ByHand):
+    def sync(self, file):
+        file.flush()
+        if file.tell() < 4 << 20:
+            os.fsync(file)
+
+
+@backend("2.33", "does not read back")
+class HasSharesThatFindDamageEverywhere(ToyFormat):
+    class reader(Reader):
+        def verify_share(self, rank, ranks):
+            return [f"{self._where} is damaged; use another copy"]

@@ -16,7 +16,7 @@ from broken_backends.frameworks import (
     TensorArray,
     ToyFramework,
 )
-from relume.plugin import Box, Branch, Fields, nest
+from relume.plugin import Box, Branch, Fields, Stage, nest
 
 
 @backend("3.2", "of a dtype that the kit omits")
@@ -483,6 +483,52 @@ class KnowsOnlyOneOptimizersState(ToyFramework):
         # It refuses another optimizer's state, so only a run with this one shows the fault.
         marks = {"is_warm": True} if hasattr(optimizer, "warmth") else {}
         return Fields(super().options(optimizer) | marks)
+
+
+class Descent:
+    """As in MLX, an optimizer is made from a rate alone."""
+
+    owner = "KnowsOnlyItsKitsOptimizer"
+
+    def __init__(self, rate):
+        self.rate = rate
+
+    def next_rate(self):
+        return self.rate
+
+
+class Decaying(Descent):
+    calls = 0
+
+    def next_rate(self):
+        self.calls += 1
+        return self.rate / self.calls
+
+
+@backend("3.26", "with that optimizer on both sides")
+class KnowsOnlyItsKitsOptimizer(ToyFramework):
+    """Its kit has no `other_optimizers`, so the suite must find the other class by itself."""
+
+    class kit(Kit):
+        def optimizer(self, model):
+            return Descent(0.1)
+
+        def step(self, model, optimizer, batch):
+            model.parameters["first"].data -= optimizer.next_rate() * batch[:4]
+            return model, optimizer
+
+    def descent(self, optimizer):
+        def content(scope):
+            self.require_class(scope, optimizer)
+            return Fields(rate=optimizer.rate)
+
+        def rebuild(restored):
+            optimizer.rate = restored["rate"]
+            return optimizer
+
+        return Branch(content, rebuild, Stage.OPTIMIZER)
+
+    decaying = descent
 
 
 @backend("3.28", "`training` of the saved and of the restored model[0]")
