@@ -52,7 +52,10 @@ class _KerasReader(Reader):
             metadata = dict(json.loads(archive.read(_METADATA)))
             if _CONFIG in archive.namelist():
                 config = archive.read(_CONFIG)
-            sources: list[Any] = [files.enter_context(archive.open(KERAS_WEIGHTS))]
+            # Early releases of Python 3.12 and 3.13 seek to the wrong place in a member if the
+            # archive has read another meanwhile, as the check of the CRCs does.
+            undisturbed = files.enter_context(zipfile.ZipFile(location.path))
+            sources: list[Any] = [files.enter_context(undisturbed.open(KERAS_WEIGHTS))]
         else:
             sources = [files.enter_context(file.open()) for file in _weights_files(location)]
             if _CONFIG in location.names:
