@@ -77,6 +77,16 @@ def _wants_a_core(native_id: int) -> bool:
     return False
 
 
+def _ask_for_instructions() -> None:
+    """Python 3.12 reports instructions only if some frame has asked before tracing starts.
+
+    The frame must not go on asking: early releases crash on one whose thread has no tracer.
+    """
+    frame: Any = inspect.currentframe()
+    frame.f_trace_opcodes = True
+    frame.f_trace_opcodes = False
+
+
 class InTurns:
     """An order in which two threads switch at each instruction in the packages of some objects."""
 
@@ -93,8 +103,7 @@ class InTurns:
 
         def run(thread: int, call: Callable[[], T]) -> T:
             turns.enter(thread)
-            # Python 3.12 reports instructions only if some frame has asked before tracing starts.
-            inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]
+            _ask_for_instructions()
             sys.settrace(self._tracer(thread, turns))
             try:
                 return call()
