@@ -80,11 +80,10 @@ def _wants_a_core(native_id: int) -> bool:
 def _ask_for_instructions() -> None:
     """Python 3.12 reports instructions only if some frame has asked before tracing starts.
 
-    The frame must not go on asking: early releases crash on one whose thread has no tracer.
+    Call it while no thread is traced: early releases crash if an untraced frame asks meanwhile.
     """
     frame: Any = inspect.currentframe()
     frame.f_trace_opcodes = True
-    frame.f_trace_opcodes = False
 
 
 class InTurns:
@@ -103,7 +102,6 @@ class InTurns:
 
         def run(thread: int, call: Callable[[], T]) -> T:
             turns.enter(thread)
-            _ask_for_instructions()
             sys.settrace(self._tracer(thread, turns))
             try:
                 return call()
@@ -114,6 +112,7 @@ class InTurns:
                 sys.settrace(None)
                 turns.leave()
 
+        _ask_for_instructions()
         # A finalizer would let threads switch inside `ast.parse`, which Python 3.11 cannot bear.
         gc.disable()
         try:
@@ -127,9 +126,12 @@ class InTurns:
 
         def enter(frame: FrameType, event: str, argument: object) -> Any:
             module = str(frame.f_globals.get("__name__"))
-            frame.f_trace_opcodes = self._is_own(module)
-            frame.f_trace_lines = self._stops_at_lines_of(module)
-            return step if frame.f_trace_opcodes or frame.f_trace_lines else None
+            by_instruction, by_line = self._is_own(module), self._stops_at_lines_of(module)
+            if not (by_instruction or by_line):
+                return None
+            frame.f_trace = step  # Python 3.13 heeds the flags only once the frame has a tracer.
+            frame.f_trace_opcodes, frame.f_trace_lines = by_instruction, by_line
+            return step
 
         def step(frame: FrameType, event: str, argument: object) -> Any:
             if event == "opcode" and frame.f_code.co_code[frame.f_lasti] not in _STOPS:
