@@ -1,7 +1,6 @@
 """`relume rehearse` on torch scripts, each of which it has to start four times or more."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from loopback import loopback_only
+
 ROOT = Path(__file__).parents[2]
-# torchrun's store listens on every interface, so it gets a network that has only loopback.
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 TORCHRUN = [
     *("-m", "torch.distributed.run", "--nproc-per-node=2"),
     *("--master-addr=127.0.0.1", "--master-port=29500", "--local-addr=127.0.0.1"),
@@ -71,9 +70,7 @@ def test_each_item_that_the_demo_leaves_out_is_named(tmp_path, item, named):
 
 
 def test_a_missing_loader_is_named_under_torchrun_with_workers(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
-        pytest.skip("it needs unshare and ip, to keep torchrun's store off the network")
     (tmp_path / "train.py").write_text(WITH_WORKERS)
-    report = rehearse(tmp_path, *TORCHRUN, "train.py", prefix=LOOPBACK_ONLY)
+    report = rehearse(tmp_path, *TORCHRUN, "train.py", prefix=loopback_only())
     assert report["step"] == 2 and "model/weight" in report["differences"], report
     assert len(report["causes"]) == 1 and "no loader" in report["causes"][0], report

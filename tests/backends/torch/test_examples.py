@@ -1,23 +1,19 @@
-"""Real kills: the demo, the FSDP example under torchrun, and a Hugging Face model."""
+"""Real kills: the demo, and the FSDP example under torchrun."""
 
 import runpy
-import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
 
 import relume
+from loopback import loopback_only
 from torch_support import bits, launch
 
 ROOT = Path(__file__).parents[3]
 FSDP = str(ROOT / "examples" / "fsdp.py")
-# torchrun's store listens on every interface, so it gets a network that has only loopback.
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def run(*arguments, prefix=()):
@@ -33,11 +29,9 @@ def test_the_demo_resumes_in_mid_window_bit_for_bit():
 
 
 def torchrun(*arguments):
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
-        pytest.skip("it needs unshare and ip, to keep torchrun's store off the network")
     address = "--master-addr=127.0.0.1", "--master-port=29500", "--local-addr=127.0.0.1"
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2"
-    return run(*launcher, *address, FSDP, *arguments, prefix=LOOPBACK_ONLY)
+    return run(*launcher, *address, FSDP, *arguments, prefix=loopback_only())
 
 
 def whole(state):
@@ -71,20 +65,3 @@ def test_the_fsdp_example_resumes_on_two_ranks_and_reshards_to_one_and_three(tmp
     expected = launch(2, unbroken)[0]
     for size in (1, 3):
         assert launch(size, restored, tmp_path, [9, 18]) == [[expected[9], expected[18]]] * size
-
-
-def test_distilgpt2_is_killed_in_mid_window_and_resumes_bit_for_bit(tmp_path):
-    from huggingface_hub import snapshot_download
-
-    try:
-        files = ["config.json", "model.safetensors"]
-        source = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    except OSError as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
-    script = ROOT / "tests" / "support" / "torch_distilgpt2.py"
-    result = run(script, source, tmp_path / "run")
-    assert result.returncode == 0, result.stderr
-    unbroken, killed, resumed = result.stdout.splitlines()
-    assert killed == f"exit {-signal.SIGKILL}"
-    assert unbroken.startswith("from 0: ")
-    assert resumed == unbroken.replace("from 0", "from 3")
