@@ -27,6 +27,7 @@ Tensors = dict[str, tuple[Leaf, Box]]
 """The boxes of one file, by their names in its header."""
 _WINDOWS_FOR_A_THREAD = 4
 """Of those that devices fill between two waits."""
+_SMALL_PIECE = 16 << 10
 
 
 class Staged(Protocol):
@@ -213,8 +214,20 @@ def _as_staged(window: _Window, staged: Staged) -> memoryview | None:
 
 
 def _pack(piece: _Piece, start: int, block: memoryview) -> None:
+    if len(block) == piece.stop - piece.start <= _SMALL_PIECE:
+        _pack_small(piece.array, piece.box, block)
+        return
     for array, box, out in _copies(piece, start, block):
         out[...] = array.get(box)
+
+
+def _pack_small(array: Array, box: Box, block: memoryview) -> None:
+    values = np.asarray(array.get(box), array.dtype)
+    if values.shape == box.shape:
+        # NumPy would hand the interpreter's lock over, which takes longer than so small a copy.
+        block[:] = values.tobytes()
+    else:
+        np.ndarray(box.shape, array.dtype, block)[...] = values
 
 
 def _copies_to_fill(window: _Window, buffer: memoryview) -> list[Copy]:
