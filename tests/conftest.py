@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -14,9 +13,6 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["GCSFS_NO_TELEMETRY"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-
-# With three frameworks imported, the collector would take a tenth of the suite's time.
-gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",
