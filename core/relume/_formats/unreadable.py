@@ -24,6 +24,7 @@ class Unreadable(Array):
         self._reason = reason
 
     def get(self, box: Box) -> NDArray[Any]:
+        """Raise `UnsupportedError`, with the reason."""
         raise UnsupportedError(f"an array {self.dtype}{list(self.shape)} {self._reason}")
 
 
