@@ -14,7 +14,12 @@ from relume import Source
 
 SIDE = 1536
 SAVED = {name: np.random.default_rng(ord(name)).random((SIDE, SIDE), np.float32) for name in "abc"}
-SPLITS = {"whole": ((1,), "x"), "rows": ((8,), "x"), "columns": ((8,), None, "x")}
+SPLITS = {
+    "whole": ((1,), "x"),
+    "halves": ((2,), "x"),
+    "rows": ((8,), "x"),
+    "columns": ((8,), None, "x"),
+}
 """The sharding of the leaves that Orbax writes, which makes a chunk of each shard."""
 
 
@@ -63,7 +68,8 @@ def growths(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("layout", "leaves"), [("ours", 1), ("rows", 1), ("columns", 1.6), ("whole", 2.3)]
+    ("layout", "leaves"),
+    [("ours", 1), ("rows", 1), ("halves", 1.3), ("columns", 1.4), ("whole", 1.3)],
 )
 def test_extra_memory_follows_the_chunks(growths, layout, leaves):
     assert growths[layout] < leaves, growths

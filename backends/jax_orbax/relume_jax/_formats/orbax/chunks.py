@@ -1,8 +1,4 @@
-"""Reads an array a few chunks at a time.
-
-TensorStore decodes a chunk only whole, and holds it twice while it does: first as it is stored
-and as values, and then as those and the copy that it gives.
-"""
+"""Reads an array a few chunks at a time, since a chunk is decoded only whole."""
 
 from collections.abc import Callable, Iterator, Sequence
 from math import prod

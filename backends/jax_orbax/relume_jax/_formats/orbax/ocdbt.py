@@ -1,16 +1,18 @@
-"""The keys and values of an Orbax folder in a store, read through `Location`.
+"""The keys and values of an Orbax folder, read through `Location`.
 
 TensorStore has no driver for most stores, and its own would take other credentials than fsspec's.
 So it only decodes what is fetched here, from memory.
 """
 
 import errno
+from io import BytesIO
 from threading import Lock
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import tensorstore as ts
 
+from relume.foreign import Span
 from relume.plugin import Location
 
 _MANIFEST = "manifest.ocdbt"
@@ -42,6 +44,9 @@ class LooseValues:
         except FileNotFoundError:
             return None
 
+    def open(self, key: str) -> Span:
+        return Span.open(_file(self._folder, key))
+
 
 class _Range(NamedTuple):
     """Where a node or a value is. The files that a node names are relative to its `base`."""
@@ -65,11 +70,20 @@ class PackedValues:
         self._index: dict[bytes, bytes | _Range] | None = None
 
     def get(self, key: str) -> bytes | None:
+        value = self._entries().get(key.encode())
+        return self._read(value) if isinstance(value, _Range) else value
+
+    def open(self, key: str) -> Span:
+        value = self._entries()[key.encode()]
+        if not isinstance(value, _Range):
+            return Span.of(BytesIO(value), self._folder)
+        return Span.open(_file(self._folder, value.base + value.name)).part(value.start, value.size)
+
+    def _entries(self) -> dict[bytes, bytes | _Range]:
         with self._lock:
             if self._index is None:
                 self._index = self._read_index()
-        value = self._index.get(key.encode())
-        return self._read(value) if isinstance(value, _Range) else value
+            return self._index
 
     def _read_index(self) -> dict[bytes, bytes | _Range]:
         if (text := LooseValues(self._folder).get(_MANIFEST)) is None:
@@ -112,3 +126,6 @@ class PackedValues:
         if (file.size() or 0) >= place.start + place.size:
             raise OSError(errno.EIO, f"{file} sent {len(data):,} bytes of {place.size:,}")
         raise ValueError(f"{place.base + place.name} is cut short")
+
+
+Values = LooseValues | PackedValues

@@ -1,6 +1,5 @@
 """The Zarr arrays of an Orbax folder in a store. A read fetches the chunks that it touches."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from relume.plugin import Box, run_in_threads
+from relume_jax._formats.orbax.array_files import ArrayFiles
 from relume_jax._formats.orbax.grid import chunks_touched
-from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, in_memory
+from relume_jax._formats.orbax.ocdbt import Values, in_memory
 
 _THREADS = 8
 BYTES_AT_ONCE = 256 << 20
@@ -20,23 +20,18 @@ BYTES_AT_ONCE = 256 << 20
 class RemoteArray:
     """One array. It keeps its metadata, and none of its chunks."""
 
-    def __init__(
-        self, values: LooseValues | PackedValues, name: str, spec: dict[str, Any], zarr3: bool
-    ) -> None:
+    def __init__(self, values: Values, name: str, spec: dict[str, Any], zarr3: bool) -> None:
         self._values, self._name = values, name
         self._spec = spec | {"driver": "zarr3" if zarr3 else "zarr"}
-        file = "zarr.json" if zarr3 else ".zarray"
-        if (text := values.get(f"{name}/{file}")) is None:
-            raise ValueError(f"its {file} is missing")
-        self._metadata = {file: text}
+        self._files = ArrayFiles(values, name, zarr3)
         empty = self._decoder({})
         self.shape, self.dtype = tuple(empty.shape), empty.dtype.numpy_dtype
         # Where Zarr 3 packs small chunks into one value, the whole value is fetched.
         self.chunk: Sequence[int] = empty.chunk_layout.write_chunk.shape or ()
-        self._key_start, self._separator = _key_encoding(json.loads(text))
 
     def _decoder(self, chunks: dict[str, bytes]) -> Any:
-        return ts.open(self._spec, kvstore=in_memory(self._metadata | chunks), read=True).result()
+        files = {self._files.metadata_key: self._files.text} | chunks
+        return ts.open(self._spec, kvstore=in_memory(files), read=True).result()
 
     def read(self, box: Box) -> NDArray[Any]:
         out = np.empty(box.shape, self.dtype)
@@ -45,7 +40,7 @@ class RemoteArray:
 
         def fill(touched: tuple[tuple[int, ...], Box]) -> None:
             position, shared = touched
-            key = self._separator.join([*self._key_start, *map(str, position)]) or "0"
+            key = self._files.chunk_key(position)
             data = self._values.get(f"{self._name}/{key}")
             # The spec says whether a chunk that is absent is zeros or damage.
             decoder = self._decoder({} if data is None else {key: data})
@@ -55,12 +50,3 @@ class RemoteArray:
         threads = max(1, min(_THREADS, BYTES_AT_ONCE // chunk_bytes))
         run_in_threads(fill, list(chunks_touched(box, self.chunk)), threads)
         return out
-
-
-def _key_encoding(metadata: dict[str, Any]) -> tuple[list[str], str]:
-    """Give what comes before the numbers in a chunk's key, and what separates them."""
-    encoding = metadata.get("chunk_key_encoding")
-    if encoding is None:
-        return [], metadata.get("dimension_separator", ".")
-    separator = encoding.get("configuration", {}).get("separator")
-    return (["c"], separator or "/") if encoding["name"] == "default" else ([], separator or ".")

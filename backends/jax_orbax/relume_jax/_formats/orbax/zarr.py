@@ -17,8 +17,9 @@ from relume import CorruptError
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
 from relume_jax._formats.orbax.chunks import StoredArray, UnfinishedChunks
 from relume_jax._formats.orbax.grid import USED_BITS, Grid, chunks_touched
-from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues
+from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, Values
 from relume_jax._formats.orbax.remote import BYTES_AT_ONCE, RemoteArray
+from relume_jax._formats.orbax.streamed import streaming
 
 _LEAST_PART, _CHUNK_BYTES = 1 << 20, 16 << 20
 _BATCH_BYTES = 64 << 20
@@ -55,9 +56,9 @@ class Store:
     def __init__(self, folder: Location, *, ocdbt: bool = True, zarr3: bool = False) -> None:
         self.folder, self._zarr3 = str(folder), zarr3
         self._unfinished = UnfinishedChunks()
-        self._remote: LooseValues | PackedValues | None = None
-        if folder.fs:
-            self._remote = PackedValues(folder) if ocdbt else LooseValues(folder)
+        self._values: Values = PackedValues(folder) if ocdbt else LooseValues(folder)
+        self._is_remote = bool(folder.fs)
+        if self._is_remote:
             return
         files = {"driver": "file", "path": os.path.join(os.path.realpath(folder.path), "")}
         packed = {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#index"}
@@ -77,11 +78,11 @@ class Store:
     def open(self, names: Sequence[str], spec: dict[str, Any]) -> dict[str, ZarrArray]:
         """Open arrays side by side."""
         arrays: dict[str, ZarrArray] = {}
-        if (values := self._remote) is not None:
+        if self._is_remote:
 
             def fetch(name: str) -> None:
                 with self.reading(name):
-                    arrays[name] = RemoteArray(values, name, spec, self._zarr3)
+                    arrays[name] = RemoteArray(self._values, name, spec, self._zarr3)
 
             run_in_threads(fetch, names, _OPENED_AT_ONCE)
             return arrays
@@ -108,7 +109,12 @@ class Store:
 
     def as_saved(self, name: str, array: ZarrArray) -> StoredArray:
         """Give an opened array with the shape and dtype that it has in the folder."""
-        return self._by_chunks(name, array, array.shape, array.dtype, array.read)
+        shape, dtype, chunk = array.shape, array.dtype, tuple(array.chunk)
+        read: Callable[[Box], NDArray[Any]] = array.read
+        is_read_singly = 2 * prod(chunk) * dtype.itemsize > self._bytes_at_once(shape, dtype)
+        if is_read_singly and dtype.name not in USED_BITS:
+            read = streaming(read, self._values, name, zarr3=self._zarr3, chunk=chunk, dtype=dtype)
+        return self._by_chunks(name, array, shape, dtype, read)
 
     def as_leaf(self, name: str, leaf: Leaf) -> StoredArray:
         """Open what `Writer` wrote for a leaf."""
@@ -136,6 +142,10 @@ class Store:
         """Have the arrays that are opened from now on read nothing from memory."""
         self._unfinished = UnfinishedChunks()
 
+    def _bytes_at_once(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+        # A store is quick only with many requests under way.
+        return BYTES_AT_ONCE if self._is_remote else _small_part(prod(shape) * dtype.itemsize)
+
     def _by_chunks(
         self,
         name: str,
@@ -148,14 +158,12 @@ class Store:
             with self.reading(name):
                 return read(box)
 
-        # A store is quick only with many requests under way.
-        at_once = BYTES_AT_ONCE if self._remote else _small_part(prod(shape) * dtype.itemsize)
         return StoredArray(
             name,
             shape,
             dtype,
             chunk=array.chunk[: len(shape)],
-            at_once=at_once,
+            at_once=self._bytes_at_once(shape, dtype),
             read=read_or_explain,
             unfinished=self._unfinished,
         )
