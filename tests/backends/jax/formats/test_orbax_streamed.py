@@ -16,6 +16,7 @@ import tensorstore as ts
 import relume
 from jax_support import assert_same, sharding
 from relume_jax._formats.orbax import zarr
+from relume_jax._formats.orbax.ocdbt import LooseValues
 from relume_jax._formats.orbax.remote import RemoteArray
 
 LARGE = np.random.default_rng(0).normal(size=(1024, 768)).astype(np.float32)
@@ -82,6 +83,16 @@ def test_what_orbax_writes_is_streamed(path, only_streams, monkeypatch, zarr3, o
     target = {"x": np.empty((700, 5), np.float32)}
     relume.restore(path, target, sources={"x": relume.Source("quarters")[510:515, 68:].T})
     assert_same(target["x"], LARGE[510:515, 68:].T)
+
+
+def test_the_metadata_is_fetched_from_a_store_once(path, only_streams, monkeypatch):
+    write(path, {"w": LARGE})
+    monkeypatch.setattr(zarr, "BYTES_AT_ONCE", 1 << 20)
+    fsspec.filesystem("memory").put(str(path), str(path), recursive=True)
+    fetched, get = [], LooseValues.get
+    monkeypatch.setattr(LooseValues, "get", lambda self, key: fetched.append(key) or get(self, key))
+    assert_same(relume.load(f"memory:/{path}"), {"w": LARGE})
+    assert fetched == ["w/.zarray"]
 
 
 @either_zarr

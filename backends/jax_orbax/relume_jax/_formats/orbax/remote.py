@@ -21,17 +21,16 @@ class RemoteArray:
     """One array. It keeps its metadata, and none of its chunks."""
 
     def __init__(self, values: Values, name: str, spec: dict[str, Any], zarr3: bool) -> None:
-        self._values, self._name = values, name
         self._spec = spec | {"driver": "zarr3" if zarr3 else "zarr"}
-        self._files = ArrayFiles(values, name, zarr3)
+        self.files = ArrayFiles(values, name, zarr3)
         empty = self._decoder({})
         self.shape, self.dtype = tuple(empty.shape), empty.dtype.numpy_dtype
         # Where Zarr 3 packs small chunks into one value, the whole value is fetched.
         self.chunk: Sequence[int] = empty.chunk_layout.write_chunk.shape or ()
 
     def _decoder(self, chunks: dict[str, bytes]) -> Any:
-        files = {self._files.metadata_key: self._files.text} | chunks
-        return ts.open(self._spec, kvstore=in_memory(files), read=True).result()
+        stored = {self.files.metadata_key: self.files.text} | chunks
+        return ts.open(self._spec, kvstore=in_memory(stored), read=True).result()
 
     def read(self, box: Box) -> NDArray[Any]:
         out = np.empty(box.shape, self.dtype)
@@ -40,8 +39,8 @@ class RemoteArray:
 
         def fill(touched: tuple[tuple[int, ...], Box]) -> None:
             position, shared = touched
-            key = self._files.chunk_key(position)
-            data = self._values.get(f"{self._name}/{key}")
+            key = self.files.chunk_key(position)
+            data = self.files.get(key)
             # The spec says whether a chunk that is absent is zeros or damage.
             decoder = self._decoder({} if data is None else {key: data})
             out[shared.slices(box)] = decoder[shared.slices()].read().result()

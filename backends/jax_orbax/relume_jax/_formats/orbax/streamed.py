@@ -16,7 +16,6 @@ from relume import CorruptError
 from relume.foreign import Span
 from relume.plugin import Box
 from relume_jax._formats.orbax.array_files import ArrayFiles
-from relume_jax._formats.orbax.ocdbt import Values
 
 _Read = Callable[[Box], NDArray[Any]]
 
@@ -40,18 +39,12 @@ class _Encoding(NamedTuple):
 
 
 def streaming(
-    read: _Read,
-    values: Values,
-    name: str,
-    *,
-    zarr3: bool,
-    chunk: tuple[int, ...],
-    dtype: np.dtype[Any],
+    read: _Read, get_files: Callable[[], ArrayFiles], chunk: tuple[int, ...], dtype: np.dtype[Any]
 ) -> _Read:
     """Give a `read` for single chunks of an array, which streams those that it can."""
     try:
         # The index is read now, so that a folder which is replaced later gives no mixture.
-        files = ArrayFiles(values, name, zarr3)
+        files = get_files()
         encoding = _encoding(files.metadata, chunk)
     except _NOT_AS_ORBAX_WRITES:
         return read
@@ -59,10 +52,10 @@ def streaming(
 
     def read_chunk(box: Box) -> NDArray[Any]:
         position = [start // side for start, side in zip(box.offset, chunk, strict=True)]
-        key = f"{name}/{files.chunk_key(position)}"
+        key = files.chunk_key(position)
         # Someone who installed Orbax without the extra `jax` may lack zstandard.
-        with suppress(ImportError, *_NOT_AS_ORBAX_WRITES), closing(values.open(key)) as stored:
-            data = _without_index(stored, name) if encoding.has_index else stored
+        with suppress(ImportError, *_NOT_AS_ORBAX_WRITES), closing(files.open(key)) as stored:
+            data = _without_index(stored, files.name) if encoding.has_index else stored
             decoded = np.empty(chunk, dtype)
             decode(data, decoded.reshape(-1).view(np.uint8).data)
             # At the array's edge a chunk reaches past the box.

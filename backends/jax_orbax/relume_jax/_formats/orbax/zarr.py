@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from relume import CorruptError
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
+from relume_jax._formats.orbax.array_files import ArrayFiles
 from relume_jax._formats.orbax.chunks import StoredArray, UnfinishedChunks
 from relume_jax._formats.orbax.grid import USED_BITS, Grid, chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, Values
@@ -113,7 +115,7 @@ class Store:
         read: Callable[[Box], NDArray[Any]] = array.read
         is_read_singly = 2 * prod(chunk) * dtype.itemsize > self._bytes_at_once(shape, dtype)
         if is_read_singly and dtype.name not in USED_BITS:
-            read = streaming(read, self._values, name, zarr3=self._zarr3, chunk=chunk, dtype=dtype)
+            read = streaming(read, partial(self._files_of, name, array), chunk, dtype)
         return self._by_chunks(name, array, shape, dtype, read)
 
     def as_leaf(self, name: str, leaf: Leaf) -> StoredArray:
@@ -141,6 +143,11 @@ class Store:
     def forget_chunks(self) -> None:
         """Have the arrays that are opened from now on read nothing from memory."""
         self._unfinished = UnfinishedChunks()
+
+    def _files_of(self, name: str, array: ZarrArray) -> ArrayFiles:
+        if isinstance(array, RemoteArray):
+            return array.files
+        return ArrayFiles(self._values, name, self._zarr3)
 
     def _bytes_at_once(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
         # A store is quick only with many requests under way.
