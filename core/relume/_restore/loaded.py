@@ -15,9 +15,12 @@ from relume._data.errors import about, listing
 from relume._data.leaf import Array, Leaf
 from relume._data.paths import spell
 from relume._live.node import Node
+from relume._live.walk import Walk
+from relume._plugins.roles import Branch
 from relume._restore.context import Context
 from relume._restore.ignored import Trace
 from relume._restore.plan import Findings
+from relume._restore.scope import RestoreScope
 
 
 class LoadCheck:
@@ -54,31 +57,26 @@ class LoadCheck:
             self._findings.unchecked += paths
             self._findings.warnings.append(f"the checkpoint lacks the parameters {listing(paths)}")
 
-    def confirming(
-        self,
-        load: Callable[[Any], object],
-        look: Callable[[Any], Node],
-        warn: Callable[[str], None],
-    ) -> Callable[[Any], object]:
-        """Give a load that warns of what the object did not take."""
+    def confirming(self, node: Node, branch: Branch, walk: Walk, scope: RestoreScope) -> Branch:
+        """Give the node's branch with a load that warns of what the object did not take."""
 
         def load_and_confirm(state: Any) -> object:
             trace = self._trace if self._trace and self._trace.begin(state) else None
-            loaded = load(state)
+            loaded = branch.rebuild(state)
             # The load has succeeded, whether or not the object can give its state so soon.
             with suppress(Exception):
                 if trace or self._reshaped:
-                    present = look(loaded)
-                    self._confirm_shapes(present, warn)
+                    present = walk.open(walk.in_place_of(node, loaded), scope)
+                    self._confirm_shapes(present, scope.warn)
                 if trace and (ignored := trace.passed_over(loaded, present)):
                     names = listing((spell(keys) or "its state" for keys in ignored), 5)
-                    warn(
+                    scope.warn(
                         f"its own load did not take {names}, to judge by the state that it gives "
                         "now; have it load that, or name that in keep="
                     )
             return loaded
 
-        return load_and_confirm
+        return replace(branch, rebuild=load_and_confirm)
 
     def _confirm_shapes(self, present: Node, warn: Callable[[str], None]) -> None:
         """An array keeps its shape when it is broadcast to."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -316,11 +315,7 @@ class Matcher:
         note_parameters(node)
         parts = {_ONLY: self._replacer(in_place=False, check=check).replace(node, entry, present)}
         if check:
-
-            def look(loaded: object) -> Node:
-                return self._walk.open(self._walk.in_place_of(node, loaded), scope)
-
-            branch = replace(branch, rebuild=check.confirming(branch.rebuild, look, scope.warn))
+            branch = check.confirming(node, branch, self._walk, scope)
         return _load_object(node, branch, parts, always=True, is_copy=is_copy)
 
     def _by_parts(self, node: Node, around: _Around, found: _Found) -> Descend:
