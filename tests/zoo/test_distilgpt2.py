@@ -5,19 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from huggingface_hub import snapshot_download
+from pretrained import distilgpt2
 
 SCRIPT = Path(__file__).parents[1] / "support" / "torch_distilgpt2.py"
 
 
 def test_distilgpt2_is_killed_in_mid_window_and_resumes_bit_for_bit(tmp_path):
-    try:
-        files = ["config.json", "model.safetensors"]
-        source = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    except OSError as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
-    command = [sys.executable, SCRIPT, source, tmp_path / "run"]
+    command = [sys.executable, SCRIPT, distilgpt2(), tmp_path / "run"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     unbroken, killed, resumed = result.stdout.splitlines()

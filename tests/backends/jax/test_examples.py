@@ -8,6 +8,7 @@ import pytest
 
 import relume
 from jax_support import assert_same
+from pretrained import distilgpt2
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -38,13 +39,7 @@ def test_torch_weights_give_the_same_logits_in_jax(tmp_path):
 
 def test_distilgpt2_gives_the_same_logits_when_scanned_and_sharded():
     transformers = pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
-
-    try:
-        files = ["config.json", "model.safetensors"]
-        folder = Path(snapshot_download("distilbert/distilgpt2", allow_patterns=files))
-    except OSError as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+    folder = distilgpt2()
     assert_same_logits(transformers.GPT2LMHeadModel.from_pretrained(folder), folder, shards=4)
 
 

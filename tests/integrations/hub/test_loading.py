@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from hub_models import MODELS, make, output  # noqa: E402
+from pretrained import distilgpt2  # noqa: E402
 from torch_support import bits, launch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::relume.InexactWarning")
@@ -152,13 +153,7 @@ def test_each_rank_of_fsdp2_reads_its_shards_on_the_meta_device(folders):
 
 
 def test_distilgpt2_restores_though_it_has_attention_masks():
-    from huggingface_hub import snapshot_download
-
-    try:
-        files = ["config.json", "model.safetensors"]
-        folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    except OSError as error:
-        pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+    folder = distilgpt2()
     expected = transformers.GPT2LMHeadModel.from_pretrained(folder)
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(expected.config).eval()
