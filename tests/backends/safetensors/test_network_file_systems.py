@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -162,8 +163,10 @@ def test_few_of_many_files_are_open_at_once_and_none_after_a_read_or_a_failure(p
         relume.save(path, {f"w{rank}": np.full(9, rank)}, group=group)
 
     def count_open():
-        folder = "/proc/self/fd"
-        links = [os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder)]
+        folder, links = "/proc/self/fd", []
+        for name in os.listdir(folder):
+            with suppress(FileNotFoundError):  # It was closed after the listing.
+                links.append(os.readlink(f"{folder}/{name}"))
         return sum(link.startswith(str(path)) for link in links)
 
     def around(operation, perform):
