@@ -1,75 +1,108 @@
-"""The memory that a reshaping restore takes from Orbax. tracemalloc cannot see TensorStore's."""
+"""A reshaping restore from Orbax takes less than a leaf, and keeps a large chunk in a file."""
 
-import os
-import re
-from pathlib import Path
+import errno
+import io
+import shutil
+import tempfile
+from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import relume
-from clean_process import in_clean_process
-from format_support import RESHAPINGS
+from jax_support import assert_same, sharding
 from relume import Source
+from resident_memory import SAVED, growths_in_leaves
 
-SIDE = 1536
-SAVED = {name: np.random.default_rng(ord(name)).random((SIDE, SIDE), np.float32) for name in "abc"}
 SPLITS = {
     "whole": ((1,), "x"),
     "halves": ((2,), "x"),
     "rows": ((8,), "x"),
+    "two columns": ((2,), None, "x"),
     "columns": ((8,), None, "x"),
 }
 """The sharding of the leaves that Orbax writes, which makes a chunk of each shard."""
+NARROW = ["bool", "int4"]
 
 
-def resident_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-
-
-def growth_in_leaves(folder, steps, dtype):
-    expected = steps(np, [*SAVED.values()]).astype(dtype)
-    target = {"x": np.ones(expected.shape, dtype)}
-    options = {"sources": {"x": steps(Source, [*map(Source, SAVED)])}, "cast": True}
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
-    before = resident_bytes("VmRSS")
-    relume.restore(folder, target, **options)
-    growth = resident_bytes("VmHWM") - before
-    assert np.array_equal(target["x"], expected)
-    return growth / SAVED["a"].nbytes
-
-
-def measure(root):
-    growths = {}
-    for folder in root.iterdir():
-        relume.load(folder)  # The libraries load their code and start their threads.
-        growths[folder.name] = max(growth_in_leaves(folder, *case) for case in RESHAPINGS)
-    return growths
+def write(path, tree):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        checkpointer.save(path, tree)
 
 
 @pytest.fixture(scope="module")
 def growths(tmp_path_factory):
-    if not os.access("/proc/self/clear_refs", os.W_OK):
-        pytest.skip("the peak is measured through /proc")
-    import jax
-    import orbax.checkpoint as ocp
-
-    from jax_support import sharding
-
     root = tmp_path_factory.mktemp("layouts")
     relume.save(root / "ours", SAVED, format="orbax")
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        for name, split in SPLITS.items():
-            checkpointer.save(root / name, jax.device_put(SAVED, sharding(*split)))
-    with pytest.MonkeyPatch.context() as patch:
-        # Otherwise glibc keeps what each of TensorStore's threads has freed.
-        patch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
-        return in_clean_process(measure, root)
+    for name, split in SPLITS.items():
+        write(root / name, jax.device_put(SAVED, sharding(*split)))
+    bits = {name: np.tile(values > 0.5, (2, 2)) for name, values in SAVED.items()}
+    for dtype in NARROW:
+        write(root / dtype, {name: jnp.asarray(values, dtype) for name, values in bits.items()})
+    return growths_in_leaves(root)
 
 
-@pytest.mark.parametrize(
-    ("layout", "leaves"),
-    [("ours", 1), ("rows", 1), ("halves", 1.3), ("columns", 1.4), ("whole", 1.3)],
-)
-def test_extra_memory_follows_the_chunks(growths, layout, leaves):
-    assert growths[layout] < leaves, growths
+@pytest.mark.parametrize("layout", ["ours", *SPLITS, *NARROW])
+def test_extra_memory_stays_within_the_largest_leaf(growths, layout):
+    assert growths[layout] < 1, growths
+
+
+@pytest.fixture
+def temporary_files(path, monkeypatch):
+    write(path, {"w": SAVED["a"]})
+    made, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: made.append(make()) or made[-1])
+    return made
+
+
+def assert_restored_by_columns(path):
+    split = sharding((8,), None, "x")
+    target = jax.ShapeDtypeStruct(SAVED["a"].shape, np.float32, sharding=split)
+    assert_same(relume.restore(path, {"w": target}), {"w": SAVED["a"]})
+
+
+def test_a_chunk_that_is_read_whole_needs_no_file(path, temporary_files):
+    with relume.open(path) as checkpoint:
+        assert_same(checkpoint.read(Source("w").T), SAVED["a"].T)
+    assert not temporary_files
+
+
+def test_a_large_chunk_is_decoded_to_one_file_for_all_its_parts(path, temporary_files):
+    assert_restored_by_columns(path)
+    assert [file.closed for file in temporary_files] == [True]
+
+
+def test_closing_the_checkpoint_removes_the_file(path, temporary_files):
+    with relume.open(path) as checkpoint:
+        assert_same(checkpoint.read(Source("w")[:2]), SAVED["a"][:2])
+        assert [file.closed for file in temporary_files] == [False]
+    assert temporary_files[0].closed
+
+
+def test_a_temporary_folder_with_little_room_is_left_alone(path, temporary_files, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=SAVED["a"].nbytes))
+    assert_restored_by_columns(path)
+    assert not temporary_files
+
+
+def test_a_restore_needs_no_temporary_folder(path, temporary_files, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(path / "absent"))
+    assert_restored_by_columns(path)
+    assert not temporary_files
+
+
+def test_a_disk_that_fills_meanwhile_does_not_fail_the_restore(path, monkeypatch):
+    class Filling(io.BytesIO):
+        def write(self, data):
+            if self.tell():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    write(path, {"w": SAVED["a"]})
+    file = Filling()
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: file)
+    assert_restored_by_columns(path)
+    assert file.closed

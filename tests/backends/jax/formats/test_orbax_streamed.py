@@ -12,8 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
+import zstandard
 
 import relume
+from exact_trees import assert_exact, flip_bit
 from jax_support import assert_same, sharding
 from relume_jax._formats.orbax import zarr
 from relume_jax._formats.orbax.ocdbt import LooseValues
@@ -126,10 +128,38 @@ def test_another_encoding_is_left_to_tensorstore(path, zarr3, metadata):
     assert_same(relume.load(path), {"w": LARGE})
 
 
-def test_values_that_are_narrower_than_their_byte(path):
+def test_values_that_are_narrower_than_their_byte(path, only_streams):
     write(path, tree := {"mask": LARGE > 0, "w": jnp.asarray(LARGE, jnp.int4)})
     for name, found in relume.load(path).items():
         assert np.array_equal(found, tree[name])
+
+
+def test_a_boolean_that_is_neither_is_damage(path):
+    write(path, {"w": LARGE > 0})
+    (path / "w/0.0").write_bytes(zstandard.compress(b"\2" * LARGE.size))
+    with pytest.raises(relume.CorruptError, match="neither 0 nor 1"):
+        relume.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:Orbax by itself")
+@pytest.mark.parametrize("dtype", [np.float32, np.longdouble, ">i2", jnp.int4, bool])
+def test_the_large_chunks_that_a_job_writes(path, only_streams, monkeypatch, dtype):
+    tree = {"w": np.arange(1_000_003).reshape(1, -1).astype(dtype)}
+    with monkeypatch.context() as patch:
+        # Between the borders of its shards, a job makes chunks as large as it may.
+        patch.setattr(zarr, "_small_part", lambda nbytes: nbytes)
+        relume.save(path, tree, format="orbax")
+    assert_exact(relume.load(path), tree)
+
+
+def test_a_gzipped_chunk_is_streamed_and_a_part_is_checked_with_all_of_it(path, only_streams):
+    write_encoded(path, False, {"compressor": {"id": "gzip", "level": 0}})
+    assert_same(relume.load(path), {"w": LARGE})
+    flip_bit(path / "w/0.0", LARGE.nbytes // 2)
+    with relume.open(path) as checkpoint:
+        for _ in range(2):
+            with pytest.raises(relume.CorruptError, match="'w'"):
+                checkpoint.read(relume.Source("w")[:2])
 
 
 def test_orbax_is_read_without_zstandard(path, monkeypatch):

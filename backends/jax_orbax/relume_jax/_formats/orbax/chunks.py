@@ -1,41 +1,29 @@
-"""Reads an array a few chunks at a time, since a chunk is decoded only whole."""
+"""Reads an array a few chunks at a time, since a chunk is decoded only from its start."""
 
-from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import add, mul
-from threading import Lock, Thread, current_thread
+from threading import Lock
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relume.plugin import Array, Box
-
-_Piece = tuple[str, Box]
-"""An array's name, and a box of whole chunks."""
-
-
-class UnfinishedChunks:
-    """The chunks of which each thread's last read took a part. Any thread may use them."""
-
-    def __init__(self) -> None:
-        self._by_thread = WeakKeyDictionary[Thread, dict[_Piece, NDArray[Any]]]()
-        self._lock = Lock()
-
-    def keep_only(self, pieces: Sequence[_Piece]) -> dict[_Piece, NDArray[Any]]:
-        """Give this thread's new dict, with those of the pieces that are held. Free its others."""
-        with self._lock:
-            held = [dict(others) for others in self._by_thread.values()]
-            own = {piece: each[piece] for each in held for piece in pieces if piece in each}
-            self._by_thread[current_thread()] = own
-        return own
+from relume_jax._formats.orbax.decoded import (
+    Decoded,
+    InFile,
+    InMemory,
+    Slabs,
+    UnfinishedChunks,
+    copy_slabs,
+)
 
 
 class StoredArray(Array):
-    """An array that TensorStore has opened. `read` gives the values in a box of it.
+    """An array that TensorStore has opened. `decode` gives the values in a box of whole chunks.
 
-    One call of `read` takes a chunk, or as many as fit in `at_once` bytes.
+    A chunk of which a read takes only a part is kept for the next reads. What would take those
+    over `room` bytes of memory is kept in a temporary file.
     """
 
     def __init__(
@@ -45,13 +33,14 @@ class StoredArray(Array):
         dtype: np.dtype[Any],
         *,
         chunk: Sequence[int],
-        at_once: int,
-        read: Callable[[Box], NDArray[Any]],
+        chunks_at_once: int,
+        decode: Callable[[Box], Slabs],
+        room: int,
         unfinished: UnfinishedChunks,
     ) -> None:
         super().__init__(shape, dtype)
-        self._name, self._chunk, self._read = name, chunk, read
-        self._chunks_at_once = max(1, at_once // (prod(chunk) * dtype.itemsize))
+        self._name, self._chunk, self._chunks_at_once = name, chunk, chunks_at_once
+        self._decode, self._room = decode, room
         self._unfinished, self._lock = unfinished, Lock()
 
     def get(self, box: Box) -> NDArray[Any]:
@@ -67,14 +56,27 @@ class StoredArray(Array):
             held = self._unfinished.keep_only(keys)
             for key in keys:
                 piece = key[1]
-                if key not in held:
-                    held[key] = self._read(piece)
                 shared = piece.intersect(box)
                 assert shared is not None
-                out[shared.slices(box)] = held[key][shared.slices(piece)]
+                if key not in held:
+                    if shared == piece:
+                        copy_slabs(self._decode(piece), box, out)
+                        continue
+                    held[key] = self._decode_to_keep(piece, held.values())
+                held[key].fill(shared, out[shared.slices(box)])
                 # A chunk may be gigabytes, so it is kept for its other parts until its end is read.
                 if _end(shared) == _end(piece):
                     del held[key]
+
+    def forget_chunks(self) -> None:
+        """Free what is kept of any array in the folder."""
+        self._unfinished.clear()
+
+    def _decode_to_keep(self, piece: Box, held: Iterable[Decoded]) -> Decoded:
+        nbytes = piece.size * self.dtype.itemsize + sum(other.bytes_in_memory for other in held)
+        if nbytes > self._room and (file := InFile.write(self._decode(piece), piece, self.dtype)):
+            return file
+        return InMemory(self._decode(piece), piece, self.dtype)
 
     def _pieces(self, box: Box) -> Iterator[Box]:
         """Give boxes of whole chunks, which together are those that a box touches."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from relume import CorruptError, UnsupportedError
 from relume.plugin import Location, Reader, foreign_record
+from relume_jax._formats.orbax.chunks import StoredArray
 from relume_jax._formats.orbax.foreign_tree import TreeFolder, is_array
 from relume_jax._formats.orbax.grain import read_iterator
 from relume_jax._formats.orbax.metadata import StepMetadata, read_json
@@ -40,7 +41,17 @@ def open_foreign(folder: Location) -> Reader:
             f"{folder} holds no arrays as Orbax's own handlers write them: it has lost its items, "
             "or only the handler that wrote them can load them"
         )
-    return Reader(record)
+    return _ForeignReader(record)
+
+
+class _ForeignReader(Reader):
+    """Its arrays may keep chunks, in memory or in temporary files, until it is closed."""
+
+    def close(self) -> None:
+        super().close()
+        for leaf in self.record.leaves.values():
+            if isinstance(leaf.array, StoredArray):
+                leaf.array.forget_chunks()
 
 
 def _without_default_name(items: dict[str, Any], folder: Location) -> Any:

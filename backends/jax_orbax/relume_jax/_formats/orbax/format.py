@@ -120,3 +120,7 @@ class _Reader(Reader):
             return problems
         is_everything = len(leaves) == len(self.record.stored)
         return self._damage(data=True) if is_everything else []
+
+    def close(self) -> None:
+        super().close()
+        self._store.forget_chunks()

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from relume import CorruptError
 from relume.plugin import Array, Box, Leaf, Location, run_in_threads
 from relume_jax._formats.orbax.array_files import ArrayFiles
-from relume_jax._formats.orbax.chunks import StoredArray, UnfinishedChunks
+from relume_jax._formats.orbax.chunks import StoredArray
+from relume_jax._formats.orbax.decoded import Slabs, UnfinishedChunks
 from relume_jax._formats.orbax.grid import USED_BITS, Grid, chunks_touched
 from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues, Values
 from relume_jax._formats.orbax.remote import BYTES_AT_ONCE, RemoteArray
@@ -111,47 +112,58 @@ class Store:
 
     def as_saved(self, name: str, array: ZarrArray) -> StoredArray:
         """Give an opened array with the shape and dtype that it has in the folder."""
-        shape, dtype, chunk = array.shape, array.dtype, tuple(array.chunk)
-        read: Callable[[Box], NDArray[Any]] = array.read
-        is_read_singly = 2 * prod(chunk) * dtype.itemsize > self._bytes_at_once(shape, dtype)
-        if is_read_singly and dtype.name not in USED_BITS:
-            read = streaming(read, partial(self._files_of, name, array), chunk, dtype)
-        return self._by_chunks(name, array, shape, dtype, read)
+        return self._by_chunks(name, array, array.shape, array.dtype, self._decoder(name, array))
 
     def as_leaf(self, name: str, leaf: Leaf) -> StoredArray:
         """Open what `Writer` wrote for a leaf."""
         shape, dtype = leaf.shape, leaf.dtype
         array = self.open([name], {"fill_missing_data_reads": False})[name]
+        decode = self._decoder(name, array)
 
-        def read_bytes(box: Box) -> NDArray[Any]:
-            data = array.read(Box((*box.offset, 0), (*box.shape, dtype.itemsize)))
-            return data.view(dtype).reshape(box.shape)
+        def decode_bytes(box: Box) -> Slabs:
+            for slab, data in decode(Box((*box.offset, 0), (*box.shape, dtype.itemsize))):
+                part = Box(slab.offset[:-1], slab.shape[:-1])
+                yield part, data.view(dtype).reshape(part.shape)
 
-        def read_values(box: Box) -> NDArray[Any]:
-            values = array.read(box)
-            if dtype.name in USED_BITS:
-                values.view(np.uint8)[...] &= USED_BITS[dtype.name]
-            return values.astype(dtype, copy=False)
+        def decode_values(box: Box) -> Slabs:
+            for slab, values in decode(box):
+                if dtype.name in USED_BITS:
+                    values.view(np.uint8)[...] &= USED_BITS[dtype.name]
+                yield slab, values.astype(dtype, copy=False)
 
         if (array.shape, array.dtype) == ((*shape, dtype.itemsize), np.uint8):
-            return self._by_chunks(name, array, shape, dtype, read_bytes)
+            return self._by_chunks(name, array, shape, dtype, decode_bytes)
         with self.reading(name):
             if (array.shape, array.dtype) != (shape, _native(dtype)):
                 raise ValueError("its shape or dtype has changed")
-        return self._by_chunks(name, array, shape, dtype, read_values)
+        return self._by_chunks(name, array, shape, dtype, decode_values)
 
     def forget_chunks(self) -> None:
-        """Have the arrays that are opened from now on read nothing from memory."""
-        self._unfinished = UnfinishedChunks()
+        """Free the chunks that were decoded, so that the next read goes to the files."""
+        self._unfinished.clear()
+
+    def _decoder(self, name: str, array: ZarrArray) -> Callable[[Box], Slabs]:
+        def whole(box: Box) -> Slabs:
+            yield box, array.read(box)
+
+        if self._chunks_at_once(array) > 1:
+            return whole
+        get_files = partial(self._files_of, name, array)
+        return streaming(whole, get_files, tuple(array.chunk), array.dtype)
 
     def _files_of(self, name: str, array: ZarrArray) -> ArrayFiles:
         if isinstance(array, RemoteArray):
             return array.files
         return ArrayFiles(self._values, name, self._zarr3)
 
-    def _bytes_at_once(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    def _bytes_at_once(self, array: ZarrArray) -> int:
         # A store is quick only with many requests under way.
-        return BYTES_AT_ONCE if self._is_remote else _small_part(prod(shape) * dtype.itemsize)
+        if self._is_remote:
+            return BYTES_AT_ONCE
+        return _small_part(prod(array.shape) * array.dtype.itemsize)
+
+    def _chunks_at_once(self, array: ZarrArray) -> int:
+        return max(1, self._bytes_at_once(array) // (prod(array.chunk) * array.dtype.itemsize))
 
     def _by_chunks(
         self,
@@ -159,19 +171,20 @@ class Store:
         array: ZarrArray,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
-        read: Callable[[Box], NDArray[Any]],
+        decode: Callable[[Box], Slabs],
     ) -> StoredArray:
-        def read_or_explain(box: Box) -> NDArray[Any]:
+        def decode_or_explain(box: Box) -> Slabs:
             with self.reading(name):
-                return read(box)
+                yield from decode(box)
 
         return StoredArray(
             name,
             shape,
             dtype,
             chunk=array.chunk[: len(shape)],
-            at_once=self._bytes_at_once(shape, dtype),
-            read=read_or_explain,
+            chunks_at_once=self._chunks_at_once(array),
+            decode=decode_or_explain,
+            room=2 * self._bytes_at_once(array),
             unfinished=self._unfinished,
         )
 
