@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import h5py
@@ -21,6 +22,7 @@ _BEST_COMPRESSION = 1100
 """Deflate shrinks data by less than this factor."""
 _MAX_UNSTORED = 256 << 20
 """How many bytes a file's datasets may have beyond their data, as where they were never written."""
+_LEAST_SLAB, _LARGEST_SLAB = 256 << 10, 16 << 20
 _READ_FAILURES = (
     OSError,
     RuntimeError,
@@ -56,6 +58,17 @@ class _Dataset(Array):
     def get(self, box: Box) -> NDArray[Any]:
         with reading(self._where):
             return np.asarray(self._node[box.slices()]).view(self.dtype)
+
+    def fill(self, box: Box, out: NDArray[Any]) -> None:
+        """Read a box into `out`, which may have any strides, with no copy of all of it."""
+        most = min(max(self._node.nbytes // 16, _LEAST_SLAB), _LARGEST_SLAB) // self.dtype.itemsize
+        # HDF5 would decode a chunk again for each smaller part of it.
+        for slab in box.split(max(most, _elements_in_a_row_of_chunks(self._node))):
+            out[slab.slices(box)] = self.get(slab)
+
+
+def _elements_in_a_row_of_chunks(node: Any) -> int:
+    return prod((node.chunks[0], *node.shape[1:])) if node.chunks else 0
 
 
 def list_datasets(file: Any, location: Location) -> list[tuple[Keys, object]]:

@@ -3,12 +3,13 @@
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import IO, Any
 
 import h5py
 
 from relume import UnsupportedError
+from relume.foreign import Span, Zip
 from relume.plugin import (
     Box,
     Keys,
@@ -52,10 +53,7 @@ class _KerasReader(Reader):
             metadata = dict(json.loads(archive.read(_METADATA)))
             if _CONFIG in archive.namelist():
                 config = archive.read(_CONFIG)
-            # Early releases of Python 3.12 and 3.13 seek to the wrong place in a member if the
-            # archive has read another meanwhile, as the check of the CRCs does.
-            undisturbed = files.enter_context(zipfile.ZipFile(location.path))
-            sources: list[Any] = [files.enter_context(undisturbed.open(KERAS_WEIGHTS))]
+            sources: list[Any] = [_weights_member(location, archive, files)]
         else:
             sources = [files.enter_context(file.open()) for file in _weights_files(location)]
             if _CONFIG in location.names:
@@ -100,6 +98,15 @@ def _require_keras_archive(archive: zipfile.ZipFile, where: Location) -> None:
         f"{where} is a zip archive without the {KERAS_WEIGHTS} and {_METADATA} that Keras puts "
         "at the top of one; unpack it, and name the checkpoint inside"
     )
+
+
+def _weights_member(location: Location, archive: zipfile.ZipFile, files: ExitStack) -> IO[bytes]:
+    entry = archive.getinfo(KERAS_WEIGHTS)
+    if entry.compress_type != zipfile.ZIP_STORED:
+        return files.enter_context(archive.open(entry))
+    # zipfile seeks by reading before Python 3.12, and to the wrong place in early 3.12 and 3.13.
+    file = files.enter_context(closing(Span.open(location)))
+    return file.part(Zip(file).start_of(entry), entry.file_size).stream()
 
 
 def _weights_files(location: Location) -> list[Location]:

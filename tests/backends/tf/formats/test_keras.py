@@ -1,3 +1,5 @@
+import zipfile
+
 import h5py
 import keras
 import numpy as np
@@ -45,6 +47,16 @@ def test_bfloat16_and_any_suffix(tmp_path):
     assert same_weights(
         relume.restore((tmp_path / "a.keras").rename(tmp_path / "a"), make()), model
     )
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_an_archive_that_was_zipped_again(tmp_path, method):
+    model = sequential()
+    model.save(first := tmp_path / "a.keras")
+    with zipfile.ZipFile(first) as old, zipfile.ZipFile(tmp_path / "b.keras", "w", method) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert_exact(relume.load(tmp_path / "b.keras"), relume.load(first))
 
 
 def test_another_model_is_refused(tmp_path):

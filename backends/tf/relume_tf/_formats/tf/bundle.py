@@ -5,19 +5,21 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from relume import CorruptError
-from relume.plugin import (
-    Location,
-    spell,
-)
+from relume.foreign import ChunkedArray, SpanArray
+from relume.plugin import Location, spell
 from relume_tf._errors import first_line
 from relume_tf._names import keys_of
+
+if TYPE_CHECKING:
+    from relume_tf._formats.tf.data_files import DataFiles
 
 _STORAGE_FAILURES = (
     errno.ENOSPC,
@@ -47,8 +49,17 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.isnative and (standard or dtype.name == "bfloat16")
 
 
+def _open_data_files(prefix: Location) -> "DataFiles | None":
+    # Someone who installed TensorFlow without the extra `tf` may lack this package.
+    if not find_spec("google_crc32c"):
+        return None
+    from relume_tf._formats.tf.data_files import DataFiles
+
+    return DataFiles.open(prefix)
+
+
 class Bundle:
-    """Owns TensorFlow's reader of one prefix, which checks each tensor's CRC as it reads it."""
+    """Owns two readers of one prefix, which check CRCs: TensorFlow's, and one that reads parts."""
 
     def __init__(self, prefix: Location) -> None:
         self.prefix, path = prefix, prefix.path
@@ -66,6 +77,15 @@ class Bundle:
             self._reader = tf.compat.v1.train.NewCheckpointReader(path)
             self.shapes = self._reader.get_variable_to_shape_map()
             self.dtypes = self._reader.get_variable_to_dtype_map()
+        self._data_files = _open_data_files(prefix)
+
+    def array(
+        self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> SpanArray | ChunkedArray | None:
+        """Give a numeric tensor that is read on demand, or None if it can only be read whole."""
+        if self._data_files is None:
+            return None
+        return self._data_files.array(key, shape, dtype, self._place_of(key))
 
     def tensor(self, key: str) -> Any:
         with self._reading(self._place_of(key)):
@@ -90,6 +110,8 @@ class Bundle:
     def close(self) -> None:
         # TensorFlow's reader closes its files only when it is freed.
         self._reader = None
+        if self._data_files:
+            self._data_files.close()
 
     def _place_of(self, key: str) -> str:
         name, _, _ = key.partition("/.ATTR")

@@ -1,5 +1,6 @@
 """Reads a checkpoint that TensorFlow wrote by itself."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from relume import CorruptError
-from relume.plugin import (
-    Array,
-    Box,
-    Keys,
-    Reader,
-    foreign_record,
-)
+from relume.foreign import ChunkedArray, SpanArray
+from relume.plugin import Array, Box, Keys, Leaf, Reader, foreign_record
 from relume_tf._formats.names import tree_of, with_optimizer_noted
 from relume_tf._formats.tf.bundle import Bundle
 from relume_tf._formats.tf.graph import GRAPH_KEY, ObjectGraph
@@ -23,12 +19,17 @@ from relume_tf._names import keys_of
 
 
 class ForeignReader(Reader):
-    """Names a bundle's tensors by its object graph. It holds the last tensor that was read."""
+    """Names a bundle's tensors by its object graph.
+
+    It remembers which tensors it has checked, until `verify`. Of those that can only be read whole,
+    it holds the last.
+    """
 
     def __init__(self, bundle: Bundle) -> None:
         bundle.check_files()
         self._bundle = bundle
         self._held: dict[str, NDArray[Any]] = {}
+        self._opened: dict[str, SpanArray | ChunkedArray] = {}
         try:
             graph = ObjectGraph(bundle.tensor(GRAPH_KEY) if GRAPH_KEY in bundle.shapes else None)
             paths, iterators = graph.tensors(), graph.iterators()
@@ -59,11 +60,23 @@ class ForeignReader(Reader):
         super().__init__(foreign_record(tree))
         self.checksummed = True
 
+    def verify(self, leaves: Sequence[Leaf]) -> list[str]:
+        self._opened.clear()
+        return super().verify(leaves)
+
     def close(self) -> None:
         self._held = {}
         self._bundle.close()
 
-    def whole(self, key: str) -> NDArray[Any]:
+    def fill(self, key: str, box: Box, out: NDArray[Any]) -> None:
+        shape = tuple(self._bundle.shapes[key])
+        if array := self._opened.get(key) or self._bundle.array(key, shape, out.dtype):
+            self._opened[key] = array
+            array.fill(box, out)
+        else:
+            out[...] = self._whole(key)[box.slices()]
+
+    def _whole(self, key: str) -> NDArray[Any]:
         """Read a tensor, and keep the last, which may be asked for in parts."""
         if (values := self._held.get(key)) is None:
             self._held = {}  # The last tensor is freed before the next takes its memory.
@@ -83,5 +96,10 @@ class _Tensor(Array):
         self.storage = self._key = key
 
     def get(self, box: Box) -> NDArray[Any]:
-        part: NDArray[Any] = self._reader.whole(self._key)[box.slices()]
-        return part
+        self.fill(box, out := np.empty(box.shape, self.dtype))
+        return out
+
+    def fill(self, box: Box, out: NDArray[Any]) -> None:
+        """Read a box straight into `out`, which may have any strides."""
+        if box.size:
+            self._reader.fill(self._key, box, out)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from relume import CorruptError, ExistsError, InexactWarning, NotFoundError
 from relume.plugin import (
+    Array,
     Leaf,
     Location,
     Reader,
@@ -125,21 +126,24 @@ def _shards(record: Record, tracking: Tracking) -> Iterator[dict[str, Any]]:
 
 
 class _OwnReader(Reader):
-    """Reads a bundle that relume wrote, a whole tensor at a time."""
+    """Reads a bundle that relume wrote."""
 
     def __init__(self, record: Record, bundle: Bundle) -> None:
         bundle.check_files()
         # Only TensorFlow uses the graph, but damage to it should not go unseen.
         bundle.tensor(GRAPH_KEY)
-        super().__init__(record, self._whole, bundle.prefix)
+        super().__init__(record, self._fetch_leaf, bundle.prefix)
         self._bundle = bundle
 
     def close(self) -> None:
         super().close()
         self._bundle.close()
 
-    def _whole(self, leaf: Leaf) -> NDArray[Any]:
-        values = np.asarray(self._bundle.tensor(tensor_key(leaf)))
+    def _fetch_leaf(self, leaf: Leaf) -> NDArray[Any] | Array:
+        key = tensor_key(leaf)
+        if leaf.nbytes and (array := self._bundle.array(key, leaf.shape, leaf.dtype)):
+            return array
+        values = np.asarray(self._bundle.tensor(key))
         if is_native(leaf.dtype) or values.nbytes != leaf.nbytes:
             return values
         return values.view(leaf.dtype).reshape(leaf.shape)
