@@ -1,8 +1,11 @@
-"""A reshaping restore takes about as much memory as the largest leaf that it reads, or less."""
+"""A reshaping restore takes less extra memory than the largest leaf that it reads."""
 
+import io
 import pickle
 import tracemalloc
+import zipfile
 from functools import partial
+from unittest import mock
 
 import flax.serialization
 import h5py
@@ -35,10 +38,23 @@ def by_flax(path):
     path.write_bytes(flax.serialization.to_bytes(SAVED))
 
 
-def as_keras_weights(path):
+def by_flax_in_chunks(path):
+    with mock.patch.object(flax.serialization, "MAX_CHUNK_SIZE", LEAF_BYTES // 3):
+        by_flax(path)
+
+
+def as_keras_weights(path, **options):
     with h5py.File(path, "w") as file:
         file.create_group("vars")
-        file.update(SAVED)
+        for name, values in SAVED.items():
+            file.create_dataset(name, data=values, **options)
+
+
+def as_keras_archive(path):
+    as_keras_weights(weights := io.BytesIO())
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("metadata.json", '{"keras_version": "3"}')
+        archive.writestr("model.weights.h5", weights.getvalue())
 
 
 OWN = ["pickle", "safetensors", "torch", "dcp"]
@@ -48,6 +64,11 @@ WRITERS = {name: partial(relume.save, state=SAVED, format=name) for name in OWN}
     "torch.save": lambda path: torch.save(tensors(), path),
     "dcp.save": lambda path: dcp.save(tensors(), checkpoint_id=path),
     "numpy.savez": by_numpy,
+    "flax": by_flax,
+    "flax in chunks": by_flax_in_chunks,
+    ".weights.h5": as_keras_weights,
+    "compressed HDF5": partial(as_keras_weights, compression="lzf"),
+    ".keras": as_keras_archive,
 }
 
 
@@ -71,12 +92,6 @@ def restore_and_measure(path, steps, dtype):
 def test_extra_memory_stays_within_the_largest_leaf(path, writer):
     WRITERS[writer](path)
     assert max(restore_and_measure(path, *case) for case in RESHAPINGS) < LEAF_BYTES
-
-
-@pytest.mark.parametrize("write", [by_flax, as_keras_weights])
-def test_a_leaf_that_is_read_whole_takes_an_eighth_more(path, write):
-    write(path)
-    assert max(restore_and_measure(path, *case) for case in RESHAPINGS) < LEAF_BYTES * 9 / 8
 
 
 @pytest.mark.parametrize("format", OWN)

@@ -2,17 +2,16 @@
 
 import mmap
 import re
-import weakref
 from math import prod
-from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from relume import CorruptError, NotFoundError, UnsupportedError
-from relume.plugin import Array, Box, Location, Reader, Record, Team, foreign_record
+from relume.foreign import ChunkedArray, Span, SpanArray
+from relume.plugin import Box, Location, Reader, Record, Team, foreign_record
+from relume_jax._formats.specs import FLAX_ARRAY
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 """The codes of the msgpack extensions that Flax and Orbax use."""
@@ -24,18 +23,20 @@ _SIZED_DTYPE = re.compile(r"(str|bytes|void)([0-9]+)")
 _array_parts = msgspec.msgpack.Decoder(tuple[tuple[int, ...], str, memoryview])
 
 
-class _Extent(NamedTuple):
-    """A run of bytes in the file."""
-
-    offset: int
-    size: int
-
-
 class FlaxFormat:
     """Reads the files of `flax.serialization`, without Flax. It cannot write them."""
 
     def open(self, location: Location, *, trust: bool) -> Reader:
-        tree = read_tree(location)
+        try:
+            tree = read_tree(location)
+        except CorruptError as error:
+            # Msgpack has no signature, so a file of another kind may begin like it by chance.
+            if FLAX_ARRAY.search(location.head):
+                raise
+            raise UnsupportedError(
+                f"{location} only begins like a file of Flax; if it was saved as one, it has "
+                "changed or was cut short, so use another copy"
+            ) from error
         if _points_elsewhere(tree):
             raise NotFoundError(
                 f"{location} only lists the arrays that are stored beside it; name its folder"
@@ -84,18 +85,13 @@ class _File:
     """A file that stays open for as long as one of its arrays is in use."""
 
     def __init__(self, location: Location) -> None:
-        self._location, self._file, self._lock = location, location.open(), Lock()
-        weakref.finalize(self, self._file.close)
-
-    def read(self, offset: int, out: NDArray[Any]) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            if self._file.readinto(out) != out.size:  # type: ignore[attr-defined]
-                raise CorruptError(f"{self._location} was cut short while open; use another copy")
+        self._location, self._file = location, location.open()
+        self._span = Span.of(self._file, location)
 
     def tree(self) -> Any:
         mapping: Any
         if self._location.fs:
+            self._file.seek(0)
             mapping = self._file.read()
         else:
             # Decoding a mapping of the file touches only the pages that hold the structure.
@@ -119,9 +115,10 @@ class _File:
             return np.frombuffer(bytes(values), dtype).reshape(())[()]
         if dtype.kind in "USMm" or dtype.type is np.void:
             return np.frombuffer(values, dtype).reshape(shape).copy()
+        _require_size(shape, dtype, len(values))
         # `values` is a view of the mapping, so its address tells its place in the file.
-        extent = _Extent(offset=_address(values) - self._mapped_at, size=len(values))
-        return _StoredArray(self, shape, dtype, [extent])
+        span = self._span.part(_address(values) - self._mapped_at, len(values))
+        return SpanArray(span, shape, dtype)
 
     def _join_chunks(self, node: Any) -> Any:
         """Put together the arrays that were too large for one msgpack value."""
@@ -139,11 +136,7 @@ class _File:
             )
         if _CHUNKED not in node:
             return {key: self._join_chunks(child) for key, child in node.items()}
-        shape, chunks = _as_list(node["shape"]), _as_list(node["chunks"])
-        if not all(isinstance(chunk, _StoredArray) for chunk in chunks):
-            raise ValueError("a chunk is not an array")
-        extents = [extent for chunk in chunks for extent in chunk.extents]
-        return _StoredArray(self, tuple(shape), chunks[0].dtype, extents)
+        return _joined(tuple(_as_list(node["shape"])), _as_list(node["chunks"]))
 
 
 def _dtype_named(name: str) -> np.dtype[Any]:
@@ -162,30 +155,22 @@ def _address(buffer: Any) -> int:
     return int(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
-class _StoredArray(Array):
-    """An array whose bytes are these extents of a file, one after another."""
+def _require_size(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> None:
+    if prod(shape) * dtype.itemsize != nbytes:
+        raise ValueError(f"an array's data does not have the size of {dtype}{list(shape)}")
 
-    def __init__(
-        self, file: _File, shape: tuple[int, ...], dtype: Any, extents: list[_Extent]
-    ) -> None:
-        super().__init__(shape, dtype)
-        self._file, self.extents = file, extents
-        stored_bytes = sum(extent.size for extent in extents)
-        if any(size < 0 for size in shape) or prod(shape) * dtype.itemsize != stored_bytes:
-            raise ValueError(f"an array's data does not have the size of {dtype}{list(shape)}")
 
-    def get(self, box: Box) -> NDArray[Any]:
-        # The whole rows that the box touches are one run of the array's bytes.
-        whole = Box.whole(self.shape)
-        rows = Box(box.offset[:1] + whole.offset[1:], box.shape[:1] + whole.shape[1:])
-        out = np.empty(rows.size * self.dtype.itemsize, np.uint8)
-        first_row = rows.offset[0] if self.shape else 0
-        # Where the run starts, counted from the start of the extent at hand.
-        start = first_row * prod(self.shape[1:]) * self.dtype.itemsize
-        for offset, size in self.extents:
-            first, stop = max(start, 0), min(start + out.size, size)
-            if first < stop:
-                self._file.read(offset + first, out[first - start : stop - start])
-            start -= size
-        values: NDArray[Any] = out.view(self.dtype).reshape(rows.shape)[box.slices(rows)]
-        return values
+def _joined(shape: tuple[int, ...], runs: list[Any]) -> ChunkedArray:
+    """Give the array whose values, in C order, are those of several flat ones."""
+    if not all(type(run) is SpanArray for run in runs):
+        raise ValueError("a chunk is not an array")
+    dtype = runs[0].dtype
+    _require_size(shape, dtype, sum(run.span.size for run in runs))
+    parts, start = {}, 0
+    for run in runs:
+        stop, position = start + run.span.size // dtype.itemsize, 0
+        for box in Box.whole(shape).span(start, stop):
+            parts[box] = SpanArray(run.span, box.shape, dtype, position)
+            position += box.size * dtype.itemsize
+        start = stop
+    return ChunkedArray(shape, dtype, [*parts], parts.__getitem__)

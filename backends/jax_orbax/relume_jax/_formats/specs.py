@@ -2,8 +2,12 @@
 
 import re
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from relume.plugin import FormatSpec, Location
+
+if TYPE_CHECKING:
+    from relume.foreign import Span
 
 MANIFEST = "_RELUME_MANIFEST"
 """The one file that relume adds to an Orbax folder."""
@@ -20,12 +24,11 @@ _ORBAX_MARKS = {MANIFEST, STEP_METADATA, VERSION_1_MARK, "manifest.ocdbt", "ocdb
 STEP_NAME = re.compile(r"(?:.*_)?([0-9]+)")
 """What a manager calls a step: its number, which may be padded and may follow a prefix."""
 
-_MSGPACK_START = re.compile(
-    rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[^\x00-\x1f]"  # a map with a text key
-    rb"|(?:\xc7.|\xc8..|\xc9....|\xd8)\x01\x93",  # a lone array
-    re.DOTALL,
+_MAP_BY_NAME = re.compile(
+    rb"(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[^\x00-\x1f]", re.DOTALL
 )
-
+FLAX_ARRAY = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|\xd8)\x01\x93", re.DOTALL)
+"""How two msgpack values begin: a map whose first key is text, and an array of Flax."""
 
 _NPY = b"\x93NUMPY"
 
@@ -44,12 +47,18 @@ def _has_second_array(location: Location) -> bool:
     from relume.foreign import Span, parsing, read_npy
 
     with closing(Span.open(location)) as file, parsing(location):
-        return read_npy(file)[1] < file.size
+        return is_array_at(file, read_npy(file)[1])
+
+
+def is_array_at(file: "Span", start: int) -> bool:
+    """Say whether an array begins at a place, even one that is cut short or damaged there."""
+    found = file.part(start, min(file.size - start, 32)).read()
+    return bool(found) and (_NPY.startswith(found[: len(_NPY)]) or b"{'descr'" in found)
 
 
 def _is_flax(location: Location) -> int:
     # Msgpack has no magic number, so any format that has one is surer.
-    return 10 if _MSGPACK_START.match(location.head) else 0
+    return 10 if _MAP_BY_NAME.match(location.head) or FLAX_ARRAY.match(location.head) else 0
 
 
 def holds_tree(folder: Location) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from relume import UnsupportedError
 from relume.foreign import Span, SpanReader, parsing, read_npy
 from relume.plugin import Location, Reader, Record, Team, foreign_record
+from relume_jax._formats.specs import is_array_at
 
 
 class EqxFormat:
@@ -18,8 +19,12 @@ class EqxFormat:
             on_failure.callback(file.close)
             # Equinox's manual puts a model's hyperparameters in the first line.
             line = file.stream().readline() if location.head.startswith(b"{") else b""
-            leaves, start = [], len(line)
+            leaves: list[Any] = []
+            start = len(line)
             while start < file.size:
+                if leaves and not is_array_at(file, start):
+                    _require_line_ending(file.part(start, file.size - start))
+                    break
                 leaf, size = read_npy(file.part(start, file.size - start), trust=trust)
                 leaves.append(leaf)
                 start += size
@@ -31,6 +36,14 @@ class EqxFormat:
 
     def write(self, location: Location, record: Record, *, overwrite: bool, team: Team) -> None:
         raise UnsupportedError("the format 'eqx' cannot be written; choose another format")
+
+
+def _require_line_ending(rest: Span) -> None:
+    if rest.size > 2 or rest.read().strip():
+        raise UnsupportedError(
+            f"{rest.where} has {rest.size:,} more bytes after its last array, which are no array; "
+            "load it with the code that wrote it, and save the arrays"
+        )
 
 
 class _Reader(SpanReader):
