@@ -93,7 +93,7 @@ def results(tmp_path_factory):
     for name, (content, _) in FILES.items():
         (folder / name).write_bytes(content)
     with (folder / "over the header limit").open("wb") as file:
-        file.write(struct.pack("<Q", 1 << 30) + b"{")
+        file.write(struct.pack("<Q", 1 << 30) + b'{"w')
         file.truncate(8 + (1 << 30))
     return json.loads(run_without(["torch", "jax", "tensorflow"], CAPPED, folder))
 

@@ -1,5 +1,6 @@
 """NumPy's own files, and the streams of them that Equinox writes."""
 
+import io
 import json
 import zipfile
 
@@ -74,6 +75,51 @@ def test_one_array_is_itself_and_several_are_a_list(path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(relume.CorruptError, match="cut short"):
         relume.open(path)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+def test_what_follows_an_array_is_no_damage(tmp_path, name):
+    def write(array, rest):
+        np.save(data := io.BytesIO(), array)
+        if name == "a.npy":
+            return file.write_bytes(data.getvalue() + rest)
+        with zipfile.ZipFile(file, "w") as archive:
+            return archive.writestr("w.npy", data.getvalue() + rest)
+
+    def of(content):
+        return content if name == "a.npy" else content["w"]
+
+    file = tmp_path / name
+    write(CUBE, b"\r\n")
+    assert_exact(of(relume.load(file)), CUBE)
+    write(CUBE, bytes(4000))
+    with pytest.raises(relume.UnsupportedError, match=r"4,000 more bytes.*numpy\.load"):
+        relume.load(file)
+    write(of(np.load(file)), b"")
+    assert_exact(of(relume.load(file)), CUBE)
+
+
+def test_a_shape_that_has_shrunk_in_an_archive_is_damage(tmp_path):
+    np.savez(file := tmp_path / "a.npz", w=CUBE)
+    file.write_bytes(file.read_bytes().replace(b"(2, 3, 4)", b"(2, 2, 4)"))
+    with pytest.raises(relume.CorruptError, match="CRC"):
+        relume.load(file)
+
+
+def test_what_follows_several_arrays_is_no_damage_unless_it_was_one(path):
+    with path.open("wb") as file:
+        for _ in range(2):
+            np.save(file, CUBE)
+    sound = path.read_bytes()
+    path.write_bytes(sound + b"\n")
+    assert_exact(relume.load(path), [CUBE, CUBE])
+    path.write_bytes(sound + b"step 3")
+    with pytest.raises(relume.UnsupportedError, match="6 more bytes after its last array"):
+        relume.load(path)
+    for damaged in (sound + sound[:3], sound + b"?" + sound[1:], sound[: len(sound) // 2 + 3]):
+        path.write_bytes(damaged)
+        with pytest.raises(relume.CorruptError):
+            relume.load(path)
 
 
 def test_a_first_line_of_json_is_the_metadata(path):

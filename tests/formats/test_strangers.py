@@ -4,6 +4,7 @@ import bz2
 import io
 import lzma
 import pickle
+import pickletools
 import struct
 import tarfile
 import warnings
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import relume
+from exact_trees import assert_exact
 
 STATE = {"w": np.arange(3.0)}
 
@@ -67,6 +69,45 @@ def test_a_sound_file_is_named_and_not_called_damaged(tmp_path, name):
     with pytest.raises(relume.UnsupportedError, match=what) as caught:
         relume.open(tmp_path / name)
     assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
+
+
+LOOKALIKES = {
+    "word list": b"cab\ncar\ncat\ncod\ncot\ncow\ncub\ncup\n" * 4,
+    "table": b"click/a.py,sha256=x,1\n" * 20,
+    "script": b"const a = 1\nconst b = 2\n" * 20,
+    "label": b"(repeatable-installs)=\n# A title. And text.\n",
+    "remark": b"(Nae note)",
+    "listing of a header": b'{"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}',
+    "notes": b'header: {"__metadata__": {}, "w": {"data_offsets": [0, 4]}}',
+    "Shift JIS": "あいうえお".encode("shift_jis") * 9,
+    "tokens like safetensors": np.array([20, 123, 5, 6, 7], "<i8").tobytes(),
+    "tokens like a pickle": np.array([640, 15, 700, 9], "<u2").tobytes(),
+    "tokens like gzip": np.array([35615, 1626, 9], "<u2").tobytes(),
+    "tokens like msgpack": np.array([41610, 28729, 75, 3505], "<u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_a_file_that_only_begins_like_a_format_is_not_called_damaged(path, kind, caplog):
+    path.write_bytes(LOOKALIKES[kind])
+    with pytest.raises(relume.UnsupportedError) as caught:
+        relume.open(path)
+    assert "damaged" not in str(caught.value).replace(str(path), "")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+@pytest.mark.parametrize("optimise", [bytes, pickletools.optimize])
+def test_a_pickle_is_still_known_whatever_it_begins_with(path, protocol, optimise):
+    numbers = [*range(3000)]
+    for value in (STATE, STATE["w"], numbers, tuple(numbers), {"é": '"data_offsets"'}):
+        path.write_bytes(optimise(pickle.dumps(value, protocol)))
+        assert_exact(relume.load(path), value)
+    data = optimise(pickle.dumps(numbers, protocol))
+    for damaged in (data[:100], data[:-1], data[:200] + b"\xff" * 9 + data[200:]):
+        path.write_bytes(damaged)
+        with pytest.raises(relume.CorruptError):
+            relume.load(path)
 
 
 def test_it_is_named_beside_a_checkpoint_too(tmp_path):

@@ -1,10 +1,14 @@
 """Declares the two formats, and recognises each by its content."""
 
+import re
+
 from relume.plugin import FormatSpec, Location
 from relume_safetensors._formats.relume.names import MANIFEST, is_pending, token_of
 from relume_safetensors._formats.safetensors.folder import INDEX_SUFFIX, files_by_rank, main_file
 
-_CERTAIN, _LIKELY, _POSSIBLE = 100, 60, 30
+_CERTAIN, _LIKELY, _POSSIBLE = 100, 60, 5
+_JSON_START = re.compile(rb'\{\s*(?:["}]|\Z)(?!\0)')
+"""A brace alone would not do: a file of 64-bit tokens often has one there, and then zeros."""
 
 
 def _recognise_relume(location: Location) -> int:
@@ -35,12 +39,13 @@ def _recognise_safetensors(location: Location) -> int:
     if location.name.endswith(INDEX_SUFFIX) and head and not is_lfs_pointer:
         return _LIKELY
     # A file starts with its header's length in 8 bytes, of which the highest are zero.
-    if head[5:9] == b"\0\0\0{":
+    has_length, has_header = head[5:8] == b"\0\0\0", head[8:9] == b"{"
+    if has_length and _JSON_START.match(head, 8):
         return _LIKELY
-    # A damaged start should still be reported as damage.
-    if b'"data_offsets"' in head[:512] or head[9:].startswith(b'"__metadata__"'):
-        return _POSSIBLE
-    return 0
+    # A damaged start should still be reported as damage. Text has no zeros.
+    has_either = has_length or (has_header and b"\0" in head[:8])
+    has_words = b'"data_offsets"' in head[:512] or head[9:].startswith(b'"__metadata__"')
+    return _POSSIBLE if has_either and has_words else 0
 
 
 FORMATS = (

@@ -38,8 +38,14 @@ class NumpyFormat:
 
 def _array(span: Span, trust: bool) -> Any:
     value, size = read_npy(span, RULES, trust=trust)
-    if size != span.size:
-        raise ValueError(f"an array of {size:,} bytes is stored in {span.size:,}")
+    rest = span.part(size, span.size - size)
+    # A line ending after the array does no harm.
+    if rest.size > 2 or rest.read().strip():
+        span.fill(0, memoryview(bytearray()))  # Its CRC, if it has one, tells whether it is damage.
+        raise UnsupportedError(
+            f"{span.where} has {rest.size:,} more bytes after an array than its header says; if "
+            "they are only padding, load it with numpy.load, and save it again"
+        )
     return value
 
 
