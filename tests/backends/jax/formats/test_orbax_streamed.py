@@ -18,7 +18,7 @@ import relume
 from exact_trees import assert_exact, flip_bit
 from jax_support import assert_same, sharding
 from relume_jax._formats.orbax import zarr
-from relume_jax._formats.orbax.ocdbt import LooseValues
+from relume_jax._formats.orbax.ocdbt import LooseValues, PackedValues
 from relume_jax._formats.orbax.remote import RemoteArray
 
 LARGE = np.random.default_rng(0).normal(size=(1024, 768)).astype(np.float32)
@@ -144,12 +144,18 @@ def test_a_boolean_that_is_neither_is_damage(path):
 @pytest.mark.filterwarnings("ignore:Orbax by itself")
 @pytest.mark.parametrize("dtype", [np.float32, np.longdouble, ">i2", jnp.int4, bool])
 def test_the_large_chunks_that_a_job_writes(path, only_streams, monkeypatch, dtype):
-    tree = {"w": np.arange(1_000_003).reshape(1, -1).astype(dtype)}
+    tree = {"w": np.arange(1_100_003).reshape(1, -1).astype(dtype)}
     with monkeypatch.context() as patch:
         # Between the borders of its shards, a job makes chunks as large as it may.
         patch.setattr(zarr, "_small_part", lambda nbytes: nbytes)
         relume.save(path, tree, format="orbax")
     assert_exact(relume.load(path), tree)
+
+
+def test_our_own_small_chunks_need_no_index_of_the_whole_folder(path, monkeypatch):
+    relume.save(path, {"w": LARGE}, format="orbax")
+    monkeypatch.setattr(PackedValues, "_read_index", lambda self: pytest.fail("it was read"))
+    assert_same(relume.load(path), {"w": LARGE})
 
 
 def test_a_gzipped_chunk_is_streamed_and_a_part_is_checked_with_all_of_it(path, only_streams):

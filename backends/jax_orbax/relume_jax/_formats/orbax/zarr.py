@@ -112,13 +112,16 @@ class Store:
 
     def as_saved(self, name: str, array: ZarrArray) -> StoredArray:
         """Give an opened array with the shape and dtype that it has in the folder."""
-        return self._by_chunks(name, array, array.shape, array.dtype, self._decoder(name, array))
+        decode = self._decoder(name, array, streams=self._chunks_at_once(array) == 1)
+        return self._by_chunks(name, array, array.shape, array.dtype, decode)
 
     def as_leaf(self, name: str, leaf: Leaf) -> StoredArray:
         """Open what `Writer` wrote for a leaf."""
         shape, dtype = leaf.shape, leaf.dtype
         array = self.open([name], {"fill_missing_data_reads": False})[name]
-        decode = self._decoder(name, array)
+        # A stream needs the index of all the job's chunks. Only a leaf in few shards is worth it.
+        is_large = _chunk_bytes(array) > self._bytes_at_once(array)
+        decode = self._decoder(name, array, streams=is_large)
 
         def decode_bytes(box: Box) -> Slabs:
             for slab, data in decode(Box((*box.offset, 0), (*box.shape, dtype.itemsize))):
@@ -142,11 +145,11 @@ class Store:
         """Free the chunks that were decoded, so that the next read goes to the files."""
         self._unfinished.clear()
 
-    def _decoder(self, name: str, array: ZarrArray) -> Callable[[Box], Slabs]:
+    def _decoder(self, name: str, array: ZarrArray, *, streams: bool) -> Callable[[Box], Slabs]:
         def whole(box: Box) -> Slabs:
             yield box, array.read(box)
 
-        if self._chunks_at_once(array) > 1:
+        if not streams:
             return whole
         get_files = partial(self._files_of, name, array)
         return streaming(whole, get_files, tuple(array.chunk), array.dtype)
@@ -163,7 +166,7 @@ class Store:
         return _small_part(prod(array.shape) * array.dtype.itemsize)
 
     def _chunks_at_once(self, array: ZarrArray) -> int:
-        return max(1, self._bytes_at_once(array) // (prod(array.chunk) * array.dtype.itemsize))
+        return max(1, self._bytes_at_once(array) // _chunk_bytes(array))
 
     def _by_chunks(
         self,
@@ -280,6 +283,10 @@ def _writing(folder: str) -> Iterator[None]:
     except ValueError as error:
         _raise_storage_failure(error, folder)
         raise OSError(errno.EIO, f"TensorStore failed to write: {_cause(error)}") from error
+
+
+def _chunk_bytes(array: ZarrArray) -> int:
+    return int(prod(array.chunk) * array.dtype.itemsize)
 
 
 def _small_part(nbytes: int) -> int:
