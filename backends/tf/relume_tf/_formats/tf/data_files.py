@@ -34,9 +34,9 @@ class DataFiles:
                 header = BundleHeaderProto.FromString(entries[b""])
         except CompressedError:
             return None
-        return (
-            cls(prefix, entries, header.num_shards) if header.endianness == header.LITTLE else None
-        )
+        if header.endianness != header.LITTLE:
+            return None
+        return cls(prefix, entries, header.num_shards)
 
     def array(
         self, key: str, shape: tuple[int, ...], dtype: np.dtype[Any], where: str
