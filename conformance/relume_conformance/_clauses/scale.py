@@ -1,6 +1,7 @@
 """Clauses on a format at the size of real use: large arrays, many names, threads, repetition."""
 
 import gc
+import time
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,7 @@ _TAKEN_NAMES = (
     "\u00e9 e\u0301 a:b a_b a-b a__b a--b a::b a|b a~b ab"
 )
 """Names that a container or its library may have a use for, or may take for one another."""
+_SECONDS_TO_CLOSE = 2
 
 
 def large_arrays(trial: Trial) -> None:
@@ -218,9 +220,16 @@ def _cut_in_half(path: Path) -> None:
 
 
 def _require_closed(path: Path, what: str) -> None:
-    opened = [Path(file.path) for file in psutil.Process().open_files()]
-    own = [file.name for file in opened if file.is_relative_to(path.parent)]
+    # A library's own thread, such as TensorStore's, may close a file just after it gave the data.
+    deadline = time.monotonic() + _SECONDS_TO_CLOSE
+    while (own := _open_files_in(path.parent)) and time.monotonic() < deadline:
+        time.sleep(0.01)
     require(not own, f"after {what}, the files {own} are still open")
+
+
+def _open_files_in(folder: Path) -> list[str]:
+    opened = [Path(file.path) for file in psutil.Process().open_files()]
+    return [file.name for file in opened if file.is_relative_to(folder)]
 
 
 def _save_and_load_often(subject: Subject, stored: Stored) -> None:
