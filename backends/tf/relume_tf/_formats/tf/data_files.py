@@ -22,6 +22,7 @@ class DataFiles:
 
     def __init__(self, prefix: Location, entries: dict[bytes, bytes], count: int) -> None:
         self._prefix, self._entries, self._count = prefix, entries, count
+        self._slices = _slices_by_tensor(entries)
         self._files: dict[int, Span] = {}
 
     @classmethod
@@ -46,9 +47,7 @@ class DataFiles:
             entry = BundleEntryProto.FromString(self._entries[key.encode()])
             if not entry.slices:
                 return self._stored(entry, shape, dtype, where)
-            # The key of a slice has the tensor's name, and then its extents in a code that sorts.
-            start = b"\0" + key.encode() + b"\0\1"
-            stored = [value for name, value in self._entries.items() if name.startswith(start)]
+            stored = self._slices.get(key.encode(), [])
             boxes = [_box(extents, shape) for extents in sorted(map(_extents, entry.slices))]
             parts = {
                 box: self._stored(BundleEntryProto.FromString(value), box.shape, dtype, where)
@@ -99,6 +98,16 @@ class _CheckedArray(SpanArray):
         for start in range(0, size, _CHECKED_AT_ONCE):
             self.span.fill(start, (slab := buffer[: size - start]).data)
             yield slab
+
+
+def _slices_by_tensor(entries: dict[bytes, bytes]) -> dict[bytes, list[bytes]]:
+    """A slice's key is a zero, its tensor's name, and then its extents in a code that sorts."""
+    slices: dict[bytes, list[bytes]] = {}
+    for key, entry in entries.items():
+        if key.startswith(b"\0"):
+            name, _, _ = key[1:].partition(b"\0\1")
+            slices.setdefault(name, []).append(entry)
+    return slices
 
 
 def _extents(part: Any) -> list[tuple[int, int]]:
