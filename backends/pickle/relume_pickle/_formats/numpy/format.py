@@ -6,7 +6,7 @@ from typing import Any
 from relume import UnsupportedError
 from relume.foreign import Span, SpanReader, Zip, parsing, read_npy
 from relume.plugin import Location, Reader, Record, Team, foreign_record
-from relume_pickle._formats.pickle.format import RULES
+from relume_pickle._formats.pickle.format import RULES, is_harmless
 from relume_pickle._formats.specs import NPY
 
 _LIST_SIGNATURE = b"PK\x01\x02"
@@ -39,8 +39,7 @@ class NumpyFormat:
 def _array(span: Span, trust: bool) -> Any:
     value, size = read_npy(span, RULES, trust=trust)
     rest = span.part(size, span.size - size)
-    # A line ending after the array does no harm.
-    if rest.size > 2 or rest.read().strip():
+    if not is_harmless(rest):
         span.fill(0, memoryview(bytearray()))  # Its CRC, if it has one, tells whether it is damage.
         raise UnsupportedError(
             f"{span.where} has {rest.size:,} more bytes after an array than its header says; if "

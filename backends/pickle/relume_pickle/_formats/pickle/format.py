@@ -13,6 +13,11 @@ from relume_pickle._formats.specs import GZIP
 RULES = jax.RULES | torch.RULES
 
 
+def is_harmless(rest: Span) -> bool:
+    """Say whether what follows a file's content is at most a line ending."""
+    return rest.size <= 2 and not rest.read().strip()
+
+
 class PickleFormat:
     """Writes files that `pickle.load` opens. It reads any pickle, and runs none unless trusted."""
 
@@ -25,8 +30,7 @@ class PickleFormat:
             return own.OwnReader(file)
         unpickler = Unpickler(file, RULES)
         rest = file.part(unpickler.size, file.size - unpickler.size)
-        # A line ending after the pickle does no harm.
-        if rest.size > 2 or rest.read().strip():
+        if not is_harmless(rest):
             raise UnsupportedError(
                 f"{location} has {rest.size:,} more bytes after its first pickle; if it holds "
                 "several pickles, give each a file of its own"
