@@ -119,6 +119,9 @@ class Relay(BaseHTTPRequestHandler):
             return
         with self.server.one_at_a_time if request.is_exclusive else nullcontext():
             response, data = ask(self.server.upstream, self.command, self.path, body, self.headers)
+        if response.status >= 500:
+            # relume tries again, so a test that counts requests would fail and not show why.
+            self.log_message("the server itself answered %d to %s", response.status, self.path)
         size = response.getheader("Content-Length", len(data))
         if callable(fault):
             fault()

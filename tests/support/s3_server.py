@@ -54,13 +54,18 @@ def serve(folder):
 
 
 def make_bucket(client, name):
-    """A new SeaweedFS fails or holds up parallel parts for a while, so this waits for some."""
+    """Make it, and wait until the server takes every write.
+
+    SeaweedFS fails or holds up writes in its first 15 seconds, but only once it has stored
+    something. So the first write may pass at once, and it is the second that waits them out.
+    """
     deadline = time.monotonic() + 180
     while True:
         try:
             if not client.exists(name):
                 client.call_s3("create_bucket", Bucket=name)
-            client.pipe_file(f"{name}/ready", bytes(24 << 20), chunksize=8 << 20)
+            client.pipe_file(f"{name}/ready", b"first")
+            client.pipe_file(f"{name}/ready", b"second")
             return
         except OSError:
             if time.monotonic() > deadline:
